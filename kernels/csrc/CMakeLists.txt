@@ -1,0 +1,41 @@
+# The kernels as a static library, for the Python module and for the tests' stand-alone runner.
+add_library(fewbits_core STATIC dispatch.cpp threads.cpp)
+set_target_properties(fewbits_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_features(fewbits_core PUBLIC cxx_std_17)
+target_include_directories(fewbits_core PUBLIC .)
+find_package(Threads REQUIRED)
+target_link_libraries(fewbits_core PUBLIC Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(fewbits_${name} OBJECT kernels.cpp)
+  set_target_properties(fewbits_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_features(fewbits_${name} PRIVATE cxx_std_17)
+  target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA_HEADER="isa/${name}.h"
+                                                     FEWBITS_ENTRY=run_${name})
+  # A contracted multiply-add would give other bits than the reference.
+  target_compile_options(fewbits_${name} PRIVATE -ffp-contract=off -fno-fast-math ${ARGN})
+  target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)
+endfunction()
+
+add_instruction_set(scalar)
+
+# The compiler knows the target even where CMAKE_SYSTEM_PROCESSOR names the host.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FEWBITS_X86)
+check_cxx_symbol_exists(__aarch64__ "" FEWBITS_ARM)
+if(FEWBITS_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2})
+  target_compile_definitions(fewbits_core PRIVATE FEWBITS_WITH_AVX2)
+  if(FEWBITS_EMULATE_AVX512) # a header that stands in for immintrin.h
+    add_instruction_set(avx512 ${avx2} -Wno-psabi)
+    foreach(target fewbits_core fewbits_avx512)
+      target_compile_definitions(${target} PRIVATE FEWBITS_EMULATE_AVX512="${FEWBITS_EMULATE_AVX512}")
+    endforeach()
+  else()
+    add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  endif()
+elseif(FEWBITS_ARM)
+  add_instruction_set(neon)
+  target_compile_definitions(fewbits_core PRIVATE FEWBITS_WITH_NEON)
+endif()

@@ -1,0 +1,59 @@
+// What the native code is asked to do. Python has checked every size before it gets here.
+#pragma once
+
+#include <cstdint>
+
+#include "codec.h"
+
+namespace fewbits {
+
+using i64 = std::int64_t;
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+
+// _descriptor.py and _native_library.py mirror these enums and the layout of Scheme.
+enum class Op : int { kEncode, kDecode, kQuantize, kDequantize, kLinear };
+enum class DType : int { kFloat32, kBFloat16, kFloat16 };
+enum class Isa : int { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16 };
+enum class ScaleKind : u32 { kPowerOfTwo, kSmallFloat, kFloat32 };
+
+struct Scheme {
+  i64 block_rows, block_cols;
+  Format element, scale;
+  ScaleKind scale_kind;
+  u32 candidate_count;  // zero unless the scales are searched
+  std::int32_t candidate_steps[8];
+};
+
+struct Call {
+  Op op;
+  Isa isa;
+  int threads;
+  Scheme scheme;  // encode and decode read only the element format
+  DType dtype, bias_dtype;
+  i64 rows, cols;  // of the packed matrix
+  i64 batch;       // rows of the linear's input
+  const void* input;
+  void* output;
+  u8* codes;
+  u8* scales;
+  float* global_scale;
+  const void* bias;
+  u32* largest;  // starts at zero, and is raised to the largest magnitude or code that is read
+};
+
+bool supports(Isa isa);
+void run(const Call& call);
+
+// kernels.cpp is compiled once for each of these.
+void run_scalar(const Call& call);
+void run_neon(const Call& call);
+void run_avx2(const Call& call);
+void run_avx512(const Call& call);
+
+// The signature of GOMP_parallel, which GNU's, LLVM's and Intel's OpenMP runtimes all export.
+using TeamLauncher = void (*)(void (*member)(void*), void* data, unsigned threads, unsigned flags);
+void set_team_launcher(TeamLauncher launcher);
+void run_tasks(i64 count, int threads, void (*task)(const void*, i64), const void* data);
+
+}  // namespace fewbits

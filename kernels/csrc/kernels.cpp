@@ -1,0 +1,23 @@
+// Every kernel, compiled once for each instruction set. The build names the header that supplies
+// the vector primitives (isa/scalar.h lists them) and the entry point to define.
+#include FEWBITS_ISA_HEADER
+
+#include "dequantize.h"
+#include "elementwise.h"
+#include "linear.h"
+#include "quantize.h"
+
+void fewbits::FEWBITS_ENTRY(const Call& call) {
+  switch (call.op) {
+    case Op::kEncode:
+      return encode_all(call);
+    case Op::kDecode:
+      return decode_all(call);
+    case Op::kQuantize:
+      return quantize(call);
+    case Op::kDequantize:
+      return dequantize(call);
+    case Op::kLinear:
+      return linear(call);
+  }
+}

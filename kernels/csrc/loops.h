@@ -1,0 +1,144 @@
+// Ways to walk over a matrix: by type, by thread and by group.
+#pragma once
+
+#include <type_traits>
+
+#include "isa/lanes.h"
+
+#define FEWBITS_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace fewbits {
+namespace {
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+template <int Value>
+using Int = std::integral_constant<int, Value>;
+
+// Calls body with a value of the element type.
+template <class Body>
+FEWBITS_INLINE void with_dtype(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(float{});
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  body(Float16{});
+}
+
+template <class Body>
+FEWBITS_INLINE void with_bits(const Format& format, Body body) {
+  if (format.bits == 4) return body(Int<4>{});
+  if (format.bits == 6) return body(Int<6>{});
+  if (format.bits == 8) return body(Int<8>{});
+  body(Int<12>{});
+}
+
+template <class Task>
+void parallel_for(i64 count, int threads, const Task& task) {
+  run_tasks(
+      count, threads, [](const void* data, i64 index) { (*static_cast<const Task*>(data))(index); },
+      &task);
+}
+
+struct Region {
+  i64 row_begin, row_end, col_begin, col_end;
+  i64 height() const { return row_end - row_begin; }
+  i64 width() const { return col_end - col_begin; }
+};
+
+// Enough elements to pay for handing a task to a thread.
+constexpr i64 kTaskSize = 1 << 16;
+
+// Cuts a region into tasks, and a long row into multiples of kTaskSize.
+template <class Body>
+void for_pieces(const Region& region, int threads, const Body& body) {
+  const i64 height = max<i64>(kTaskSize / region.width(), 1);
+  const i64 across = ceil_div(region.width(), kTaskSize);
+  parallel_for(ceil_div(region.height(), height) * across, threads, [&](i64 index) {
+    const i64 row = region.row_begin + index / across * height;
+    const i64 col = region.col_begin + index % across * kTaskSize;
+    body(Region{row, min(row + height, region.row_end), col, min(col + kTaskSize, region.col_end)});
+  });
+}
+
+// Calls body(offset, count) for each group. All but the last have the constant count kGroup.
+template <class Body>
+FEWBITS_INLINE void for_groups(i64 length, Body body) {
+  i64 offset = 0;
+  for (; offset + kGroup <= length; offset += kGroup) body(offset, kGroup);
+  if (offset < length) body(offset, int(length - offset));
+}
+
+// Reads count values and pads the group with zeros.
+template <class T>
+FEWBITS_INLINE void load_group(const T* from, int count, F* values) {
+  T padded[kGroup];
+  if (count < kGroup) {
+    std::memset(padded, 0, sizeof padded);
+    std::memcpy(padded, from, count * sizeof(T));
+    from = padded;
+  }
+  FEWBITS_UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) values[i] = load(from + i * kLanes);
+}
+
+template <class T>
+FEWBITS_INLINE void store_group(const F* values, int count, T* to) {
+  T padded[kGroup];
+  FEWBITS_UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) store((count < kGroup ? padded : to) + i * kLanes, values[i]);
+  if (count < kGroup) std::memcpy(to, padded, count * sizeof(T));
+}
+
+constexpr i64 packed_bytes(i64 count, int bits) { return (count * bits + 7) >> 3; }
+
+template <int Bits>
+FEWBITS_INLINE void pack_group(const U* codes, int count, u8* to) {
+  u8 padded[2 * Bits];
+  pack<Bits>(codes, count < kGroup ? padded : to);
+  if (count < kGroup) std::memcpy(to, padded, packed_bytes(count, Bits));
+}
+
+// The given bytes, in place if there are Size of them and otherwise copied and padded with zeros.
+template <int Size>
+FEWBITS_INLINE const u8* whole(const u8* from, i64 available, u8 (&padded)[Size]) {
+  if (available >= Size) return from;
+  std::memset(padded, 0, Size);
+  std::memcpy(padded, from, available);
+  return padded;
+}
+
+template <int Bits>
+FEWBITS_INLINE void unpack_group(const Unpacker<Bits>& unpack, const u8* from, int count, F* values) {
+  u8 padded[2 * Bits];
+  unpack(whole(from, packed_bytes(count, Bits), padded), values);
+}
+
+// The address may lie past the end of the buffer, so it is not formed by pointer arithmetic.
+FEWBITS_INLINE void prefetch(const void* base, i64 bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + bytes_ahead));
+}
+
+FEWBITS_INLINE void raise_to(u32* shared, u32 value) {
+  u32 seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
+// Magnitudes are compared as integers, which puts infinity and NaN on top.
+template <class T>
+FEWBITS_INLINE U lane_amax(const T* from, i64 length, U largest) {
+  for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
+    F values[kGroupVectors];
+    prefetch(from + offset, 4096);
+    load_group(from + offset, count, values);
+    U group = bit_cast<U>(values[0]) & kMagnitude;
+    FEWBITS_UNROLL
+    for (int i = 1; i < kGroupVectors; ++i) group = max(group, bit_cast<U>(values[i]) & kMagnitude);
+    largest = max(largest, group);
+  });
+  return largest;
+}
+
+}  // namespace
+}  // namespace fewbits

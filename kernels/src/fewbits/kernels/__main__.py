@@ -1,0 +1,34 @@
+"""``python -m fewbits.kernels`` says which kernels are in use, and why."""
+
+import os
+import sys
+
+import torch
+
+from ._native_library import ISA_VARIABLE, load
+
+
+def describe() -> str:
+    library = load()
+    lines = [f"torch: {torch.__version__}"]
+    if isinstance(library, str):
+        lines.append(f"CPU tensors: reference back end, because {library}")
+    else:
+        why = "the best that this processor has"
+        if library.isa != max(library.supported):
+            why = f"capped by {ISA_VARIABLE}={os.environ[ISA_VARIABLE]}"
+        threads = f"{torch.get_num_threads()}, shared with torch"
+        lines += [
+            f"CPU tensors: cpu back end, {library.isa.name.lower()} ({why})",
+            f"supported: {', '.join(isa.name.lower() for isa in library.supported)}",
+            f"threads: {threads if library.threaded else '1, because torch has no OpenMP here'}",
+        ]
+    lines.append("other devices: reference back end, because this release has only CPU kernels")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    try:
+        print(describe())
+    except ValueError as error:
+        sys.exit(str(error))

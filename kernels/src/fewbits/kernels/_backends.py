@@ -1,0 +1,68 @@
+"""Chooses the back end for each call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from . import _cpu, _native_library, _reference
+from ._formats import FloatFormat
+from ._packed import PackedMatrix
+
+
+class Backend(Protocol):
+    """Each function fills the contiguous, non-empty outputs that it is given.
+
+    ``largest`` is a scalar that receives the input's largest magnitude (fp32) or code (int32).
+    """
+
+    def encode(self, x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None: ...
+    def decode(self, codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None: ...
+    def quantize(self, x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None: ...
+    def dequantize(self, packed: PackedMatrix, out: Tensor) -> None: ...
+    def linear(self, x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None: ...
+
+
+_forced: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)
+
+
+@contextlib.contextmanager
+def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
+    """Within the block, this thread's ops run on the named back end or raise RuntimeError."""
+    if name not in ("reference", "cpu", "cuda"):
+        raise ValueError(f"backend: the name must be 'reference', 'cpu' or 'cuda', not {name!r}.")
+    if name == "cuda":
+        raise RuntimeError(
+            "backend: this release has no 'cuda' back end. CUDA tensors run on 'reference'."
+        )
+    if name == "cpu" and isinstance(reason := _native_library.load(), str):
+        raise RuntimeError(f"backend: 'cpu' is not available, because {reason}.")
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+@functools.cache
+def _fall_back(reason: str) -> Backend:
+    warnings.warn(f"fewbits is using its slow reference back end, because {reason}.", stacklevel=2)
+    return _reference
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    forced = _forced.get()
+    if forced == "reference":
+        return _reference
+    if tensor.is_cpu:
+        library = _native_library.load()
+        return _fall_back(library) if isinstance(library, str) else _cpu
+    if forced is not None:
+        raise RuntimeError(f"The {forced!r} back end cannot run a tensor on {tensor.device}.")
+    return _fall_back(f"it has no kernels for {tensor.device.type} tensors")

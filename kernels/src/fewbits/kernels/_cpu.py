@@ -1,0 +1,55 @@
+"""The cpu back end: hands contiguous, validated, non-empty tensors to the extension."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _native_library
+from ._descriptor import describe_format, describe_scheme
+from ._formats import KERNEL_DTYPES, FloatFormat
+from ._packed import PackedMatrix
+
+# As in csrc/api.h.
+_ENCODE, _DECODE, _QUANTIZE, _DEQUANTIZE, _LINEAR = range(5)
+DTYPE_IDS = {dtype: index for index, dtype in enumerate(KERNEL_DTYPES)}
+
+Buffers = tuple[Tensor | None, ...]
+
+
+def launch(op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers) -> None:
+    """numbers: dtype, bias dtype, rows, cols, batch. buffers: the pointers of ``Call``, in order."""
+    library = _native_library.load()
+    assert not isinstance(library, str)
+    addresses = [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
+    library.module.run(op, library.isa, torch.get_num_threads(), scheme, *numbers, *addresses)
+
+
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, 1, x.numel(), 0
+    launch(_ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest))
+
+
+def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[out.dtype], 0, 1, out.numel(), 0
+    launch(_DECODE, describe_format(fmt), numbers, (None, out, codes, None, None, None, largest))
+
+
+def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, out.rows, out.cols, 0
+    buffers = x, None, out.codes, out.scales, out.global_scale, None, largest
+    launch(_QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers)
+
+
+def dequantize(packed: PackedMatrix, out: Tensor) -> None:
+    numbers = DTYPE_IDS[out.dtype], 0, packed.rows, packed.cols, 0
+    buffers = None, out, packed.codes, packed.scales, packed.global_scale, None, None
+    launch(_DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
+
+
+def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+    scheme, cols, codes, scales, global_scale = packed
+    bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
+    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
+    buffers = x, out, codes, scales, global_scale, bias, None
+    launch(_LINEAR, describe_scheme(scheme._spec), numbers, buffers)

@@ -1,0 +1,41 @@
+"""Formats and schemes as the structs of csrc/api.h."""
+
+from __future__ import annotations
+
+import functools
+import struct
+
+from ._formats import E8M0, FloatFormat
+from ._scheme import parse_scheme
+
+_MAX_STEPS = 8
+
+
+def _format_struct(fmt: FloatFormat) -> bytes:
+    widths = fmt.bits, fmt.exponent_bits, fmt.mantissa_bits, fmt.bias
+    codes = fmt._max_code, fmt._magnitude_mask, fmt.specials == "ieee"
+    return struct.pack("=7If", *widths, *codes, fmt.max)
+
+
+def _scheme_struct(
+    sides: tuple[int, int], element: FloatFormat, scale: object, steps: tuple[int, ...]
+) -> bytes:
+    kind = 0 if scale == E8M0 else 1 if isinstance(scale, FloatFormat) else 2
+    return (
+        struct.pack("=2q", *sides)
+        + _format_struct(element)
+        + _format_struct(scale if isinstance(scale, FloatFormat) else E8M0)
+        + struct.pack(f"=2I{_MAX_STEPS}i", kind, len(steps), *steps, *[0] * (_MAX_STEPS - len(steps)))
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def describe_format(fmt: FloatFormat) -> bytes:
+    return _scheme_struct((1, 1), fmt, E8M0, ())
+
+
+@functools.lru_cache(maxsize=256)
+def describe_scheme(spec: str, search: bool = False) -> bytes:
+    scheme = parse_scheme(spec)
+    steps = scheme._search_steps if search else ()
+    return _scheme_struct(scheme._sides, scheme.element, scheme.scale, steps)

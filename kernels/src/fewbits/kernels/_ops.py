@@ -1,0 +1,199 @@
+"""The ``torch.ops.fewbits`` operators.
+
+Each has an ``_allocate_*`` function, which validates and makes the outputs. It serves fake and real
+tensors alike, so tracing and execution cannot disagree and no back end sees a bad size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backends import backend_for
+from ._formats import KERNEL_DTYPES, parse_format
+from ._packed import PackedMatrix
+from ._scheme import parse_scheme
+
+_library = torch.library.Library("fewbits", "DEF")
+_PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_scale"
+# Elements of the weight that the transposed product expands at once.
+_TRANSPOSED_PIECE = 1 << 20
+
+
+def _define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fewbits::{name}", allocate, lib=_library)
+    return getattr(torch.ops.fewbits, name).default
+
+
+def require_kernel_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
+    if dtype not in KERNEL_DTYPES:
+        raise TypeError(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
+
+
+def _checked(
+    scheme: str, cols: int, codes: Tensor, scales: Tensor, global_scale: Tensor | None
+) -> PackedMatrix:
+    packed = PackedMatrix(
+        parse_scheme(scheme), cols, codes.contiguous(), scales.contiguous(), global_scale
+    )
+    packed.validate()
+    return packed
+
+
+def _allocate_encode(x: Tensor, fmt: str) -> Tensor:
+    require_kernel_dtype("encode", "the input", x.dtype)
+    return x.new_empty(x.shape, dtype=parse_format(fmt)._code_dtype)
+
+
+def _encode(x: Tensor, fmt: str) -> Tensor:
+    out, parsed = _allocate_encode(x, fmt), parse_format(fmt)
+    largest = x.new_zeros((), dtype=torch.float32)
+    if out.numel():
+        backend_for(x).encode(x.contiguous(), parsed, out, largest)
+    if parsed.specials == "none" and largest.isnan():
+        raise ValueError(
+            f"encode: the input holds {int(x.isnan().sum())} NaN values, and {fmt} has no NaN."
+        )
+    return out
+
+
+def _allocate_decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
+    require_kernel_dtype("decode", "dtype", dtype)
+    if codes.dtype != (expected := parse_format(fmt)._code_dtype):
+        raise TypeError(f"decode: {fmt} codes must be {expected}, not {codes.dtype}.")
+    return codes.new_empty(codes.shape, dtype=dtype)
+
+
+def _decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
+    out, parsed = _allocate_decode(codes, fmt, dtype), parse_format(fmt)
+    largest = codes.new_zeros((), dtype=torch.int32)
+    if out.numel():
+        backend_for(codes).decode(codes.contiguous(), parsed, out, largest)
+    if parsed.bits % 8 and int(largest) >> parsed.bits:
+        raise ValueError(
+            f"decode: {fmt} codes are below {1 << parsed.bits}, but the input holds "
+            f"{int(largest)}. Pass one code to an element, not packed bytes."
+        )
+    return out
+
+
+Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def _allocate_quantize(x: Tensor, scheme: str, search: bool) -> Quantized:
+    require_kernel_dtype("quantize", "the input", x.dtype)
+    if x.ndim != 2:
+        raise ValueError(f"quantize: the input must be a matrix, not of shape {tuple(x.shape)}.")
+    parsed = parse_scheme(scheme)
+    return (
+        x.new_empty(parsed.codes_shape(*x.shape), dtype=torch.uint8),
+        x.new_empty(parsed.scales_shape(*x.shape), dtype=parsed.scale_dtype),
+        x.new_ones((), dtype=torch.float32),
+        x.new_zeros((), dtype=torch.float32),
+    )
+
+
+def _quantize(x: Tensor, scheme: str, search: bool) -> Quantized:
+    codes, scales, global_scale, amax = outputs = _allocate_quantize(x, scheme, search)
+    if x.numel():
+        parsed = parse_scheme(scheme)
+        divisor = global_scale if parsed.has_global_scale else None
+        out = PackedMatrix(parsed, x.shape[1], codes, scales, divisor)
+        backend_for(x).quantize(x.contiguous(), search, out, amax)
+    return outputs
+
+
+def _allocate_dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
+    require_kernel_dtype("dequantize", "dtype", dtype)
+    return packed.codes.new_empty((packed.rows, packed.cols), dtype=dtype)
+
+
+def _dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
+    out = _allocate_dequantize(dtype, packed)
+    if out.numel():
+        backend_for(out).dequantize(packed, out)
+    return out
+
+
+def _allocate_linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix) -> Tensor:
+    require_kernel_dtype("linear", "the input", x.dtype)
+    inner, outer = (packed.rows, packed.cols) if transposed else (packed.cols, packed.rows)
+    shape, device = x.shape, packed.codes.device
+    if not shape or shape[-1] != inner or x.device != device:
+        raise ValueError(
+            f"linear: the weight takes {inner} features on {device}, but the input has shape "
+            f"{tuple(shape)} on {x.device}."
+        )
+    if bias is not None:
+        require_kernel_dtype("linear", "the bias", bias.dtype)
+        if bias.shape != (outer,) or bias.device != device:
+            raise ValueError(
+                f"linear: the bias must have shape ({outer},) on {device}, not "
+                f"{tuple(bias.shape)} on {bias.device}."
+            )
+    return x.new_empty((*shape[:-1], outer))
+
+
+def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix) -> Tensor:
+    out = _allocate_linear(x, bias, transposed, packed)
+    if not (x.numel() and out.numel()):
+        return out.zero_() if bias is None else out.copy_(bias)
+    if not transposed:
+        bias = None if bias is None else bias.contiguous()
+        backend_for(x).linear(x.contiguous(), packed, bias, out)
+        return out
+    flat = x.reshape(-1, packed.rows)
+    sums = flat.new_zeros((flat.shape[0], packed.cols), dtype=torch.float32)
+    step = max(_TRANSPOSED_PIECE // packed.cols, 1)
+    for start in range(0, packed.rows, step):
+        stop = min(start + step, packed.rows)
+        weight = _dequantize(torch.float32, packed.slice_rows(start, stop))
+        sums.addmm_(flat[:, start:stop].float(), weight)
+    return out.copy_((sums if bias is None else sums.add_(bias)).view(out.shape))
+
+
+encode = _define("encode(Tensor x, str format) -> Tensor", _allocate_encode, _encode)
+decode = _define(
+    "decode(Tensor codes, str format, ScalarType dtype) -> Tensor", _allocate_decode, _decode
+)
+quantize = _define(
+    "quantize(Tensor x, str scheme, bool search) -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_quantize,
+    _quantize,
+)
+dequantize = _define(
+    f"dequantize(ScalarType dtype, {_PACKED}) -> Tensor",
+    lambda dtype, *packed: _allocate_dequantize(dtype, _checked(*packed)),
+    lambda dtype, *packed: _dequantize(dtype, _checked(*packed)),
+)
+linear = _define(
+    f"linear(Tensor x, Tensor? bias, bool transposed, {_PACKED}) -> Tensor",
+    lambda x, bias, transposed, *packed: _allocate_linear(x, bias, transposed, _checked(*packed)),
+    lambda x, bias, transposed, *packed: _linear(x, bias, transposed, _checked(*packed)),
+)
+
+
+def _save_for_linear_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, bias, ctx.transposed, ctx.scheme, ctx.cols, *tensors = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(*tensors)
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_x = linear(grad, None, not ctx.transposed, ctx.scheme, ctx.cols, *ctx.saved_tensors)
+    if ctx.needs_input_grad[1]:
+        leading = tuple(range(grad.ndim))
+        grad_bias = grad[None].sum(leading, dtype=torch.float32).to(ctx.bias_dtype)
+    return grad_x, grad_bias, *[None] * 6
+
+
+torch.library.register_autograd(
+    "fewbits::linear", _linear_backward, setup_context=_save_for_linear_backward, lib=_library
+)

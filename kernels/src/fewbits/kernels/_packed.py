@@ -1,0 +1,69 @@
+"""A block-quantized matrix as plain tensors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._scheme import Scheme
+
+
+class PackedMatrix(NamedTuple):
+    """Codes and scales. An element's value is ``decode(code) * (scale / global_scale)``.
+
+    ``codes`` is uint8, one little-endian bit stream to a row. ``scales`` has one entry to a block.
+    ``global_scale`` is an fp32 scalar, or None where the scheme has none.
+    """
+
+    scheme: Scheme
+    cols: int
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    def slice_rows(self, start: int, stop: int) -> PackedMatrix:
+        """Rows ``start`` to ``stop``. Codes are shared; scales too, if no block is cut at ``start``."""
+        if not 0 <= start <= stop <= self.rows:
+            raise IndexError(f"slice_rows: {start}:{stop} is not within {self.rows} rows.")
+        scheme, height = self.scheme, self.scheme.block[0]
+        if height is None:
+            scales = self.scales if stop > start else self.scales[:0]
+        elif start % height == 0:
+            scales = self.scales[start // height : (stop + height - 1) // height]
+        else:
+            scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
+            scales = self.scales[torch.arange(start, stop, device=self.scales.device) // height]
+        return PackedMatrix(scheme, self.cols, self.codes[start:stop], scales, self.global_scale)
+
+    def validate(self) -> None:
+        """Raises ValueError unless the tensors have the shapes and types that the scheme needs."""
+        scheme, cols, codes, scales, global_scale = self
+        if codes.ndim != 2 or cols < 0:
+            raise ValueError(
+                f"Packed codes must be a matrix with a column count of 0 or more, not shape "
+                f"{tuple(codes.shape)} with {cols} columns."
+            )
+        rows, device = codes.shape[0], codes.device
+        _expect("codes", codes, scheme.codes_shape(rows, cols), torch.uint8, device)
+        _expect("scales", scales, scheme.scales_shape(rows, cols), scheme.scale_dtype, device)
+        if (global_scale is not None) != scheme.has_global_scale:
+            need = "needs a" if scheme.has_global_scale else "has no"
+            raise ValueError(f"{scheme} {need} global scale.")
+        if global_scale is not None:
+            _expect("global scale", global_scale, (), torch.float32, device)
+
+
+def _expect(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"The packed {name} must be {dtype} of shape {shape} on {device}, not {tensor.dtype} "
+            f"of shape {tuple(tensor.shape)} on {tensor.device}."
+        )

@@ -1,0 +1,12 @@
+# The kernels in a program of their own, which can be sanitized, cross-compiled or emulated.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(fewbits_runner LANGUAGES CXX)
+
+# GCC 12 reports its own AVX-512 header's deliberately undefined vectors as uninitialized.
+add_compile_options(-Wall -Wextra -Werror "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+if(EMULATE_AVX512)
+  set(FEWBITS_EMULATE_AVX512 "${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h")
+endif()
+add_subdirectory(../../csrc csrc)
+add_executable(runner runner.cpp)
+target_link_libraries(runner PRIVATE fewbits_core)

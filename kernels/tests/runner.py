@@ -1,0 +1,88 @@
+"""Builds the kernels as a stand-alone program, and sends the cpu back end's calls to it."""
+
+import platform
+import shutil
+import struct
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fewbits.kernels._native_library import Isa
+
+NATIVE = Path(__file__).parent / "native"
+SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+X86 = (Isa.SCALAR, Isa.AVX2, Isa.AVX512, Isa.AVX512_BF16)
+ON_ARM = platform.machine() in ("aarch64", "arm64")
+
+
+@dataclass(frozen=True)
+class Build:
+    compiler: str
+    flags: str
+    isas: tuple
+    emulate_avx512: bool = False
+    emulator: tuple = ()
+
+    def missing(self):
+        """What this machine lacks for the build, or None."""
+        if self.emulate_avx512 and (ON_ARM or not self._has_simde()):
+            return "an x86 processor and SIMDe (libsimde-dev)"
+        tools = ("cmake", self.compiler, *self.emulator[:1])
+        return next((tool for tool in tools if not shutil.which(tool)), None)
+
+    def _has_simde(self):
+        command = [self.compiler, "-xc++", "-E", "-include", "simde/simde-arch.h", "/dev/null"]
+        if not shutil.which(self.compiler):
+            return False
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+
+BUILDS = {
+    "simde": Build("g++", "-O1", X86[2:], emulate_avx512=True),
+    "qemu": Build("aarch64-linux-gnu-g++", "-O2 -static", (Isa.NEON,), emulator=("qemu-aarch64",)),
+    "clang": Build("clang++", "-O2", (Isa.NEON if ON_ARM else Isa.AVX2,)),
+    "sanitized": Build(
+        "clang++", SANITIZE, (Isa.SCALAR, Isa.NEON) if ON_ARM else X86, emulate_avx512=not ON_ARM
+    ),
+}
+
+
+class Runner:
+    def __init__(self, build, folder):
+        configure = [
+            *("cmake", "-S", NATIVE, "-B", folder),
+            f"-DCMAKE_CXX_COMPILER={shutil.which(build.compiler)}",
+            f"-DCMAKE_CXX_FLAGS={build.flags}",
+            f"-DEMULATE_AVX512={build.emulate_avx512}",
+        ]
+        for command in configure, ["cmake", "--build", folder, "--parallel", "3"]:
+            done = subprocess.run(command, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
+        self._command = [*build.emulator, folder / "runner"]
+        self._process = None
+
+    def launch(self, isa, op, scheme, numbers, buffers):
+        if self._process is None:
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
+        views = [
+            b"" if buffer is None else memoryview(buffer.detach().view(-1).view(torch.uint8).numpy())
+            for buffer in buffers
+        ]
+        self._process.stdin.write(struct.pack("=8q", op, isa, 3, *numbers) + scheme)
+        for view in views:
+            self._process.stdin.write(struct.pack("=q", len(view)))
+            self._process.stdin.write(view)
+        self._process.stdin.flush()
+        for view in filter(len, views):
+            if self._process.stdout.readinto(view) != len(view):
+                raise AssertionError(f"the runner died with status {self.close()}; see its stderr")
+
+    def close(self):
+        process, self._process = self._process, None
+        if process is None:
+            return 0
+        process.communicate()
+        return process.returncode

@@ -1,0 +1,55 @@
+"""Indexes past 2^31. Inputs are zero pages that are never written, except at their very end."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from fewbits.kernels import (
+    E4M3,
+    Scheme,
+    decode,
+    dequantize_blocks,
+    encode,
+    packed_linear,
+    quantize_blocks,
+)
+
+MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+pytestmark = [
+    pytest.mark.skipif(MEMORY < 12 << 30, reason="needs 12 GiB of memory"),
+    pytest.mark.usefixtures("library"),
+]
+SIZE = (1 << 31) + (1 << 16)
+TAIL = torch.tensor([6.0, -3.0, 0.5, 1.5], dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def x():
+    x = torch.from_numpy(np.zeros(SIZE, np.int16)).view(torch.bfloat16)
+    x[-4:] = TAIL
+    return x
+
+
+def assert_only_the_tail(values):
+    assert torch.equal(values.view(-1)[-4:], TAIL)
+    assert not values.view(-1)[:-4].view(torch.int64).any()
+
+
+def test_encode_and_decode(x):
+    assert_only_the_tail(decode(encode(x, E4M3), E4M3, dtype=torch.bfloat16))
+
+
+def test_one_long_row(x):
+    packed, _ = quantize_blocks(x[None], Scheme.parse("nvfp4"))
+    assert_only_the_tail(dequantize_blocks(packed, dtype=torch.bfloat16))
+
+
+def test_many_rows_with_more_than_2_to_the_31_bytes_of_codes(x):
+    packed, _ = quantize_blocks(x.view(-1, 1 << 14), Scheme.parse("mxfp8"))
+    assert_only_the_tail(dequantize_blocks(packed, dtype=torch.bfloat16))
+    for batch in 1, 2:
+        out = packed_linear(torch.ones(batch, 1 << 14), packed)
+        assert (out[:, -1] == 5).all()
+        assert not out[:, :-1].any()

@@ -1,0 +1,124 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import DTYPES, NAMED, SCHEMES, schemes, weights
+
+from fewbits.kernels import Scheme, dequantize_blocks, packed_linear, quantize_blocks
+
+
+def pack(rows, cols, scheme=NAMED[0]):
+    return quantize_blocks(weights(rows, cols, seed=1), scheme)[0]
+
+
+def assert_within_bound(out, x, weight, bias=None):
+    """The standard bound for an fp32 sum in any order, plus one rounding of the result."""
+    assert out.dtype == x.dtype
+    x, weight = x.double(), weight.double()
+    bias = torch.zeros(len(weight)).double() if bias is None else bias.double()
+    exact = x @ weight.T + bias
+    summing = (x.shape[-1] + 8) * 2.0**-24 * (x.abs() @ weight.abs().T + bias.abs())
+    info = torch.finfo(out.dtype)
+    rounding = info.eps / 2 * (exact.abs() + summing + info.smallest_normal)
+    assert out.shape == exact.shape
+    assert ((out - exact).abs() <= summing + rounding).all()
+
+
+@given(
+    scheme=schemes,
+    batch=st.just(1) | st.integers(1, 9),
+    shape=st.tuples(st.integers(1, 20), st.integers(1, 300)),
+    dtype=st.sampled_from(DTYPES),
+    bias_dtype=st.sampled_from([None, *DTYPES]),
+)
+def test_each_output_is_within_the_bound(path, scheme, batch, shape, dtype, bias_dtype):
+    packed, x = pack(*shape, scheme), weights(batch, shape[1], dtype=dtype)
+    bias = bias_dtype and weights(shape[0], dtype=bias_dtype)
+    assert_within_bound(packed_linear(x, packed, bias), x, dequantize_blocks(packed), bias)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(
+    ("batch", "rows", "cols"), [(1, 7, 8300), (1, 201, 70), (5, 101, 2100), (590, 7, 130)]
+)
+def test_each_column_meets_its_own_weight_across_chunks_and_tasks(path, scheme, batch, rows, cols):
+    # With few inputs set the bound is tight, where over a long row it could hide a lost term.
+    packed = pack(rows, cols, scheme)
+    weight = dequantize_blocks(packed).double()
+    for seed, dtype in enumerate(DTYPES):
+        x = weights(batch, cols, dtype=dtype, seed=seed)
+        used = torch.zeros(cols, dtype=torch.bool)
+        used[seed::67] = used[-1] = True
+        assert_within_bound(packed_linear(x * used, packed), x[:, used], weight[:, used])
+        assert_within_bound(packed_linear(x, packed), x, weight)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6", "mxfp8"])
+def test_the_identity_gives_the_weight_exactly(path, name):
+    packed, identity = pack(9, 161, Scheme.parse(name)), torch.eye(161, dtype=torch.bfloat16)
+    expected = dequantize_blocks(packed, dtype=torch.bfloat16).T
+    assert torch.equal(packed_linear(identity, packed), expected)
+    assert torch.equal(torch.stack([packed_linear(row, packed) for row in identity]), expected)
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+def test_a_nan_reaches_its_own_outputs_and_no_others(path, scheme):
+    packed, x = pack(7, 70, scheme), weights(3, 70)
+    x[1, 69] = torch.nan
+    assert packed_linear(x, packed).isnan().tolist() == [[False] * 7, [True] * 7, [False] * 7]
+    assert packed_linear(x[1], packed).isnan().all()
+    if scheme.block[0] == 1 and not scheme.has_global_scale:
+        weight = weights(7, 70)
+        weight[2, 69] = torch.inf
+        for rows in x[:1], x[::2]:
+            out = packed_linear(rows, quantize_blocks(weight, scheme)[0])
+            assert out.isnan().tolist() == [[i == 2 for i in range(7)]] * len(rows)
+
+
+def test_any_shape_and_stride(path):
+    packed, bias = pack(6, 40), weights(12)[::2]
+    for x in weights(40), weights(2, 3, 40), weights(40, 5).T, weights(3, 81)[:, 1::2], weights(0, 40):
+        assert_within_bound(packed_linear(x, packed, bias), x, dequantize_blocks(packed), bias)
+    assert torch.equal(packed_linear(torch.ones(2, 0), pack(6, 0), bias), bias.expand(2, 6))
+    assert packed_linear(torch.ones(2, 40), pack(0, 40)).shape == (2, 0)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_the_transposed_product_is_within_the_bound(scheme):
+    packed, x, bias = pack(300, 5000, scheme), weights(2, 300), weights(5000)
+    out = packed_linear(x, packed, bias, transposed=True)
+    assert_within_bound(out, x, dequantize_blocks(packed).T, bias)
+
+
+@pytest.mark.parametrize("shape", [(40,), (3, 40), (2, 3, 40)])
+def test_first_and_second_gradients_are_those_of_the_dequantized_layer(shape):
+    packed = pack(6, 40)
+
+    def gradients(layer):
+        x, bias = weights(*shape).requires_grad_(), weights(6).requires_grad_()
+        first = torch.autograd.grad(layer(x, bias).square().sum(), (x, bias), create_graph=True)
+        return *first, *torch.autograd.grad(first[0].sum(), (x, bias))
+
+    torch.testing.assert_close(
+        gradients(lambda x, bias: packed_linear(x, packed, bias)),
+        gradients(lambda x, bias: x @ dequantize_blocks(packed).T + bias),
+        rtol=1e-4,
+        atol=1e-3,
+    )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_autocast_does_not_lower_the_sums(path, transposed):
+    packed, x = pack(40, 40), weights(3, 40)
+    expected = packed_linear(x, packed, transposed=transposed)
+    with torch.autocast("cpu"):
+        assert torch.equal(packed_linear(x, packed, transposed=transposed), expected)
+
+
+def test_mismatches_are_named():
+    with pytest.raises(ValueError, match=r"takes 40 features .* shape \(2, 41\)"):
+        packed_linear(torch.ones(2, 41), pack(6, 40))
+    with pytest.raises(ValueError, match=r"bias must have shape \(6,\)"):
+        packed_linear(torch.ones(2, 40), pack(6, 40), torch.ones(5))
+    with pytest.raises(TypeError, match=r"not torch\.int64"):
+        packed_linear(torch.ones(2, 40).long(), pack(6, 40))
