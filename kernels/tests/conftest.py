@@ -60,11 +60,12 @@ def runners(tmp_path_factory):
 
     def get(name):
         if name not in started:
-            started[name] = f"the {name} build failed in an earlier test"
+            started[name] = None
             if missing := BUILDS[name].missing():
                 started[name] = f"the {name} build needs {missing}"
             else:
                 started[name] = Runner(BUILDS[name], tmp_path_factory.mktemp(name))
+        assert started[name], f"the {name} build failed in an earlier test"
         if isinstance(started[name], str):
             unavailable(started[name])
         return started[name]

@@ -1,13 +1,12 @@
 """Builds the kernels as a stand-alone program, and sends the cpu back end's calls to it."""
 
+import ctypes
 import platform
 import shutil
 import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 from fewbits.kernels._native_library import Isa
 
@@ -49,6 +48,10 @@ BUILDS = {
 }
 
 
+def memory_of(tensor):
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+
+
 class Runner:
     def __init__(self, build, folder):
         configure = [
@@ -68,7 +71,7 @@ class Runner:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
         views = [
-            b"" if buffer is None else memoryview(buffer.detach().view(-1).view(torch.uint8).numpy())
+            b"" if buffer is None else memory_of(buffer)
             for buffer in buffers
         ]
         self._process.stdin.write(struct.pack("=8q", op, isa, 3, *numbers) + scheme)

@@ -5,7 +5,12 @@
 
 #include "../api.h"
 
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#if FEWBITS_LANES == 1
+#define FEWBITS_UNROLL
+#else
 #define FEWBITS_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fewbits {
 namespace {

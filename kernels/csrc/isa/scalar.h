@@ -32,7 +32,6 @@ FEWBITS_INLINE void reduce_add4(const F* four, float* sums) { std::memcpy(sums, 
 template <int Bits>
 FEWBITS_INLINE void pack(const U* codes, u8* to) {
   u32 pending = 0;
-  FEWBITS_UNROLL
   for (int i = 0, held = 0; i < kGroup; ++i) {
     pending |= codes[i] << held;
     for (held += Bits; held >= 8; held -= 8, pending >>= 8) *to++ = u8(pending);
@@ -46,7 +45,6 @@ class Unpacker {
   explicit Unpacker(const Format& format) : format_(format), unit_(1 / half_rebias(format)) {}
   FEWBITS_INLINE void operator()(const u8* from, F* values) const {
     u32 pending = 0;
-    FEWBITS_UNROLL
     for (int i = 0, held = 0; i < kGroup; ++i, held -= Bits, pending >>= Bits) {
       for (; held < Bits; held += 8) pending |= u32(*from++) << held;
       values[i] = decode(pending & ((1u << Bits) - 1), format_) * unit_;
@@ -66,7 +64,6 @@ class NibbleExpander {
   explicit NibbleExpander(const Format& format) : table_(format) {}
   static constexpr int column(int vector, int /*lane*/) { return vector; }
   FEWBITS_INLINE void operator()(const u8* from, F* values) const {
-    FEWBITS_UNROLL
     for (int i = 0; i < 8; ++i) values[i] = table_.values[(from[i / 2] >> (i % 2 * 4)) & 15];
   }
 

@@ -10,7 +10,6 @@
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/extract.h>
 #include <simde/x86/avx512/fmadd.h>
-#include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/permutexvar.h>
 
 namespace emulated {

@@ -1,0 +1,124 @@
+"""ggml's kernels through ctypes, from a llama-cpp-python that was built with GGML_NATIVE=ON."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from timing import Work, cold_copies, cycling
+from torch import Tensor
+
+_TYPES = {"fp32": 0, "mxfp4": 39, "nvfp4": 40}
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("rest", c_int64 * 16))
+
+
+_SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
+    "init": [c_void_p, _InitParams],
+    "cpu_init": [None],
+    "row_size": [c_size_t, c_int, c_int64],
+    "quantize_chunk": [c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p],
+    "new_tensor_2d": [c_void_p, c_void_p, c_int, c_int64, c_int64],
+    "mul_mat": [c_void_p, c_void_p, c_void_p, c_void_p],
+    "new_graph_custom": [c_void_p, c_void_p, c_size_t, c_bool],
+    "build_forward_expand": [None, c_void_p, c_void_p],
+    "graph_plan": [_Plan, c_void_p, c_int, c_void_p],
+    "graph_compute": [c_int, c_void_p, ctypes.POINTER(_Plan)],
+    "backend_cpu_repack_buffer_type": [c_void_p],
+    "backend_cpu_buffer_type": [c_void_p],
+    "backend_cpu_buffer_from_ptr": [c_void_p, c_void_p, c_size_t],
+    "backend_tensor_alloc": [c_int, c_void_p, c_void_p, c_void_p],
+    "backend_alloc_ctx_tensors_from_buft": [c_void_p, c_void_p, c_void_p],
+    "backend_tensor_set": [None, c_void_p, c_void_p, c_size_t, c_size_t],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None or package.origin is None:
+        raise SystemExit("The benchmark needs llama-cpp-python; `nox -s bench` builds it.")
+    library = ctypes.CDLL(str(min((Path(package.origin).parent / "lib").glob("libggml-cpu.*"))))
+    library.ggml_cpu_init()
+    return library
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    if name == "backend_cpu_repack_buffer_type":  # exported only under its C++ name
+        function = _library()[f"_Z{len(name) + 5}ggml_{name}v"]
+    else:
+        function = _library()[f"ggml_{name}"]
+    function.restype, *function.argtypes = _SIGNATURES[name]
+    return function
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    return _function(name)(*arguments)
+
+
+def can_repack() -> bool:
+    """Whether this build has the 8-row mxfp4 layout that llama.cpp switches to when it loads."""
+    return bool(_library().ggml_cpu_has_avx2())
+
+
+def quantize(weight: Tensor, scheme: str) -> Tensor:
+    """Takes fp32, ggml's only input, and splits the rows over torch's number of threads."""
+    (rows, cols), kind, threads = weight.shape, _TYPES[scheme], torch.get_num_threads()
+    packed = torch.empty(rows, _call("row_size", kind, cols), dtype=torch.uint8)
+
+    def part(source: Tensor, target: Tensor) -> None:
+        _call("quantize_chunk", kind, source.data_ptr(), target.data_ptr(), 0, len(source), cols, None)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(part, weight.chunk(threads), packed.chunk(threads)))
+    return packed
+
+
+def _over(tensor: int, memory: Tensor) -> None:
+    buffer = _call("backend_cpu_buffer_from_ptr", memory.data_ptr(), memory.nbytes)
+    _call("backend_tensor_alloc", buffer, tensor, memory.data_ptr())
+
+
+def linear(x: Tensor, weight: Tensor, scheme: str, *, repack: bool = False) -> Work:
+    """Graphs, plans and the fp32 input are made ahead, outside the timed call."""
+    (rows, cols), packed = weight.shape, quantize(weight.float(), scheme)
+    x, out = x.float(), torch.empty(len(x), rows)
+    storage = _call("backend_cpu_repack_buffer_type" if repack else "backend_cpu_buffer_type")
+    scratch = torch.empty(2 * x.nbytes + (1 << 20), dtype=torch.uint8)
+
+    def prepare() -> tuple[int, _Plan]:
+        context = _call("init", _InitParams(1 << 16, None, True))
+        matrix = _call("new_tensor_2d", context, _TYPES[scheme], cols, rows)
+        _call("backend_alloc_ctx_tensors_from_buft", context, storage)
+        _call("backend_tensor_set", matrix, packed.data_ptr(), 0, packed.nbytes)
+        inputs = _call("new_tensor_2d", context, _TYPES["fp32"], cols, len(x))
+        product = _call("mul_mat", context, matrix, inputs)
+        _over(inputs, x)
+        _over(product, out)
+        graph = _call("new_graph_custom", context, 8, False)
+        _call("build_forward_expand", graph, product)
+        plan = _call("graph_plan", graph, torch.get_num_threads(), None)
+        if plan.work_size > scratch.nbytes:
+            raise RuntimeError(f"ggml wants {plan.work_size} bytes of scratch memory.")
+        plan.work_data = scratch.data_ptr()
+        return graph, plan
+
+    # ggml holds only addresses, so the default argument keeps their memory alive.
+    def run(prepared: tuple[int, _Plan], alive: object = (x, scratch)) -> Tensor:
+        _call("graph_compute", *prepared)
+        return out
+
+    return cycling(run, cold_copies(prepare, packed.nbytes))

@@ -1,0 +1,172 @@
+"""The races on one 4096 x 4096 bf16 weight."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import bitsandbytes as bnb
+import ggml
+import torch
+import torch.nn.functional as F
+from timing import Times, Work, cold_copies, cycling, race
+from torch import Tensor
+from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+from torchao.float8.float8_training_tensor import LinearMMConfig
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import (
+    NVFP4Tensor,
+    nvfp4_quantize,
+    per_tensor_amax_to_scale,
+)
+
+from fewbits.fp_quant import quantize
+
+SIZE = 4096
+FOUR_BITS = ("nvfp4", "mxfp4")
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+
+@functools.cache
+def _weight() -> Tensor:
+    return (torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0)) / 64).bfloat16()
+
+
+def _compiled(name: str, function: Callable[..., Any], *arguments: Any) -> dict[str, Work]:
+    """The compiled contender, or none where torch cannot compile it for a CPU."""
+    work = functools.partial(torch.compile(function, dynamic=False), *arguments)
+    try:
+        work()
+    except torch._dynamo.exc.TorchDynamoException as error:
+        print(f"  {name} does not compile: {str(error).splitlines()[0]}")
+        return {}
+    return {name: work}
+
+
+def _checked(contenders: dict[str, Work], expected: Tensor) -> dict[str, Work]:
+    """A contender that is called wrongly could be fast for nothing."""
+    for name, work in contenders.items():
+        error = float((work().float() - expected).norm() / expected.norm())
+        if not error < 0.25:
+            raise RuntimeError(f"{name} is off by {error:.0%}, more than 4 bits explain.")
+    return contenders
+
+
+def bitsandbytes_layer(weight: Tensor) -> torch.nn.Module:
+    layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, False, "nf4", device="meta")
+    layer.weight = bnb.nn.Params4bit(weight, False, compress_statistics=False, quant_type="nf4")
+    return layer.to("cpu").eval()
+
+
+def _torch_int4(x: Tensor, weight: Tensor, group: int = 32) -> Work:
+    blocks = weight.float().view(SIZE, -1, group)
+    scales = blocks.abs().amax(-1, keepdim=True) / 7
+    codes = (blocks / scales).round().int().view(SIZE, SIZE) + 8
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
+    pairs = torch.cat([scales, torch.zeros_like(scales)], -1).transpose(0, 1).contiguous().to(x.dtype)
+    copies = cold_copies(lambda: (packed.clone(), pairs.clone()), packed.nbytes)
+    return cycling(lambda w: torch.ops.aten._weight_int4pack_mm_for_cpu(x, w[0], group, w[1]), copies)
+
+
+def _torchao_nvfp4(weight: Tensor) -> Any:
+    return NVFP4Tensor.to_nvfp4(weight, 16, per_tensor_amax_to_scale(weight.abs().max()))
+
+
+def linear(rows: int) -> Times:
+    weight, x = _weight(), torch.randn(rows, SIZE).bfloat16()
+
+    def cold_linear(x: Tensor, weight: Tensor, nbytes: int) -> Work:
+        return cycling(functools.partial(F.linear, x), cold_copies(weight.clone, nbytes))
+
+    contenders = {
+        "torch bf16": cold_linear(x, weight, weight.nbytes),
+        "torch fp32": cold_linear(x.float(), weight.float(), 2 * weight.nbytes),
+        "torch int4": _torch_int4(x, weight),
+    }
+    for scheme in FOUR_BITS + (("mxfp6", "mxfp8", "fp8") if rows == 1 else ()):
+        ours = quantize(weight, scheme)
+        contenders[f"fewbits {scheme}"] = cold_linear(x, ours, ours.packed_nbytes)
+    for scheme in FOUR_BITS:
+        contenders[f"ggml {scheme}"] = ggml.linear(x, weight, scheme)
+    if ggml.can_repack():
+        contenders["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
+    layer = bitsandbytes_layer(weight)
+    layers = cold_copies(lambda: copy.deepcopy(layer), weight.nbytes / 4)
+    for each in layers:  # its first call may repack the weight
+        each(x[:1])
+    contenders["bitsandbytes nf4"] = cycling(lambda layer: layer(x), layers)
+    theirs = _torchao_nvfp4(weight)
+    contenders["torchao nvfp4"] = lambda: F.linear(x, theirs)
+    contenders |= _compiled("torchao nvfp4 compiled", lambda x: F.linear(x, theirs), x)
+    return race(_checked(contenders, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41)
+
+
+def quantize_four_bits() -> Times:
+    weight, wide = _weight(), _weight().float()
+    torchao: dict[str, Callable[[Tensor], Any]] = {
+        "nvfp4": lambda w: nvfp4_quantize(w, 16, per_tensor_amax_to_scale(w.abs().max())),
+        # As bytes, because Inductor has no E8M0 type on a CPU.
+        "mxfp4": lambda w: [t.view(torch.uint8) for t in to_mx(w, torch.float4_e2m1fn_x2, 32)],
+    }
+    contenders: dict[str, Work] = {}
+    for scheme in FOUR_BITS:
+        contenders[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
+        contenders[f"fewbits {scheme} search"] = functools.partial(
+            quantize, weight, scheme, scales="search"
+        )
+        contenders[f"ggml {scheme}"] = functools.partial(ggml.quantize, wide, scheme)
+        contenders[f"torchao {scheme}"] = functools.partial(torchao[scheme], weight)
+        contenders |= _compiled(f"torchao {scheme} compiled", torchao[scheme], weight)
+    contenders["bitsandbytes nf4"] = lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    return race(contenders, rounds=15)
+
+
+def _torch_fp8(weight: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    scale = weight.abs().amax(dims, keepdim=True).float() / _FP8_MAX
+    return (weight / scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), scale
+
+
+def quantize_fp8() -> Times:
+    weight = _weight()
+    contenders: dict[str, Work] = {
+        "torchao fp8-tensor": lambda: hp_tensor_to_float8_dynamic(
+            weight, torch.float8_e4m3fn, LinearMMConfig()
+        )
+    }
+    for scheme, dims in ("fp8", (1,)), ("fp8-tensor", (0, 1)):
+        contenders[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
+        contenders |= _compiled(f"torch {scheme} compiled", _torch_fp8, weight, dims)
+    return race(contenders, rounds=21)
+
+
+def dequantize() -> Times:
+    weight, out = _weight(), torch.empty_like(_weight())
+    packed, state = bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    theirs = _torchao_nvfp4(weight)
+    contenders: dict[str, Work] = {
+        **{f"fewbits {scheme}": quantize(weight, scheme).dequantize for scheme in FOUR_BITS},
+        "bitsandbytes nf4": lambda: bnb.functional.dequantize_4bit(packed, state),
+        "torchao nvfp4": theirs.dequantize,
+        "torchao mxfp4": functools.partial(
+            MXTensor.to_mx(weight, torch.float4_e2m1fn_x2, 32).dequantize, torch.bfloat16
+        ),
+        **_compiled("torchao nvfp4 compiled", lambda: theirs.dequantize()),
+        "torch copy_": lambda: out.copy_(weight),
+    }
+    return race(_checked(contenders, weight.float()), rounds=21)
+
+
+def growth() -> Times:
+    """Each op at the usual size and at ten times the rows, both too large to stay in the cache."""
+    x = torch.randn(1, SIZE).bfloat16()
+    contenders: dict[str, Work] = {}
+    for factor in 1, 10:
+        weight = _weight().repeat(factor, 1)
+        ours = quantize(weight, "nvfp4")
+        weights, copies = cold_copies(weight.clone, weight.nbytes), cold_copies(ours.clone, ours.packed_nbytes)
+        contenders[f"quantize {factor}x"] = cycling(lambda w: quantize(w, "nvfp4"), weights)
+        contenders[f"dequantize {factor}x"] = cycling(lambda w: w.dequantize(), copies)
+        contenders[f"linear {factor}x"] = cycling(functools.partial(F.linear, x), copies)
+    return race(contenders, rounds=11)

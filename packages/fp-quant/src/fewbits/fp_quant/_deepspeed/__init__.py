@@ -1,0 +1,1 @@
+"""DeepSpeed's quantization interface, on our kernels."""

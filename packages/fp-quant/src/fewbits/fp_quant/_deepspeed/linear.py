@@ -1,0 +1,192 @@
+"""QuantizedLinear and OptimizedLinear."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewbits.kernels import packed_linear
+
+from .._tensor import autocast_input
+from .config import LoRAConfig, QuantizationConfig, check_lora_config
+from .layout import Layout
+from .parameter import FORMAT_VERSION, QuantizedParameter, check_version, compute_device
+
+# With shorter blocks, the fused product's scales would outweigh the expanded weight.
+_SHORTEST_FUSED_BLOCK = 8
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Keeps only the parameter's own bytes for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, data: Tensor, layout: Layout, transposed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(data)
+        ctx.layout, ctx.transposed = layout, transposed
+        if not (layout.shape[1] % _SHORTEST_FUSED_BLOCK or layout.group_size % _SHORTEST_FUSED_BLOCK):
+            return packed_linear(x, layout.as_matrix(data), bias, transposed=transposed)
+        weight = layout.unpack(data, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            out = x.float() @ (weight if transposed else weight.T)
+        return (out if bias is None else out + bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _product(grad, None, *ctx.saved_tensors, ctx.layout, not ctx.transposed)
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
+        return grad_x, grad_bias, None, None, None
+
+
+_product = _PackedProduct.apply
+
+
+def _prepare_to_load(
+    weight: QuantizedParameter, incoming: Tensor, key: str, metadata: dict[str, Any]
+) -> Tensor:
+    """Where only one of the two is packed, packs the other; returns what to copy in."""
+    layout = weight._layout
+    if incoming.dtype == torch.uint8:
+        layout = layout or weight.quantizer._plan(weight)
+        ours = layout.scheme._spec, layout.shape
+        version, *theirs = metadata.get("packing", (FORMAT_VERSION, *ours))
+        check_version(version)
+        if tuple(theirs) != ours:
+            raise ValueError(f"{key!r} is packed as {tuple(theirs)}, but the layer is {ours}.")
+        groups = layout.as_groups(incoming)
+    elif layout is not None and incoming.shape == layout.shape:
+        groups = layout.pack(incoming, repr(key))
+    else:
+        return incoming
+    weight.quantizer._remember(layout, groups)
+    if weight.dtype != torch.uint8:
+        weight.data = weight.new_empty(groups.numel(), dtype=torch.uint8)
+    return groups.view(-1)
+
+
+class _BaseLinear(nn.Linear):
+    """A linear layer whose weight may be a QuantizedParameter."""
+
+    def _freeze(self, config: QuantizationConfig) -> None:
+        self.quantization_config = config
+        self.weight = weight = QuantizedParameter(self.weight, quantization_config=config)
+        if weight._layout is None:  # or the layer would quietly run unquantized
+            weight.quantizer._require_source_dtype(weight)
+
+    def _layout(self) -> Layout | None:
+        return self.weight._layout if isinstance(self.weight, QuantizedParameter) else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        layout = self._layout()
+        if layout is None:
+            return F.linear(input, self.weight, self.bias)
+        out: Tensor = _product(autocast_input(input), self.bias, self.weight.detach(), layout, False)
+        return out
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        layout = self._layout()
+        if layout is not None and hasattr(destination, "_metadata"):
+            # Formats of one width have the same size, so the bytes alone cannot tell them apart.
+            packing = FORMAT_VERSION, layout.scheme._spec, layout.shape
+            destination._metadata[prefix[:-1]]["packing"] = packing
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        key, weight = prefix + "weight", self.weight
+        if isinstance(weight, QuantizedParameter) and key in state_dict:
+            state_dict[key] = _prepare_to_load(weight, state_dict[key], key, local_metadata)
+            if local_metadata.get("assign_to_params_buffers"):
+                state_dict[key] = QuantizedParameter(state_dict[key], quantizer=weight.quantizer)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+
+class QuantizedLinear(_BaseLinear):
+    """``nn.Linear`` with a QuantizedParameter for a weight. It loads plain or packed weights."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        bias: bool = False,
+        quantization_config: QuantizationConfig | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(input_dim, output_dim, bias, device, dtype)
+        self._freeze(quantization_config or QuantizationConfig())
+
+
+class LoRAOptimizedLinear(_BaseLinear):
+    """A frozen base, quantized if there is a config, plus trainable low-rank adapters."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        bias: bool,
+        lora_config: LoRAConfig,
+        quantization_config: QuantizationConfig | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype,
+        linear_cls: type[nn.Linear],
+    ) -> None:
+        check_lora_config(lora_config)
+        super().__init__(input_dim, output_dim, bias, device or compute_device(), dtype)
+        nn.init.xavier_uniform_(self.weight)
+        self.requires_grad_(False)
+        if quantization_config is not None:
+            self._freeze(quantization_config)
+        self.lora_config, self._linear_cls, self._dtype = lora_config, linear_cls, dtype
+        self.lora_scaling_factor = lora_config.lora_alpha / lora_config.lora_r
+        if not lora_config.delay_lora_init:
+            self.init_lora()
+
+    def init_lora(self) -> None:
+        """Makes fresh adapters, which at first add nothing."""
+        options: dict[str, Any] = {"bias": False, "device": self.weight.device, "dtype": self._dtype}
+        self.lora_weight_1 = self._linear_cls(self.in_features, self.lora_config.lora_r, **options)
+        self.lora_weight_2 = self._linear_cls(self.lora_config.lora_r, self.out_features, **options)
+        nn.init.zeros_(self.lora_weight_2.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not hasattr(self, "lora_weight_1"):
+            raise RuntimeError("With delay_lora_init=True, call init_lora() before the layer runs.")
+        update: Tensor = self.lora_weight_2(self.lora_weight_1(input))
+        return super().forward(input) + self.lora_scaling_factor * update
+
+
+class OptimizedLinear(nn.Module):
+    """Builds the layer that the configs ask for: plain, quantized, or with LoRA adapters."""
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        input_dim: int,
+        output_dim: int,
+        bias: bool = False,
+        lora_config: LoRAConfig | None = None,
+        quantization_config: QuantizationConfig | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        linear_cls: type[nn.Linear] = nn.Linear,
+    ) -> nn.Linear:
+        for config, kind in (lora_config, LoRAConfig), (quantization_config, QuantizationConfig):
+            if config is not None and not isinstance(config, kind):
+                raise ValueError(f"OptimizedLinear: expected a {kind.__name__}, not {config!r}.")
+        sizes = input_dim, output_dim, bias
+        if lora_config is not None:
+            configs = lora_config, quantization_config
+            return LoRAOptimizedLinear(*sizes, *configs, device, dtype, linear_cls)
+        if quantization_config is None:
+            return linear_cls(input_dim, output_dim, bias=bias, device=device, dtype=dtype)
+        if linear_cls is not nn.Linear:
+            raise NotImplementedError("OptimizedLinear: a quantized layer takes no linear_cls.")
+        return QuantizedLinear(*sizes, quantization_config, dtype, device)

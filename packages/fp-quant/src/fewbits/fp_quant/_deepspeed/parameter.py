@@ -1,0 +1,130 @@
+"""QuantizedParameter."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewbits.kernels import Scheme
+
+from .config import QuantizationConfig
+from .layout import Layout
+from .quantizer import FP_Quantize
+
+FORMAT_VERSION = 1
+
+
+def compute_device() -> torch.device:
+    """The accelerator, or the CPU where there is none."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def check_version(version: int) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This QuantizedParameter was stored in format version {version}, and this release "
+            f"reads {FORMAT_VERSION}. Upgrade fewbits-fp-quant."
+        )
+
+
+class QuantizedParameter(nn.Parameter):
+    """A frozen parameter that packs itself, as flat bytes, when it is on the compute device.
+
+    That happens at construction if the data is there in the config's ``source_dtype``, and otherwise
+    when it is moved there. Data in another dtype is refused at that move.
+    """
+
+    # These two are all of __dict__, which Hugging Face passes back to the constructor to clone.
+    quantization_config: QuantizationConfig
+    quantizer: FP_Quantize
+
+    def __new__(
+        cls,
+        data: Tensor | None = None,
+        requires_grad: bool = False,
+        quantization_config: QuantizationConfig | None = None,
+        quantizer: FP_Quantize | None = None,
+    ) -> QuantizedParameter:
+        if requires_grad:
+            raise ValueError("QuantizedParameter is frozen: requires_grad=True is not supported.")
+        if not isinstance(quantizer, FP_Quantize | None):
+            raise TypeError(f"quantizer must be an FP_Quantize, not {type(quantizer).__name__}.")
+        # A quantizer remembers one tensor's shape, so each parameter has its own.
+        own = copy.copy(quantizer) if quantizer else FP_Quantize(quantization_config)
+        own.q_config = quantization_config or own.q_config
+        data = torch.empty(0) if data is None else data.detach()
+        if data.dtype == torch.uint8 and own._layout is not None:
+            data = own._layout.as_groups(data).view(-1)
+        else:
+            own._plan(data)
+            own._layout = own._scales = None
+        self = cls._wrap(data, own)
+        if data.dtype == own.q_config.source_dtype:
+            self._pack_if_on_compute_device()
+        return self
+
+    @classmethod
+    def _wrap(cls, data: Tensor, quantizer: FP_Quantize) -> QuantizedParameter:
+        self: QuantizedParameter = Tensor._make_subclass(cls, data.detach(), False)
+        self.quantization_config, self.quantizer = quantizer.q_config, quantizer
+        return self
+
+    @property
+    def _layout(self) -> Layout | None:
+        """None until the data is packed."""
+        return self.quantizer._layout if self.dtype == torch.uint8 else None
+
+    def _pack_if_on_compute_device(self) -> None:
+        if self._layout is None and self.device.type == compute_device().type:
+            self.quantizer.q_config = self.quantization_config
+            groups = self.quantizer.quantize(self.data)
+            assert isinstance(groups, Tensor)
+            self.data = groups.view(-1)
+
+    def dequantized(self) -> Tensor:
+        """The values in their original shape and dtype; the data itself until it is packed."""
+        return self.data if self._layout is None else self._layout.unpack(self.data)
+
+    def to(self, *args: Any, **kwargs: Any) -> QuantizedParameter:
+        data = self.data.to(*args, **kwargs)
+        if self._layout is not None and data.dtype != torch.uint8:
+            raise TypeError(
+                f"Packed bytes cannot be cast to {data.dtype}. Cast the result of dequantized()."
+            )
+        # Module.to keeps this object and takes only the result's data, so they share the quantizer.
+        moved = self._wrap(data, self.quantizer)
+        moved.quantization_config = self.quantization_config
+        moved._pack_if_on_compute_device()
+        return moved
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> QuantizedParameter:
+        return self.to("cuda" if device is None else device, None, *args, **kwargs)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> QuantizedParameter:
+        return self.to("cpu", *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedParameter:
+        clone = memo[id(self)] = self._wrap(self.data.clone(), self.quantizer)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        layout = self._layout and (self._layout.scheme._spec, self._layout.shape, self._layout.dtype)
+        return _unpickle, (FORMAT_VERSION, self.data, vars(self.quantization_config), layout)
+
+
+def _unpickle(version: int, *fields: Any) -> QuantizedParameter:
+    """Users' pickles name this function and its module, so neither may move."""
+    check_version(version)
+    data, config, layout = fields
+    quantizer = FP_Quantize(QuantizationConfig(**config))
+    if layout is not None:
+        stored = Layout(Scheme.parse(layout[0]), *layout[1:])
+        quantizer._remember(stored, stored.as_groups(data))
+    return QuantizedParameter._wrap(data, quantizer)
+
+
+torch.serialization.add_safe_globals([_unpickle])

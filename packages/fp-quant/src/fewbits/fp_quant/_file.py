@@ -1,0 +1,202 @@
+"""Reads and writes the checkpoint file that docs/file-format.md specifies."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fewbits.kernels import Scheme
+
+from ._tensor import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
+
+VERSION = 1
+MAX_DIMENSIONS = 64
+_KEY = "fewbits.fp_quant"
+_SUFFIXES = ("", ".scales", ".global_scale")
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in LOGICAL_DTYPES}
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    # Further names of tied tensors, each mapped to the name that is stored.
+    aliases: dict[str, str]
+    # Buffers that are no part of the state dict, which only a model on the meta device needs.
+    non_persistent: list[str]
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(_canonical(manifest).encode())
+    for name, tensor in sorted(entries.items()):
+        digest.update(_canonical([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        digest.update(_bytes(tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def _entries(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Plain contiguous CPU tensors that share no memory, as safetensors requires."""
+    entries, storages = {}, set()
+    for name, tensor in tensors.items():
+        parts = map(_bytes, tensor._parts()) if isinstance(tensor, QuantizedTensor) else [tensor]
+        for suffix, part in zip(_SUFFIXES, parts, strict=False):
+            part = part.detach().cpu().resolve_conj().resolve_neg()
+            storage = part.untyped_storage().data_ptr()
+            if storage in storages or not part.is_contiguous() or part.numel() == 1:
+                part = part.clone(memory_format=torch.contiguous_format)
+            storages.add(storage)
+            entries[name + suffix] = part
+    return entries
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of ``path`` once it is whole and on the disk."""
+    temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(8)}.tmp")
+    temporary.touch(exist_ok=False)
+    try:
+        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write(path: Path, contents: Contents) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"save: {str(path)!r} is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"save: the folder {str(path.parent)!r} does not exist.")
+    layouts = {
+        name: {
+            "scheme": tensor.scheme._spec,
+            "shape": list(tensor.shape),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "transposed": tensor._transposed,
+        }
+        for name, tensor in contents.tensors.items()
+        if isinstance(tensor, QuantizedTensor)
+    }
+    manifest: dict[str, Any] = {
+        "version": VERSION,
+        "quantized": layouts,
+        "aliases": contents.aliases,
+        "non_persistent": contents.non_persistent,
+    }
+    entries = _entries(contents.tensors)
+    manifest["sha256"] = _checksum(manifest, entries)
+    with _replacing(path.resolve()) as temporary:
+        try:
+            # One key only: safetensors writes several in a random order.
+            save_file(entries, temporary, {_KEY: _canonical(manifest)})
+        except SafetensorError as error:
+            raise OSError(f"save: could not write {str(path)!r}: {error}") from error
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _parse_manifest(metadata: dict[str, str] | None) -> dict[str, Any]:
+    _require(
+        _KEY in (metadata or {}),
+        "it was not written by fewbits. Load plain weights as usual, then call quantize_model()",
+    )
+    try:
+        manifest = json.loads((metadata or {})[_KEY])
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its manifest is damaged ({error})") from None
+    version = manifest.get("version") if isinstance(manifest, dict) else None
+    _require(type(version) is int and version >= 1, "its manifest is damaged (no format version)")
+    _require(
+        manifest["version"] <= VERSION,
+        f"it has format version {version}, which is newer than this release's {VERSION}. "
+        "Upgrade fewbits-fp-quant",
+    )
+    for field, kind in dict(quantized=dict, aliases=dict, non_persistent=list, sha256=str).items():
+        _require(isinstance(manifest.get(field), kind), f"its manifest is damaged (no {field})")
+    names = [*manifest["aliases"].values(), *manifest["non_persistent"]]
+    _require(all(isinstance(name, str) for name in names), "its manifest is damaged (bad names)")
+    return dict(manifest)
+
+
+def _take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> QuantizedTensor:
+    match layout:
+        case {"scheme": str(spec), "shape": list(shape), "dtype": str(dtype), "transposed": bool(swap)} if (
+            dtype in _DTYPES
+            and 2 * swap <= len(shape) <= MAX_DIMENSIONS
+            and all(type(size) is int and size >= 0 for size in shape)
+            and math.prod(max(size, 1) for size in shape) < 1 << 60
+        ):
+            scheme, size = Scheme.parse(spec), matrix_shape(swap_last(shape, swap))
+        case _:
+            raise ValueError(f"its manifest is damaged (the layout of {name!r})")
+    forms: list[tuple[tuple[int, ...], torch.dtype]] = [
+        (scheme.codes_shape(*size), torch.uint8),
+        (scheme.scales_shape(*size), scheme.scale_dtype),
+    ]
+    if scheme.has_global_scale:
+        forms.append(((), torch.float32))
+    parts = []
+    for suffix, (part_shape, part_dtype) in zip(_SUFFIXES, forms, strict=False):
+        flat, nbytes = entries.pop(name + suffix, None), math.prod(part_shape) * part_dtype.itemsize
+        if flat is None or (flat.dtype, flat.shape) != (torch.uint8, (nbytes,)):
+            raise ValueError(f"{name + suffix!r} is missing or is not {nbytes} bytes")
+        parts.append((flat.view(part_dtype) if nbytes else flat.to(part_dtype)).view(part_shape))
+    return assemble(spec, shape, _DTYPES[dtype], swap, parts)
+
+
+def _read(path: Path) -> Contents:
+    # Not memory-mapped: the weights must not change or vanish when the file does.
+    with safe_open(path, "pt", backend="pread") as file:
+        manifest = _parse_manifest(file.metadata())
+        entries = {name: file.get_tensor(name) for name in file.offset_keys()}
+    _require(
+        manifest.pop("sha256") == _checksum(manifest, entries),
+        "its checksum does not match, so it was altered or damaged after it was saved",
+    )
+    for name, layout in manifest["quantized"].items():
+        entries[name] = _take_quantized(name, layout, entries)
+    for alias, name in manifest["aliases"].items():
+        _require(name in entries and alias not in entries, f"its alias {alias!r} is damaged")
+    return Contents(entries, manifest["aliases"], manifest["non_persistent"])
+
+
+def read(path: Path) -> Contents:
+    """The verified contents, on the CPU. Raises ValueError for any fault in the file."""
+    if path.is_dir():
+        raise IsADirectoryError(f"load: {str(path)!r} is a folder. Give the file that save() wrote.")
+    if not path.is_file():
+        raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
+    try:
+        with torch.device("cpu"):
+            return _read(path)
+    except SafetensorError as error:
+        problem = f"it is truncated, damaged or not a safetensors file ({error})"
+    except ValueError as error:
+        problem = str(error).rstrip(".")
+    raise ValueError(f"load: cannot use {str(path)!r}: {problem}.")

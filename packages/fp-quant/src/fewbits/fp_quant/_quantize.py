@@ -1,0 +1,69 @@
+"""Quantizes one tensor."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, quantize_blocks
+
+from . import _tensor_ops  # noqa: F401 (registers the ops that work on packed tensors)
+from ._tensor import KERNEL_DTYPES, QuantizedTensor, matrix_shape
+
+ScaleRule = Literal["absmax", "search"]
+
+
+def as_scheme(scheme: str | Scheme) -> Scheme:
+    return scheme if isinstance(scheme, Scheme) else Scheme.parse(scheme)
+
+
+def pack_finite(
+    matrix: Tensor, scheme: Scheme, scales: ScaleRule, subject: str, advice: str = ""
+) -> PackedMatrix:
+    """Packs a matrix, or raises an error that starts with ``subject``."""
+    if matrix.dtype not in KERNEL_DTYPES:
+        raise TypeError(
+            f"{subject} is {matrix.dtype}, but must be float32, bfloat16 or float16.{advice}"
+        )
+    packed, amax = quantize_blocks(matrix, scheme, scales=scales)
+    # A traced graph cannot branch on values; there, such blocks dequantize to NaN.
+    if not (torch.compiler.is_compiling() or amax.is_meta or math.isfinite(amax)):
+        counts = {"NaN": int(matrix.isnan().sum()), "infinite": int(matrix.isinf().sum())}
+        found = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        raise ValueError(f"{subject} holds {found} values, which {scheme} cannot store.{advice}")
+    return packed
+
+
+def quantize(
+    x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax"
+) -> QuantizedTensor:
+    """Quantizes a float32, bfloat16 or float16 tensor of any shape and stride.
+
+    NaN and infinity raise ValueError. Ties round to even. Blocks run along the last dimension, and
+    all others count as rows. ``scheme`` is a Scheme or one of nvfp4, mxfp4, mxfp6, mxfp6-e3m2,
+    mxfp8, fp8, fp8-tensor and fp8-block. ``absmax`` scales follow the format's published rule;
+    ``search`` tries their neighbours for the least squared error and stores the same format.
+    """
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        kind = x.layout if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"quantize: the input must be a dense tensor, not {kind}.")
+    if isinstance(x, QuantizedTensor):
+        raise TypeError(f"quantize: the input is already {x.scheme}. Call dequantize() first.")
+    matrix = x.reshape(matrix_shape(x.shape))
+    packed = pack_finite(matrix, as_scheme(scheme), scales, "quantize: the input")
+    return QuantizedTensor(packed, x.shape, x.dtype)
+
+
+def relative_error(matrix: Tensor, packed: PackedMatrix) -> float:
+    """The norm of the error over the norm of the matrix, taken a few rows at a time."""
+    error = norm = 0.0
+    step = max((1 << 18) // packed.cols, 1)
+    for start in range(0, packed.rows, step):
+        rows = matrix[start : start + step]
+        miss = dequantize_blocks(packed.slice_rows(start, start + len(rows))).sub_(rows)
+        error = math.hypot(error, torch.linalg.vector_norm(miss, dtype=torch.float64))
+        norm = math.hypot(norm, torch.linalg.vector_norm(rows, dtype=torch.float64))
+    return error / norm if norm else 0.0

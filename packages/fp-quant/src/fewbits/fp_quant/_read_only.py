@@ -1,0 +1,106 @@
+"""Tensors that can be read like any other and never written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Kwargs = dict[str, Any]
+
+# These take the address of the values, which a wrapper does not have.
+_NEED_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def refuse_write(operation: object) -> RuntimeError:
+    return RuntimeError(
+        f"{operation} would write to a quantized tensor, which is read-only. Change the result of "
+        "dequantize() and quantize it again, or call dequantize_model() first."
+    )
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Iterator[Any]:
+    for index, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
+
+
+class ReadOnlyTensor(Tensor):
+    """A wrapper whose values exist only when an op asks for them."""
+
+    def _values_for_reading(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func in _NEED_VALUES or (func is Tensor.__format__ and args[0].ndim == 0):
+            return func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
+        if func == _SET_DATA:
+            if args[0] is args[1]:
+                return None
+            raise refuse_write("Assigning to .data")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            # A view shares its base's version counter, which an inference tensor cannot take.
+            with torch.inference_mode(False), torch.no_grad():
+                return cls._run(func, args, kwargs or {})
+        return cls._run(func, args, kwargs or {})
+
+    @classmethod
+    def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        if any(isinstance(target, ReadOnlyTensor) for target in _written(func, args, kwargs)):
+            raise refuse_write(func)
+        args, kwargs = tree_map_only(
+            ReadOnlyTensor, lambda tensor: tensor._values_for_reading(), (args, kwargs)
+        )
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, DequantizedView, result) if func.is_view else result
+
+
+class DequantizedView(ReadOnlyTensor):
+    """A view of a quantized tensor. It holds a copy, so a write to it would be silently lost."""
+
+    _dense: Tensor
+
+    def __new__(cls, dense: Tensor) -> DequantizedView:
+        self: DequantizedView = Tensor._make_wrapper_subclass(
+            cls,
+            dense.shape,
+            dense.stride(),
+            dense.storage_offset(),
+            dtype=dense.dtype,
+            device=dense.device,
+        )
+        self._dense = dense
+        return self
+
+    def _values_for_reading(self) -> Tensor:
+        return self._dense
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_dense"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> DequantizedView:
+        return DequantizedView(inner["_dense"])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._dense.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._dense.clone()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(self._dense)

@@ -1,0 +1,55 @@
+"""What quantize_model did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fewbits.kernels import Scheme
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One quantized weight. ``error`` is the norm of its error over its own norm."""
+
+    name: str
+    shape: tuple[int, ...]
+    scheme: Scheme
+    original_nbytes: int
+    packed_nbytes: int
+    error: float
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table. ``skipped`` maps each weight that was left alone to the reason."""
+
+    layers: tuple[LayerReport, ...]
+    skipped: dict[str, str]
+
+    @property
+    def original_nbytes(self) -> int:
+        """The size of the quantized layers before quantizing."""
+        return sum(layer.original_nbytes for layer in self.layers)
+
+    @property
+    def packed_nbytes(self) -> int:
+        return sum(layer.packed_nbytes for layer in self.layers)
+
+    def __repr__(self) -> str:
+        rows = [["weight", "shape", "scheme", "before", "after", "error"]]
+        for layer in self.layers:
+            sizes = _size(layer.original_nbytes), _size(layer.packed_nbytes)
+            shape = "x".join(map(str, layer.shape))
+            rows.append([layer.name, shape, str(layer.scheme), *sizes, f"{layer.error:.2%}"])
+        rows.append(["total", "", "", _size(self.original_nbytes), _size(self.packed_nbytes), ""])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+        lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,86 @@
+"""A model's tensors, grouped so that ties are seen and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ._tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One place where a module holds a parameter or a buffer."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute in self.module._parameters
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.attribute not in self.module._non_persistent_buffers_set
+
+    @property
+    def module_name(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.attribute)
+        return tensor
+
+    def put(self, tensor: Tensor) -> None:
+        setattr(self.module, self.attribute, tensor)
+
+
+def slots_of(model: nn.Module, operation: str) -> list[Slot]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: the model must be an nn.Module, not {type(model).__name__}.")
+    return [
+        Slot(f"{prefix}.{attribute}" if prefix else attribute, module, attribute)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for attribute, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None
+    ]
+
+
+def tied_groups(slots: Iterable[Slot]) -> list[list[Slot]]:
+    """The slots that hold each distinct tensor, in order of first appearance."""
+    groups: dict[int, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(id(slot.tensor), []).append(slot)
+    return list(groups.values())
+
+
+# A quantized weight is always frozen. Its module remembers which were frozen before that.
+_FROZEN = "_fewbits_frozen_weights"
+
+
+def install_quantized(group: list[Slot], weight: Tensor) -> None:
+    frozen = not was_trainable(group[0])
+    parameter = nn.Parameter(weight, requires_grad=False)
+    for slot in group:
+        if frozen:
+            vars(slot.module).setdefault(_FROZEN, set()).add(slot.attribute)
+        slot.put(parameter if slot.is_parameter else weight)
+
+
+def install_plain(group: list[Slot], weight: Tensor) -> None:
+    trainable = was_trainable(group[0])
+    parameter = nn.Parameter(weight, requires_grad=trainable)
+    for slot in group:
+        vars(slot.module).get(_FROZEN, set()).discard(slot.attribute)
+        slot.put(parameter if slot.is_parameter else weight)
+
+
+def was_trainable(slot: Slot) -> bool:
+    """Whether the slot's tensor needs gradients, or did before it was quantized."""
+    if isinstance(slot.tensor, QuantizedTensor):
+        return slot.attribute not in vars(slot.module).get(_FROZEN, ())
+    return slot.tensor.requires_grad

@@ -1,0 +1,204 @@
+"""QuantizedTensor: packed values that stand in for an ordinary tensor."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, packed_linear
+
+from ._read_only import Kwargs, ReadOnlyTensor
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LOGICAL_DTYPES = (*KERNEL_DTYPES, torch.float64)
+PICKLE_VERSION = 1
+
+# Ops that work on the packed form; _tensor_ops.py fills this. NotImplemented means "dequantize".
+PACKED_OPS: dict[Any, Callable[..., Any]] = {}
+
+
+def swap_last(sizes: Sequence[int], swap: bool = True) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2]) if swap else tuple(sizes)
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """All dimensions but the last count as rows."""
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def _contiguous_strides(shape: Sequence[int]) -> list[int]:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * torch.sym_max(shape[dim], 1)
+    return strides
+
+
+class QuantizedTensor(ReadOnlyTensor):
+    """A quantized tensor with the shape and dtype of the original. Made by ``quantize``.
+
+    ``F.linear`` and matrix products with it on the right are fused. Any other read dequantizes. A
+    write raises, except ``copy_`` from a tensor of the same scheme and shape. A cast between
+    floating dtypes changes only the dtype that it dequantizes to.
+    """
+
+    _scheme: Scheme
+    _cols: int
+    _codes: Tensor
+    _scales: Tensor
+    _global_scale: Tensor | None
+    # The packed rows run along the second-to-last dimension, as Conv1D's [in, out] weight needs.
+    _transposed: bool
+
+    def __new__(
+        cls, packed: PackedMatrix, shape: Sequence[int], dtype: torch.dtype, transposed: bool = False
+    ) -> QuantizedTensor:
+        strides = swap_last(_contiguous_strides(swap_last(shape, transposed)), transposed)
+        self: QuantizedTensor = Tensor._make_wrapper_subclass(
+            cls, shape, strides, dtype=dtype, device=packed.codes.device
+        )
+        self._scheme, self._cols, self._codes, self._scales, self._global_scale = packed
+        self._transposed = transposed
+        return self
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme
+
+    @property
+    def packed(self) -> PackedMatrix:
+        """The codes and scales themselves, not copies."""
+        return PackedMatrix(self._scheme, self._cols, self._codes, self._scales, self._global_scale)
+
+    @property
+    def packed_nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts())
+
+    def dequantize(self) -> Tensor:
+        """A new plain tensor of this shape and dtype."""
+        dtype = self.dtype
+        rows = dequantize_blocks(self.packed, dtype=dtype if dtype in KERNEL_DTYPES else torch.float32)
+        values = rows.to(dtype).view(swap_last(self.shape, self._transposed))
+        return values.mT if self._transposed else values
+
+    def _values_for_reading(self) -> Tensor:
+        return self.dequantize()
+
+    def _parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+
+    def _map(
+        self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
+    ) -> QuantizedTensor:
+        packed = PackedMatrix(self._scheme, self._cols, *map(function, self._parts()))
+        return QuantizedTensor(packed, self.shape, dtype or self.dtype, self._transposed)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is F.linear:
+            with torch._C.DisableTorchFunctionSubclass():
+                return _linear(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        if func in PACKED_OPS:
+            result = PACKED_OPS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return super()._run(func, args, kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
+        names = ["_codes", "_scales"] + ([] if self._global_scale is None else ["_global_scale"])
+        return names, (str(self._scheme), self.dtype, self._transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[str, torch.dtype, bool], shape: Any, strides: Any
+    ) -> QuantizedTensor:
+        scheme, dtype, transposed = context
+        _, cols = matrix_shape(swap_last(shape, transposed))
+        parts = inner["_codes"], inner["_scales"], inner.get("_global_scale")
+        packed = PackedMatrix(Scheme.parse(scheme), cols, *parts)
+        return QuantizedTensor(packed, shape, dtype, transposed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        layout = str(self._scheme), tuple(self.shape), self.dtype, self._transposed
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return _unpickle, (PICKLE_VERSION, *layout, self._parts(), is_parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
+        clone = memo[id(self)] = self._map(Tensor.clone)
+        extras = {name: value for name, value in vars(self).items() if name not in vars(clone)}
+        vars(clone).update(copy.deepcopy(extras, memo))
+        return clone
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return (
+            f"QuantizedTensor({self._scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}')"
+        )
+
+
+def fused_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, inner_is_last: bool
+) -> Tensor | None:
+    """x times a matrix whose last or first dimension is summed; None where no kernel applies."""
+    if not isinstance(weight, QuantizedTensor) or weight.ndim != 2 or x.dtype not in KERNEL_DTYPES:
+        return None
+    if isinstance(x, ReadOnlyTensor) or isinstance(bias, ReadOnlyTensor):
+        return None
+    if bias is not None and bias.shape != (weight.shape[0 if inner_is_last else 1],):
+        return None
+    return packed_linear(x, weight.packed, bias, transposed=weight._transposed == inner_is_last)
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """The input as autocast would hand it to a linear layer."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype not in KERNEL_DTYPES or x.is_meta:
+        return x
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = None
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        out = fused_product(autocast_input(input), weight, bias, inner_is_last=True)
+    return F.linear(input, weight, bias) if out is None else out
+
+
+def assemble(
+    scheme: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, parts: Sequence[Tensor]
+) -> QuantizedTensor:
+    """Builds a tensor from stored parts, and raises ValueError if they do not agree."""
+    if dtype not in LOGICAL_DTYPES or (transposed and len(shape) < 2):
+        raise ValueError(f"A quantized tensor cannot be {dtype} of shape {shape}, {transposed=}.")
+    rows, cols = matrix_shape(swap_last(shape, transposed))
+    packed = PackedMatrix(Scheme.parse(scheme), cols, *parts)
+    packed.validate()
+    if packed.rows != rows:
+        raise ValueError(f"Shape {tuple(shape)} needs {rows} packed rows, not {packed.rows}.")
+    return QuantizedTensor(packed, shape, dtype, transposed)
+
+
+def _unpickle(version: int, *fields: Any) -> Tensor:
+    """Users' pickles name this function and its module, so neither may move."""
+    if version != PICKLE_VERSION:
+        raise ValueError(
+            f"This QuantizedTensor was pickled in format version {version}, and this release reads "
+            f"{PICKLE_VERSION}. Upgrade fewbits-fp-quant."
+        )
+    *layout, is_parameter = fields
+    tensor = assemble(*layout)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+torch.serialization.add_safe_globals([_unpickle])

@@ -1,0 +1,152 @@
+"""The aten ops that a QuantizedTensor serves without dequantizing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._tensor import LOGICAL_DTYPES, PACKED_OPS, QuantizedTensor, fused_product, swap_last
+
+aten = torch.ops.aten
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+def _serves(*ops: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        PACKED_OPS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+# Inference mode delivers composite ops whole. Decomposing them reaches the handlers below, and
+# tells a view from a copy for those that can be either.
+def _decompose(op: Any) -> None:
+    PACKED_OPS[op] = op.decompose
+
+
+for _op in (
+    *(aten.linear.default, aten.matmul.default, aten.to.dtype, aten.to.device, aten.to.other),
+    *(aten.to.dtype_layout, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
+    *(aten.flatten.using_ints, aten.numpy_T.default, aten.mT.default, aten.chunk.default),
+):
+    _decompose(_op)
+
+
+@_serves(aten.detach.default, aten.alias.default)
+def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
+    return tensor._map(Tensor.detach)
+
+
+@_serves(aten.clone.default)
+def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
+    if memory_format not in (None, torch.preserve_format) and not tensor.is_contiguous(
+        memory_format=memory_format
+    ):
+        return NotImplemented
+    return tensor._map(Tensor.clone)
+
+
+@_serves(aten._to_copy.default)
+def _to_copy(
+    tensor: QuantizedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **_: Any,
+) -> Any:
+    if dtype is not None and dtype not in LOGICAL_DTYPES:
+        return NotImplemented
+    return tensor._map(lambda part: part.to(device, non_blocking=non_blocking, copy=True), dtype)
+
+
+@_serves(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
+        return NotImplemented
+    layouts = [(str(t.scheme), tuple(t.shape), t._transposed) for t in (target, source)]
+    if layouts[0] != layouts[1]:
+        raise RuntimeError(
+            "copy_: quantized tensors must agree in (scheme, shape, transposed), but the target is "
+            f"{layouts[0]} and the source is {layouts[1]}."
+        )
+    if target._codes.nbytes < target._codes.untyped_storage().nbytes():
+        return NotImplemented  # a part of a tensor shares its scales with the rest
+    for to, part in zip(target._parts(), source._parts(), strict=True):
+        to.copy_(part, non_blocking=non_blocking)
+    return target
+
+
+@_serves(aten.t.default, aten.transpose.int)
+def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> Any:
+    rank = tensor.ndim
+    if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
+        return NotImplemented
+    packed = _alias(tensor).packed
+    return QuantizedTensor(packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
+
+
+@_serves(aten.permute.default)
+def _permute(tensor: QuantizedTensor, dims: list[int]) -> Any:
+    swapped = tensor.ndim >= 2 and tuple(dims) == swap_last(range(tensor.ndim))
+    return _transpose(tensor) if swapped else NotImplemented
+
+
+def _leading(tensor: QuantizedTensor, dim: int, start: int, stop: int, shape: Any) -> Any:
+    """Entries start to stop of the first dimension, if that dimension counts packed rows."""
+    if tensor.ndim < 2 + tensor._transposed or dim % tensor.ndim or stop <= start:
+        return NotImplemented
+    rows = math.prod(swap_last(tensor.shape, tensor._transposed)[1:-1])
+    packed = tensor.packed.slice_rows(start * rows, stop * rows)
+    part = QuantizedTensor(packed, shape, tensor.dtype, tensor._transposed)
+    return _alias(part)
+
+
+@_serves(aten.select.int)
+def _select(tensor: QuantizedTensor, dim: int, index: int) -> Any:
+    """One expert of many stays packed."""
+    if tensor.ndim < 2 or not -tensor.shape[0] <= index < tensor.shape[0]:
+        return NotImplemented
+    index %= tensor.shape[0]
+    return _leading(tensor, dim, index, index + 1, tensor.shape[1:])
+
+
+@_serves(aten.slice.Tensor)
+def _slice(
+    tensor: QuantizedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Any:
+    if step != 1 or tensor.ndim < 2:
+        return NotImplemented
+    start, end, _ = slice(start, end).indices(tensor.shape[0])
+    return _leading(tensor, dim, start, end, (end - start, *tensor.shape[1:]))
+
+
+@_serves(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(tensor: QuantizedTensor, sizes: int | list[int], dim: int = 0) -> Any:
+    """Attention's joint projection stays packed."""
+    parts, start = [], 0
+    for shape in torch.empty(tensor.shape, device="meta").split(sizes, dim):
+        parts.append(_leading(tensor, dim, start, start + len(shape), shape.shape))
+        start += len(shape)
+    return NotImplemented if any(part is NotImplemented for part in parts) else parts
+
+
+@_serves(aten.mm.default)
+def _mm(x: Tensor, weight: Tensor) -> Any:
+    return _addmm(None, x, weight)
+
+
+@_serves(aten.addmm.default)
+def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    if beta != 1 or alpha != 1 or x.ndim != 2:
+        return NotImplemented
+    out = fused_product(x, weight, bias, inner_is_last=False)
+    return NotImplemented if out is None else out
