@@ -14,7 +14,7 @@ constexpr float kErrorUnit = 8192;
 
 // |value| / scale as bits, and zero where that is not a number.
 FEWBITS_INLINE U scaled_magnitude(F value, F scale) {
-  return bit_cast<U>(max(as_float(bit_cast<U>(value) & kMagnitude) / scale, F{}));
+  return bit_cast<U>(nan_to_zero(as_float(bit_cast<U>(value) & kMagnitude) / scale));
 }
 
 float global_scale_for(u32 amax, const Scheme& scheme) {
@@ -36,9 +36,9 @@ class ScaleChooser {
     for_parts(region, [&](const Region& part) {
       U lanes{};
       for (i64 row = part.row_begin; row < part.row_end; ++row) {
-        lanes = lane_amax(at(row, part.col_begin), part.width(), lanes);
+        lanes = Magnitudes<T>::fold(at(row, part.col_begin), part.width(), lanes);
       }
-      raise_to(&largest, reduce_max(lanes));
+      raise_to(&largest, reduce_max(Magnitudes<T>::widen(lanes)));
     });
     return largest;
   }
@@ -87,8 +87,9 @@ class ScaleChooser {
     i64 done = 0;
     const auto whole_blocks = [&](auto width) FEWBITS_INLINE_LAMBDA {
       const T* from = at(strip.row_begin, strip.col_begin);
-      for (const i64 count = strip.width() / width; done < count; ++done) {
-        amaxes[done] = reduce_max(lane_amax(from + done * width, width, U{}));
+      for (const i64 count = strip.width() / width; done + kLanes <= count; done += kLanes) {
+        const U lanes = Magnitudes<T>::template of_runs<decltype(width)::value>(from + done * width);
+        write(amaxes + done, Magnitudes<T>::widen(lanes));
       }
     };
     if (strip.height() == 1 && matrix_.block_cols == 16) whole_blocks(Int<16>{});

@@ -23,17 +23,65 @@ class GroupDecoder {
   }
   FEWBITS_INLINE void expand(const u8* from, i64 available, F* values) const {
     u8 padded[2 * Bits];
-    unpack_(whole(from, available, padded), values);
+    unpack_.unpack(whole(from, available, padded), values);
   }
   FEWBITS_INLINE F scale(const float* scales, i64 offset, int vector) const {
     return group_scale(scales, shift_, offset, vector);
   }
+  static constexpr bool was_exact() { return true; }
 
   const float factor;
 
  private:
   Unpacker<Bits> unpack_;
   int shift_;
+};
+
+// Two groups that share a scale, for the single-row kernel. It leaves out the work for NaN and
+// infinity, which quantize never writes, and only notes whether 8-bit codes held any.
+template <int Bits>
+class FiniteDecoder {
+ public:
+  static constexpr int kBits = Bits, kColumns = 2 * kGroup, kVectors = 2 * kGroupVectors;
+
+  explicit FiniteDecoder(const Matrix& matrix)
+      : factor(half_rebias(matrix.scheme.element)),
+        unpack_(matrix.scheme.element),
+        shift_(matrix.scale_shift),
+        max_code_(matrix.scheme.element.max_code) {}
+
+  static FEWBITS_INLINE void arrange(const float* from, F* values) {
+    std::memcpy(values, from, kColumns * sizeof(float));
+  }
+  FEWBITS_INLINE void expand(const u8* from, i64 available, F* values) {
+    u8 padded[4 * Bits];
+    from = whole(from, available, padded);
+    unpack_.template unpack<false>(from, values);
+    unpack_.template unpack<false>(from + 2 * Bits, values + kGroupVectors);
+    if constexpr (Bits == 8) {
+      for (unsigned i = 0; i < sizeof padded; i += sizeof(Bytes)) {
+        largest_ = max(largest_, read<Bytes>(from + i) & 0x7f);
+      }
+    }
+  }
+  FEWBITS_INLINE F scale(const float* scales, i64 offset, int /*vector*/) const {
+    return splat<F>(scales[offset >> shift_]);
+  }
+  bool was_exact() const {
+    bool exact = true;
+    for (unsigned i = 0; i < sizeof(Bytes); ++i) exact &= largest_[i] <= max_code_;
+    return exact;
+  }
+
+  const float factor;
+
+ private:
+  typedef u8 Bytes __attribute__((vector_size(kLanes < 8 ? 16 : 32)));
+
+  Unpacker<Bits> unpack_;
+  int shift_;
+  u32 max_code_;
+  Bytes largest_{};
 };
 
 // 4-bit formats by table, where runs of at least Run columns share a scale.
@@ -65,6 +113,7 @@ class NibbleDecoder {
   FEWBITS_INLINE F scale(const float* scales, i64 offset, int /*vector*/) const {
     return spread(scales + (offset >> (Run == 16 ? 4 : shift_)), runs_);
   }
+  static constexpr bool was_exact() { return true; }
 
   static constexpr float factor = 1;
 

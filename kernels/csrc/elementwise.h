@@ -1,7 +1,7 @@
 // encode and decode: one code for each element, in one byte or two.
 #pragma once
 
-#include "loops.h"
+#include "amax.h"
 
 namespace fewbits {
 namespace {
@@ -23,7 +23,8 @@ void encode_all(const Call& call) {
     const Format format = call.scheme.element;
     const auto* input = static_cast<const decltype(type)*>(call.input) + begin;
     u8* output = call.codes + begin * (kBits / 8);
-    raise_to(call.largest, reduce_max(lane_amax(input, length, U{})));
+    using Input = Magnitudes<decltype(type)>;
+    raise_to(call.largest, reduce_max(Input::widen(Input::fold(input, length, U{}))));
     for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
       F values[kGroupVectors];
       U codes[kGroupVectors];

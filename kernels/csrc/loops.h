@@ -108,36 +108,14 @@ FEWBITS_INLINE const u8* whole(const u8* from, i64 available, u8 (&padded)[Size]
 }
 
 template <int Bits>
-FEWBITS_INLINE void unpack_group(const Unpacker<Bits>& unpack, const u8* from, int count, F* values) {
+FEWBITS_INLINE void unpack_group(const Unpacker<Bits>& unpacker, const u8* from, int count, F* values) {
   u8 padded[2 * Bits];
-  unpack(whole(from, packed_bytes(count, Bits), padded), values);
+  unpacker.unpack(whole(from, packed_bytes(count, Bits), padded), values);
 }
 
 // The address may lie past the end of the buffer, so it is not formed by pointer arithmetic.
 FEWBITS_INLINE void prefetch(const void* base, i64 bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + bytes_ahead));
-}
-
-FEWBITS_INLINE void raise_to(u32* shared, u32 value) {
-  u32 seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
-  while (seen < value && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
-}
-
-// Magnitudes are compared as integers, which puts infinity and NaN on top.
-template <class T>
-FEWBITS_INLINE U lane_amax(const T* from, i64 length, U largest) {
-  for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
-    F values[kGroupVectors];
-    prefetch(from + offset, 4096);
-    load_group(from + offset, count, values);
-    U group = bit_cast<U>(values[0]) & kMagnitude;
-    FEWBITS_UNROLL
-    for (int i = 1; i < kGroupVectors; ++i) group = max(group, bit_cast<U>(values[i]) & kMagnitude);
-    largest = max(largest, group);
-  });
-  return largest;
 }
 
 }  // namespace

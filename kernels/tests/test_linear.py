@@ -67,12 +67,39 @@ def test_a_nan_reaches_its_own_outputs_and_no_others(path, scheme):
     x[1, 69] = torch.nan
     assert packed_linear(x, packed).isnan().tolist() == [[False] * 7, [True] * 7, [False] * 7]
     assert packed_linear(x[1], packed).isnan().all()
+    assert packed_linear(x[1].bfloat16(), packed).isnan().all()
     if scheme.block[0] == 1 and not scheme.has_global_scale:
         weight = weights(7, 70)
         weight[2, 69] = torch.inf
-        for rows in x[:1], x[::2]:
+        for rows in x[:1], x[:1].bfloat16(), x[::2]:
             out = packed_linear(rows, quantize_blocks(weight, scheme)[0])
             assert out.isnan().tolist() == [[i == 2 for i in range(7)]] * len(rows)
+
+
+@pytest.mark.parametrize("scheme", NAMED[:2], ids=str)
+@pytest.mark.parametrize("gap", [0, 13, 14, 15, 16, 31, 32, 33, 47, 90, 110])
+def test_a_tiny_input_beside_a_large_one_is_not_rounded(path, scheme, gap):
+    weight = weights(5, 4200)
+    weight[:, [8, 4192]] = 0  # so that only the tiny inputs count
+    packed, x = quantize_blocks(weight, scheme)[0], torch.zeros(4200, dtype=torch.bfloat16)
+    tiny = [9, 15, 4199]
+    x[[8, 4192]], x[tiny] = 3.0, torch.tensor([255, -129, 203]).bfloat16() * 2.0 ** (-6 - gap)
+    assert_within_bound(packed_linear(x, packed), x[tiny], dequantize_blocks(packed)[:, tiny])
+
+
+@given(spread=st.integers(0, 20), seed=st.integers(0, 99))
+def test_one_bf16_row_of_any_dynamic_range_is_within_the_bound(path, spread, seed):
+    exponents = torch.rand(200, generator=torch.Generator().manual_seed(seed)) * spread
+    packed, x = pack(3, 200), (weights(200, seed=seed) * exponents.exp2()).bfloat16()
+    assert_within_bound(packed_linear(x, packed), x, dequantize_blocks(packed))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_nan_code_reaches_its_output(path, batch):
+    packed = pack(5, 70, Scheme.parse("fp8"))
+    packed.codes[1, 3], packed.codes[4, 69] = 0x7F, 0xFF
+    out = packed_linear(weights(batch, 70), packed)
+    assert out.isnan().tolist() == [[False, True, False, False, True]] * batch
 
 
 def test_any_shape_and_stride(path):

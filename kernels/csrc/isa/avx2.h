@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define FEWBITS_LANES 8
+#define FEWBITS_INTEGER_NIBBLES
 #include "x86.h"
 
 namespace fewbits {
@@ -35,8 +36,13 @@ FEWBITS_INLINE void reduce_add4(const F* four, float* sums) {
   reduce_add4x256(four[0], four[1], four[2], four[3], sums);
 }
 
+FEWBITS_INLINE F nan_to_zero(F value) { return _mm256_max_ps(value, F{}); }
+FEWBITS_INLINE U even_lanes(U a, U b) { return U(_mm256_shuffle_ps(F(a), F(b), 0x88)); }
+FEWBITS_INLINE U odd_lanes(U a, U b) { return U(_mm256_shuffle_ps(F(a), F(b), 0xdd)); }
+FEWBITS_INLINE U in_order(U value) { return U(_mm256_permute4x64_epi64(__m256i(value), 0xd8)); }
+
 FEWBITS_INLINE __m256i narrow(const U* codes) {
-  return _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1])), 0xd8);
+  return __m256i(in_order(U(_mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1])))));
 }
 FEWBITS_INLINE void widen_halves(__m256i halves, F* values) {
   values[0] = _mm256_cvtph_ps(low_half(halves));

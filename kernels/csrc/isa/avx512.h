@@ -49,6 +49,16 @@ FEWBITS_INLINE void reduce_add4(const F* four, float* sums) {
                   add_halves(four[3]), sums);
 }
 
+FEWBITS_INLINE F nan_to_zero(F value) { return _mm512_max_ps(value, F{}); }
+constexpr U kEvenLanes = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+FEWBITS_INLINE U even_lanes(U a, U b) {
+  return U(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes), __m512i(b)));
+}
+FEWBITS_INLINE U odd_lanes(U a, U b) {
+  return U(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes + 1), __m512i(b)));
+}
+FEWBITS_INLINE U in_order(U value) { return value; }
+
 // Each lane of a and b holds two bf16 numbers; both products are added to c in fp32.
 FEWBITS_INLINE F dot_bf16_pairs(F a, F b, F c) {
   return _mm512_dpbf16_ps(c, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));

@@ -30,12 +30,17 @@ FEWBITS_INLINE void reduce_add4(const F* four, float* sums) {
   write(sums, vpaddq_f32(vpaddq_f32(four[0], four[1]), vpaddq_f32(four[2], four[3])));
 }
 
+FEWBITS_INLINE F nan_to_zero(F value) { return value > 0 ? value : F{}; }
+FEWBITS_INLINE U even_lanes(U a, U b) { return vuzp1q_u32(a, b); }
+FEWBITS_INLINE U odd_lanes(U a, U b) { return vuzp2q_u32(a, b); }
+FEWBITS_INLINE U in_order(U value) { return value; }
+
 template <int Bits>
 FEWBITS_INLINE void pack(const U* codes, u8* to) {
   FEWBITS_UNROLL
   for (int half = 0; half < 2; ++half) {
     const U a = codes[2 * half], b = codes[2 * half + 1];
-    const uint64x2_t pairs = uint64x2_t(vorrq_u32(vuzp1q_u32(a, b), vuzp2q_u32(a, b) << Bits));
+    const uint64x2_t pairs = uint64x2_t(even_lanes(a, b) | odd_lanes(a, b) << Bits);
     const uint64x2_t fours = (pairs & 0xffffffffu) | (pairs >> 32 << 2 * Bits);
     const std::uint64_t first = fours[0], second = fours[1];
     std::memcpy(to + half * Bits, &first, Bits / 2);
@@ -58,7 +63,8 @@ class Unpacker {
     shifts_ = vld1q_s16(shifts);
   }
 
-  FEWBITS_INLINE void operator()(const u8* from, F* values) const {
+  template <bool Specials = true>
+  FEWBITS_INLINE void unpack(const u8* from, F* values) const {
     // The second load is placed not to pass the group's end.
     constexpr int kLoad = Bits <= 8 ? 8 : 16, kSecondLoad = 2 * Bits - kLoad;
     FEWBITS_UNROLL
@@ -70,7 +76,7 @@ class Unpacker {
       const int16x8_t top = vshlq_s16(int16x8_t(vqtbl1q_u8(bytes, order)), shifts_);
       uint16x8_t words = uint16x8_t(vshlq_s16(top, vdupq_n_s16(std::int16_t(-masks_.shift))));
       words &= u16(masks_.magnitude | 0x8000);
-      if (masks_.fix_specials) {
+      if (Specials && masks_.fix_specials) {
         words |= vcgtq_u16(words & u16(0x7fff), vdupq_n_u16(masks_.largest)) & u16(0x7c00);
       }
       values[2 * half] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_u16(words)));

@@ -25,6 +25,14 @@ FEWBITS_INLINE U truncate(F value) { return U(value); }
 FEWBITS_INLINE u32 reduce_max(U value) { return value; }
 FEWBITS_INLINE u32 reduce_add(U value) { return value; }
 
+// For values that are not negative.
+FEWBITS_INLINE F nan_to_zero(F value) { return value > 0 ? value : 0; }
+
+// Every other lane of a and then of b, in an order that in_order puts right.
+FEWBITS_INLINE U even_lanes(U a, U /*b*/) { return a; }
+FEWBITS_INLINE U odd_lanes(U /*a*/, U b) { return b; }
+FEWBITS_INLINE U in_order(U value) { return value; }
+
 // Writes the sum of the lanes of each of four vectors.
 FEWBITS_INLINE void reduce_add4(const F* four, float* sums) { std::memcpy(sums, four, 16); }
 
@@ -43,7 +51,9 @@ template <int Bits>
 class Unpacker {
  public:
   explicit Unpacker(const Format& format) : format_(format), unit_(1 / half_rebias(format)) {}
-  FEWBITS_INLINE void operator()(const u8* from, F* values) const {
+  // Without Specials, the codes of NaN and infinity may give anything.
+  template <bool Specials = true>
+  FEWBITS_INLINE void unpack(const u8* from, F* values) const {
     u32 pending = 0;
     for (int i = 0, held = 0; i < kGroup; ++i, held -= Bits, pending >>= Bits) {
       for (; held < Bits; held += 8) pending |= u32(*from++) << held;

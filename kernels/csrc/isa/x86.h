@@ -75,10 +75,11 @@ class Unpacker {
     fix_specials_ = masks.fix_specials;
   }
 
-  FEWBITS_INLINE void operator()(const u8* from, F* values) const {
+  template <bool Specials = true>
+  FEWBITS_INLINE void unpack(const u8* from, F* values) const {
     const __m256i top = _mm256_mullo_epi16(_mm256_shuffle_epi8(bytes(from), order_), factors_);
     __m256i halves = _mm256_and_si256(_mm256_sra_epi16(top, shift_), keep_);
-    if (Bits >= 8 ? fix_specials_ : __builtin_expect(fix_specials_, false)) {
+    if (Specials && fix_specials_) {
       const __m256i magnitude = _mm256_and_si256(halves, _mm256_set1_epi16(0x7fff));
       const __m256i special = _mm256_cmpgt_epi16(magnitude, largest_);
       halves = _mm256_or_si256(halves, _mm256_and_si256(special, _mm256_set1_epi16(0x7c00)));

@@ -15,6 +15,7 @@ from timing import Work, cold_copies, cycling
 from torch import Tensor
 
 _TYPES = {"fp32": 0, "mxfp4": 39, "nvfp4": 40}
+_SILENCE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda level, text, data: None)
 
 
 class _InitParams(ctypes.Structure):
@@ -27,7 +28,6 @@ class _Plan(ctypes.Structure):
 
 _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "init": [c_void_p, _InitParams],
-    "cpu_init": [None],
     "row_size": [c_size_t, c_int, c_int64],
     "quantize_chunk": [c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p],
     "new_tensor_2d": [c_void_p, c_void_p, c_int, c_int64, c_int64],
@@ -51,6 +51,7 @@ def _library() -> ctypes.CDLL:
     if package is None or package.origin is None:
         raise SystemExit("The benchmark needs llama-cpp-python; `nox -s bench` builds it.")
     library = ctypes.CDLL(str(min((Path(package.origin).parent / "lib").glob("libggml-cpu.*"))))
+    library.ggml_log_set(_SILENCE, None)
     library.ggml_cpu_init()
     return library
 
