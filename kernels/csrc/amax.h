@@ -46,7 +46,8 @@ struct Magnitudes {
     return larger(largest, of(whole(rest, (length - i) * sizeof(T), padded)));
   }
 
-  // Lane i is the largest of the i-th run of Width elements. Halving neighbours keeps all lanes busy.
+  // Lane i is the largest of the i-th run of Width elements. Halving neighbours keeps all lanes
+  // busy.
   template <int Width>
   static FEWBITS_INLINE U of_runs(const T* from) {
     if constexpr (Width * sizeof(T) == 4) {

@@ -88,7 +88,8 @@ class ScaleChooser {
     const auto whole_blocks = [&](auto width) FEWBITS_INLINE_LAMBDA {
       const T* from = at(strip.row_begin, strip.col_begin);
       for (const i64 count = strip.width() / width; done + kLanes <= count; done += kLanes) {
-        const U lanes = Magnitudes<T>::template of_runs<decltype(width)::value>(from + done * width);
+        const U lanes =
+            Magnitudes<T>::template of_runs<decltype(width)::value>(from + done * width);
         write(amaxes + done, Magnitudes<T>::widen(lanes));
       }
     };

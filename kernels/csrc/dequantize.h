@@ -11,7 +11,8 @@ void dequantize_region(const Matrix& matrix, const Region& region, T* output) {
   const Unpacker<Bits> unpack(matrix.scheme.element);
   const float rebias = half_rebias(matrix.scheme.element);
   const int shift = matrix.scale_shift;
-  const auto chunk = [&](i64 row, i64 begin, i64 length, const float* scales) FEWBITS_INLINE_LAMBDA {
+  const auto chunk = [&](i64 row, i64 begin, i64 length,
+                         const float* scales) FEWBITS_INLINE_LAMBDA {
     const u8* from = matrix.codes_at(row, begin);
     T* to = output + row * matrix.cols + begin;
     for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {

@@ -11,7 +11,8 @@ template <class Body>
 void for_element_pieces(const Call& call, Body body) {
   for_pieces({0, 1, 0, call.cols}, call.threads, [&](const Region& piece) {
     with_dtype(call.dtype, [&](auto type) {
-      if (call.scheme.element.bits <= 8) return body(type, Int<8>{}, piece.col_begin, piece.width());
+      if (call.scheme.element.bits <= 8)
+        return body(type, Int<8>{}, piece.col_begin, piece.width());
       body(type, Int<16>{}, piece.col_begin, piece.width());
     });
   });

@@ -1,9 +1,10 @@
 // One bf16 row times E2M1 weights on AVX2, in exact integer arithmetic. It takes two thirds of the
 // instructions of the float kernel, and rounds no input.
 //
-// Twice an E2M1 value is a small integer, and a bf16 number is an 8-bit integer times a power of two.
-// Eight inputs share a 32-bit lane and the exponent of their largest; a 16-bit multiplier makes up
-// each one's difference. The rare input that is too small for that goes into a further term.
+// Twice an E2M1 value is a small integer, and a bf16 number is an 8-bit integer times a power of
+// two. Eight inputs share a 32-bit lane and the exponent of their largest; a 16-bit multiplier
+// makes up each one's difference. The rare input that is too small for that goes into a further
+// term.
 #pragma once
 
 #include "linear_single.h"
@@ -54,7 +55,9 @@ class IntegerInput {
  private:
   static constexpr u32 kSpan = 14;  // the largest power of two in a signed 16-bit multiplier
 
-  static FEWBITS_INLINE bool any(U lanes) { return !_mm256_testz_si256(__m256i(lanes), __m256i(lanes)); }
+  static FEWBITS_INLINE bool any(U lanes) {
+    return !_mm256_testz_si256(__m256i(lanes), __m256i(lanes));
+  }
 
   static FEWBITS_INLINE U largest_of(const U* values) {
     U largest{};
@@ -102,9 +105,10 @@ struct IntegerKernel {
 
   FEWBITS_INLINE void add(const RowChunks& chunk, F* totals) const {
     const Term* term = input.terms + chunk.begin / IntegerInput::kStep;
-    for_steps<IntegerLayout>(chunk.length, [&](i64 offset, i64 byte, i64 available) FEWBITS_INLINE_LAMBDA {
-      add_term(chunk, *term++, offset, byte, available, totals);
-    });
+    for_steps<IntegerLayout>(chunk.length,
+                             [&](i64 offset, i64 byte, i64 available) FEWBITS_INLINE_LAMBDA {
+                               add_term(chunk, *term++, offset, byte, available, totals);
+                             });
     for (i64 i = 0; i < input.further; ++i) {
       const i64 offset = input.further_columns[i] - chunk.begin;
       if (offset < 0 || offset >= chunk.length) continue;
@@ -126,7 +130,8 @@ struct IntegerKernel {
       FEWBITS_UNROLL
       for (int pass = 0; pass < 4; ++pass) {
         // Every other significand byte is zero, so this multiplies without adding.
-        const __m256i products = _mm256_maddubs_epi16(__m256i(term.significands[pass]), weights[pass % 2]);
+        const __m256i products =
+            _mm256_maddubs_epi16(__m256i(term.significands[pass]), weights[pass % 2]);
         sum += U(_mm256_madd_epi16(products, __m256i(term.multipliers[pass])));
       }
       const F partial = _mm256_cvtepi32_ps(__m256i(sum)) * term.unit;

@@ -48,7 +48,8 @@ void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) 
   for (i64 offset = 0; offset < length; offset += kStep) {
     F values[kStep / kLanes];
     for (int part = 0; part < Product::kDepth; ++part) {
-      Decoder::arrange(plain + offset + part * Decoder::kColumns, values + part * Decoder::kVectors);
+      Decoder::arrange(plain + offset + part * Decoder::kColumns,
+                       values + part * Decoder::kVectors);
     }
     for (int i = 0; i < Decoder::kVectors; ++i, to += kLanes) {
       store(to, Product::join(values + i * Product::kDepth));

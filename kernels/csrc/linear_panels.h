@@ -19,9 +19,10 @@ struct Bf16Product {
 
 bool exact_in_bf16(const Call& call) {
   const Scheme& scheme = call.scheme;
-  const u32 scale_bits = scheme.scale_kind == ScaleKind::kPowerOfTwo   ? 0
-                         : scheme.scale_kind == ScaleKind::kSmallFloat ? scheme.scale.mantissa_bits + 1
-                                                                       : 24;
+  const u32 scale_bits = scheme.scale_kind == ScaleKind::kPowerOfTwo ? 0
+                         : scheme.scale_kind == ScaleKind::kSmallFloat
+                             ? scheme.scale.mantissa_bits + 1
+                             : 24;
   return call.dtype == DType::kBFloat16 && scheme.element.mantissa_bits + 1 + scale_bits <= 8;
 }
 #endif
@@ -51,7 +52,8 @@ FEWBITS_INLINE void decode_panel_row(const Matrix& matrix, const Decoder& decode
       prefetch(from, kPanelRows * matrix.row_bytes);
       decoder.expand(from, packed_bytes(length - offset, Decoder::kBits), values + part * kVectors);
       FEWBITS_UNROLL
-      for (int i = 0; i < kVectors; ++i) values[part * kVectors + i] *= decoder.scale(scales, offset, i);
+      for (int i = 0; i < kVectors; ++i)
+        values[part * kVectors + i] *= decoder.scale(scales, offset, i);
     }
     FEWBITS_UNROLL
     for (int i = 0; i < kVectors; ++i, to += kLanes) store(to, Product::join(values + i * kDepth));
@@ -100,6 +102,8 @@ void linear_panels(const Call& call, const Matrix& matrix) {
   constexpr i64 kSlice = kPanelFloats * Product::kDepth;  // columns to a panel
   const i64 slices = ceil_div(matrix.cols, kSlice), across = ceil_div(matrix.rows, kTaskFeatures);
   const auto slice_length = [&](i64 slice) { return min(kSlice, matrix.cols - slice * kSlice); };
+  const Decoder prototype(matrix);
+  const ScaleReader read_scales(matrix, prototype.factor, 1);
   const Scratch input(slices * min(call.batch, kPassBatch) * kPanelStride);
   for (i64 pass = 0; pass < call.batch; pass += kPassBatch) {
     const i64 pass_rows = min(kPassBatch, call.batch - pass);
@@ -115,8 +119,7 @@ void linear_panels(const Call& call, const Matrix& matrix) {
     // Even shares, so that no task decodes its weights for just a few rows.
     const i64 share = round_up(ceil_div(pass_rows, ceil_div(pass_rows, kTaskBatch)), kInputRows);
     parallel_for(ceil_div(pass_rows, share) * across, call.threads, [&](i64 task) {
-      const Decoder decoder(matrix);
-      const ScaleReader read_scales(matrix, decoder.factor, 1);
+      const Decoder decoder = prototype;  // a copy can stay in registers
       const i64 first = task % across * kTaskFeatures, row = task / across * share;
       const i64 features = min(kTaskFeatures, matrix.rows - first);
       const i64 batch = min(share, pass_rows - row);

@@ -85,7 +85,8 @@ template <class T>
 FEWBITS_INLINE void store_group(const F* values, int count, T* to) {
   T padded[kGroup];
   FEWBITS_UNROLL
-  for (int i = 0; i < kGroupVectors; ++i) store((count < kGroup ? padded : to) + i * kLanes, values[i]);
+  for (int i = 0; i < kGroupVectors; ++i)
+    store((count < kGroup ? padded : to) + i * kLanes, values[i]);
   if (count < kGroup) std::memcpy(to, padded, count * sizeof(T));
 }
 
@@ -108,7 +109,8 @@ FEWBITS_INLINE const u8* whole(const u8* from, i64 available, u8 (&padded)[Size]
 }
 
 template <int Bits>
-FEWBITS_INLINE void unpack_group(const Unpacker<Bits>& unpacker, const u8* from, int count, F* values) {
+FEWBITS_INLINE void unpack_group(const Unpacker<Bits>& unpacker, const u8* from, int count,
+                                 F* values) {
   u8 padded[2 * Bits];
   unpacker.unpack(whole(from, packed_bytes(count, Bits), padded), values);
 }

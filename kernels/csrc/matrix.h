@@ -30,7 +30,8 @@ struct Matrix {
     return codes + row * row_bytes + (col * scheme.element.bits >> 3);
   }
   u8* scale_at(i64 row, i64 block) const {
-    return scales + ((block_rows == 1 ? row : row / block_rows) * blocks_across + block) * scale_size;
+    return scales +
+           ((block_rows == 1 ? row : row / block_rows) * blocks_across + block) * scale_size;
   }
   // Only small float scales have a global scale.
   float divisor() const { return scheme.scale_kind == ScaleKind::kSmallFloat ? *global_scale : 1; }
@@ -57,8 +58,13 @@ class ScaleReader {
   static constexpr i64 kCapacity = kChunk + 2 * kGroup;
 
   // Each scale is multiplied by factor, which is a power of two, and then divided by divisor.
-  ScaleReader(const Matrix& matrix, float factor, float divisor)
-      : matrix_(matrix), unpack_(small() ? matrix.scheme.scale : kAnyByte), factor_(factor),
+  // With settled, no thread is still writing scales.
+  ScaleReader(const Matrix& matrix, float factor, float divisor, bool settled = true)
+      : matrix_(matrix),
+        readable_end_(settled ? matrix.scale_at(matrix.rows - 1, matrix.blocks_across)
+                              : matrix.scales),
+        unpack_(small() ? matrix.scheme.scale : kAnyByte),
+        factor_(factor),
         divisor_(divisor) {}
 
   // Column col's scale goes to out[(col >> scale_shift) - (begin >> scale_shift)].
@@ -66,7 +72,10 @@ class ScaleReader {
     const int shift = matrix_.scale_shift;
     const i64 first = begin >> shift, length = ((end - 1) >> shift) - first + 1;
     if (matrix_.block_cols == i64(1) << shift) {
-      read_each(matrix_.scale_at(row, first), length, out);
+      // Running on into the next row's scales is quicker than a ragged group.
+      const u8* from = matrix_.scale_at(row, first);
+      const i64 padded = round_up(length, kGroup);
+      read_each(from, padded * matrix_.scale_size <= readable_end_ - from ? padded : length, out);
     } else {
       read_repeating(row, first, length, out);
     }
@@ -95,9 +104,8 @@ class ScaleReader {
     if (small()) {
       const Unpacker<8> unpack = unpack_;
       each_group(factor_ * half_rebias(matrix_.scheme.scale),
-                 [&](i64 offset, int count, F* values) FEWBITS_INLINE_LAMBDA {
-                   unpack_group(unpack, from + offset, count, values);
-                 });
+                 [&](i64 offset, int count, F* values)
+                     FEWBITS_INLINE_LAMBDA { unpack_group(unpack, from + offset, count, values); });
     } else if (matrix_.scale_size == 1) {
       each_group(factor_, [&](i64 offset, int count, F* values) FEWBITS_INLINE_LAMBDA {
         decode_e8m0_group(from + offset, count, values);
@@ -121,6 +129,7 @@ class ScaleReader {
   }
 
   const Matrix& matrix_;
+  const u8* readable_end_;
   Unpacker<8> unpack_;
   float factor_, divisor_;
 };

@@ -12,7 +12,8 @@ void encode_region(const Matrix& matrix, const ScaleReader& read_scales, const R
   const Format format = matrix.scheme.element;
   const int shift = matrix.scale_shift;
   const i64 ahead = min(matrix.cols, kChunk) * i64(sizeof(T));
-  const auto chunk = [&](i64 row, i64 begin, i64 length, const float* scales) FEWBITS_INLINE_LAMBDA {
+  const auto chunk = [&](i64 row, i64 begin, i64 length,
+                         const float* scales) FEWBITS_INLINE_LAMBDA {
     const T* from = input + row * matrix.cols + begin;
     u8* to = matrix.codes_at(row, begin);
     for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
@@ -36,10 +37,11 @@ template <class T>
 void quantize(const Call& call, const T* input) {
   const Matrix matrix(call);
   if (matrix.scheme.scale_kind == ScaleKind::kSmallFloat) {
-    const u32 amax = ScaleChooser<T>(matrix, input, call.threads).amax({0, matrix.rows, 0, matrix.cols});
+    const u32 amax =
+        ScaleChooser<T>(matrix, input, call.threads).amax({0, matrix.rows, 0, matrix.cols});
     *matrix.global_scale = global_scale_for(amax, matrix.scheme);
   }
-  const ScaleReader read_scales(matrix, 1, matrix.divisor());
+  const ScaleReader read_scales(matrix, 1, matrix.divisor(), false);
 
   // A strip is one row of blocks. It starts on a group, so that no two threads share a byte.
   const i64 whole = matrix.block_cols * (kGroup >> min(__builtin_ctzll(matrix.block_cols), 4));

@@ -11,8 +11,11 @@ from pathlib import Path
 from fewbits.kernels._native_library import Isa
 
 NATIVE = Path(__file__).parent / "native"
-SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZE = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 X86 = (Isa.SCALAR, Isa.AVX2, Isa.AVX512, Isa.AVX512_BF16)
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+# LeakSanitizer needs ptrace, which qemu-user lacks; the x86 build looks for leaks.
+QEMU = ("env", "ASAN_OPTIONS=detect_leaks=0", "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 ON_ARM = platform.machine() in ("aarch64", "arm64")
 
 
@@ -28,7 +31,7 @@ class Build:
         """What this machine lacks for the build, or None."""
         if self.emulate_avx512 and (ON_ARM or not self._has_simde()):
             return "an x86 processor and SIMDe (libsimde-dev)"
-        tools = ("cmake", self.compiler, *self.emulator[:1])
+        tools = ("cmake", self.compiler, *self.emulator[2:3])
         return next((tool for tool in tools if not shutil.which(tool)), None)
 
     def _has_simde(self):
@@ -40,11 +43,12 @@ class Build:
 
 BUILDS = {
     "simde": Build("g++", "-O1", X86[2:], emulate_avx512=True),
-    "qemu": Build("aarch64-linux-gnu-g++", "-O2 -static", (Isa.NEON,), emulator=("qemu-aarch64",)),
+    "qemu": Build(ARM_COMPILER, "-O2", (Isa.NEON,), emulator=QEMU),
     "clang": Build("clang++", "-O2", (Isa.NEON if ON_ARM else Isa.AVX2,)),
     "sanitized": Build(
-        "clang++", SANITIZE, (Isa.SCALAR, Isa.NEON) if ON_ARM else X86, emulate_avx512=not ON_ARM
+        "g++", SANITIZE, (Isa.SCALAR, Isa.NEON) if ON_ARM else X86, emulate_avx512=not ON_ARM
     ),
+    "sanitized_qemu": Build(ARM_COMPILER, SANITIZE, (Isa.NEON,), emulator=QEMU),
 }
 
 
@@ -70,10 +74,7 @@ class Runner:
         if self._process is None:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
-        views = [
-            b"" if buffer is None else memory_of(buffer)
-            for buffer in buffers
-        ]
+        views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
         self._process.stdin.write(struct.pack("=8q", op, isa, 3, *numbers) + scheme)
         for view in views:
             self._process.stdin.write(struct.pack("=q", len(view)))

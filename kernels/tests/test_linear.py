@@ -104,7 +104,13 @@ def test_a_nan_code_reaches_its_output(path, batch):
 
 def test_any_shape_and_stride(path):
     packed, bias = pack(6, 40), weights(12)[::2]
-    for x in weights(40), weights(2, 3, 40), weights(40, 5).T, weights(3, 81)[:, 1::2], weights(0, 40):
+    for x in (
+        weights(40),
+        weights(2, 3, 40),
+        weights(40, 5).T,
+        weights(3, 81)[:, 1::2],
+        weights(0, 40),
+    ):
         assert_within_bound(packed_linear(x, packed, bias), x, dequantize_blocks(packed), bias)
     assert torch.equal(packed_linear(torch.ones(2, 0), pack(6, 0), bias), bias.expand(2, 6))
     assert packed_linear(torch.ones(2, 40), pack(0, 40)).shape == (2, 0)

@@ -75,7 +75,8 @@ struct NibbleValues {
   template <class V>
   V byte_table(int byte) const {
     u8 table[sizeof(V)];
-    for (unsigned i = 0; i < sizeof(V); ++i) table[i] = u8(bit_cast<u32>(values[i % 16]) >> 8 * byte);
+    for (unsigned i = 0; i < sizeof(V); ++i)
+      table[i] = u8(bit_cast<u32>(values[i % 16]) >> 8 * byte);
     return read<V>(table);
   }
   float values[16];

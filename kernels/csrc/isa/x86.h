@@ -88,7 +88,8 @@ class Unpacker {
   }
 
  private:
-  // Byte shuffles stay within 128 bits, so each half gets a load, placed not to pass the group's end.
+  // Byte shuffles stay within 128 bits, so each half gets a load, placed not to pass the group's
+  // end.
   static constexpr int kLoad = Bits < 8 ? 8 : 16, kSecondLoad = 2 * Bits - kLoad;
 
   static FEWBITS_INLINE __m256i repeat(const u8* from) {

@@ -41,7 +41,10 @@ inline __m256i cvtps_ph(__m512 values) {
 #undef _mm512_cvttps_epi32
 #define _mm512_cvtph_ps(v) emulated::cvtph_ps(v)
 #define _mm512_cvtps_ph(v, rounding) emulated::cvtps_ph(v)
-#define _mm512_cvtepu8_epi32(v) __m512i(__builtin_convertvector(emulated::U8x16(v), emulated::I32x16))
-#define _mm512_cvtepu16_epi32(v) __m512i(__builtin_convertvector(emulated::U16x16(v), emulated::I32x16))
-#define _mm512_cvtepi32_epi16(v) __m256i(__builtin_convertvector(emulated::I32x16(v), emulated::U16x16))
+#define _mm512_cvtepu8_epi32(v) \
+  __m512i(__builtin_convertvector(emulated::U8x16(v), emulated::I32x16))
+#define _mm512_cvtepu16_epi32(v) \
+  __m512i(__builtin_convertvector(emulated::U16x16(v), emulated::I32x16))
+#define _mm512_cvtepi32_epi16(v) \
+  __m256i(__builtin_convertvector(emulated::I32x16(v), emulated::U16x16))
 #define _mm512_cvttps_epi32(v) __m512i(__builtin_convertvector(v, emulated::I32x16))

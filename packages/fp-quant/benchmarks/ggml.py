@@ -81,7 +81,9 @@ def quantize(weight: Tensor, scheme: str) -> Tensor:
     packed = torch.empty(rows, _call("row_size", kind, cols), dtype=torch.uint8)
 
     def part(source: Tensor, target: Tensor) -> None:
-        _call("quantize_chunk", kind, source.data_ptr(), target.data_ptr(), 0, len(source), cols, None)
+        _call(
+            "quantize_chunk", kind, source.data_ptr(), target.data_ptr(), 0, len(source), cols, None
+        )
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(part, weight.chunk(threads), packed.chunk(threads)))

@@ -65,9 +65,13 @@ def _torch_int4(x: Tensor, weight: Tensor, group: int = 32) -> Work:
     scales = blocks.abs().amax(-1, keepdim=True) / 7
     codes = (blocks / scales).round().int().view(SIZE, SIZE) + 8
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-    pairs = torch.cat([scales, torch.zeros_like(scales)], -1).transpose(0, 1).contiguous().to(x.dtype)
+    pairs = (
+        torch.cat([scales, torch.zeros_like(scales)], -1).transpose(0, 1).contiguous().to(x.dtype)
+    )
     copies = cold_copies(lambda: (packed.clone(), pairs.clone()), packed.nbytes)
-    return cycling(lambda w: torch.ops.aten._weight_int4pack_mm_for_cpu(x, w[0], group, w[1]), copies)
+    return cycling(
+        lambda w: torch.ops.aten._weight_int4pack_mm_for_cpu(x, w[0], group, w[1]), copies
+    )
 
 
 def _torchao_nvfp4(weight: Tensor) -> Any:
@@ -165,7 +169,10 @@ def growth() -> Times:
     for factor in 1, 10:
         weight = _weight().repeat(factor, 1)
         ours = quantize(weight, "nvfp4")
-        weights, copies = cold_copies(weight.clone, weight.nbytes), cold_copies(ours.clone, ours.packed_nbytes)
+        weights, copies = (
+            cold_copies(weight.clone, weight.nbytes),
+            cold_copies(ours.clone, ours.packed_nbytes),
+        )
         contenders[f"quantize {factor}x"] = cycling(lambda w: quantize(w, "nvfp4"), weights)
         contenders[f"dequantize {factor}x"] = cycling(lambda w: w.dequantize(), copies)
         contenders[f"linear {factor}x"] = cycling(functools.partial(F.linear, x), copies)

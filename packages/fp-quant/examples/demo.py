@@ -56,7 +56,9 @@ def windows_of(text: str, tokenizer: Any, count: int) -> torch.Tensor:
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     """With fp32 activations, so that only the weights differ between models."""
     wide = copy.deepcopy(model).float()
-    return float(torch.stack([wide(row[None], labels=row[None]).loss for row in windows]).mean().exp())
+    return float(
+        torch.stack([wide(row[None], labels=row[None]).loss for row in windows]).mean().exp()
+    )
 
 
 class TokenClock:
@@ -75,7 +77,9 @@ class TokenClock:
 def seconds_per_token(model: Any, prompt: torch.Tensor, tokens: int = 24) -> float:
     """Decoding alone: the clock starts at the first new token, after the prompt."""
     clock = TokenClock()
-    model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=clock)
+    model.generate(
+        prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=clock
+    )
     return (clock.times[-1] - clock.times[1]) / (tokens - 1)
 
 
@@ -116,12 +120,16 @@ def main() -> None:
         print(f"\n[{name}] {options.prompt}")
         model.generate(prompt, max_new_tokens=80, do_sample=False, streamer=streamer)
 
-    print(f"\nMeasuring on {torch.get_num_threads()} threads, perplexity on {windows.numel()} tokens")
+    print(
+        f"\nMeasuring on {torch.get_num_threads()} threads, perplexity on {windows.numel()} tokens"
+    )
     rounds = [{name: seconds_per_token(m, prompt) for name, m in models.items()} for _ in range(3)]
     print(f"{'':12}{'size':>9}{'tokens/s':>11}{'perplexity':>13}")
     for name, model in models.items():
         speed = 1 / statistics.median(times[name] for times in rounds)
-        print(f"{name:12}{size_of(model) / 1e6:6.0f} MB{speed:11.1f}{perplexity(model, windows):13.2f}")
+        print(
+            f"{name:12}{size_of(model) / 1e6:6.0f} MB{speed:11.1f}{perplexity(model, windows):13.2f}"
+        )
 
 
 if __name__ == "__main__":

@@ -83,7 +83,15 @@ def test_a_plain_file_makes_a_quantized_model_plain(tmp_path):
 def test_odd_buffers_round_trip(tmp_path):
     def build(base):
         module = nn.Module()
-        buffers = base, base[1], base.T, base[:0], base[1:2, 1], base > 0, torch.complex(base, base).conj()
+        buffers = (
+            base,
+            base[1],
+            base.T,
+            base[:0],
+            base[1:2, 1],
+            base > 0,
+            torch.complex(base, base).conj(),
+        )
         for index, buffer in enumerate(buffers):
             module.register_buffer(f"é {index}", buffer)
         return module
@@ -169,12 +177,18 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: setattr(m, "out", nn.Linear(40, 32, False)), r"\(32, 41\) in the file and \(32, 40\)"),
+        (
+            lambda m: setattr(m, "out", nn.Linear(40, 32, False)),
+            r"\(32, 41\) in the file and \(32, 40\)",
+        ),
         (lambda m: setattr(m, "extra", nn.Linear(2, 2)), "'extra.weight' is missing from the file"),
         (lambda m: delattr(m, "out"), "'out.weight' is in the file but not in the model"),
         (lambda m: setattr(m, "steps", torch.tensor(1.0)), "'steps' is torch.int64 in the file"),
         (lambda m: setattr(m.out, "weight", m.layers[2].weight), "tied .* only in the model"),
-        (lambda m: setattr(m, "mask", torch.ones(1, device="meta")), "'mask' is on the meta device"),
+        (
+            lambda m: setattr(m, "mask", torch.ones(1, device="meta")),
+            "'mask' is on the meta device",
+        ),
     ],
 )
 def test_a_mismatched_model_is_refused(path, change, message):

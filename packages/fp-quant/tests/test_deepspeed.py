@@ -27,7 +27,9 @@ def compute_on(monkeypatch):
     """Names the compute device. Any other than the CPU makes the CPU a place where data waits."""
 
     def choose(kind):
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: kind and torch.device(kind))
+        monkeypatch.setattr(
+            torch.accelerator, "current_accelerator", lambda **_: kind and torch.device(kind)
+        )
 
     choose(None)
     return choose
@@ -39,7 +41,9 @@ def bf16(*shape):
 
 def assert_quantized_from(values, original, q_bits=8):
     assert (values.shape, values.dtype) == (original.shape, original.dtype)
-    assert (values - original).abs().max() <= original.abs().max() * 2.0 ** -MANTISSA_BITS[q_bits] / 2
+    assert (values - original).abs().max() <= original.abs().max() * 2.0 ** -MANTISSA_BITS[
+        q_bits
+    ] / 2
 
 
 def test_the_config_has_deepspeeds_defaults_is_mutable_and_compares_by_value():
@@ -230,7 +234,12 @@ def test_delayed_adapters_wait_for_init_lora():
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("base_weight_sharding", 2), ("offload", True), ("offload_ratio", 0.5), ("target_mods", ["q"])],
+    [
+        ("base_weight_sharding", 2),
+        ("offload", True),
+        ("offload_ratio", 0.5),
+        ("target_mods", ["q"]),
+    ],
 )
 def test_a_lora_option_that_is_not_honoured_raises(option, value):
     with pytest.raises(NotImplementedError, match=option):
@@ -282,7 +291,11 @@ def test_fp_quantize_names_each_misuse():
         quantizer.dequantize(torch.zeros(516, dtype=torch.uint8))
     packed = quantizer.quantize(bf16(2, 8))
     for call, kind, message in [
-        (lambda: quantizer.quantize(bf16(8), stochastic_mode=True), NotImplementedError, "stochastic"),
+        (
+            lambda: quantizer.quantize(bf16(8), stochastic_mode=True),
+            NotImplementedError,
+            "stochastic",
+        ),
         (lambda: quantizer.quantize(bf16(8) / 0), ValueError, "8 infinite"),
         (lambda: quantizer.dequantize(packed, q_mantisa_bits=2), ValueError, "was quantized with"),
         (lambda: quantizer.dequantize(packed[:, 1:]), ValueError, "516 uint8 bytes"),

@@ -39,7 +39,9 @@ def test_the_report_gives_each_layers_size_and_error_and_what_was_left():
     layer = report.layers[-1]
     assert [layer.name for layer in report.layers] == LINEARS
     assert (layer.shape, layer.original_nbytes, layer.packed_nbytes) == ((32, 41), 5248, 32 * 23)
-    assert layer.error == pytest.approx(float((model.out.weight - original).norm() / original.norm()))
+    assert layer.error == pytest.approx(
+        float((model.out.weight - original).norm() / original.norm())
+    )
     assert report.skipped == {
         "embed.weight": "embedding",
         "lm_head.weight": "tied to embed.weight: embedding",

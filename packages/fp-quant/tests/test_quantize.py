@@ -21,7 +21,7 @@ def test_any_shape_comes_back_within_a_step_of_the_format(scheme, shape, dtype, 
     assert (q.shape, q.dtype, str(q.scheme)) == (x.shape, dtype, str(scheme))
     assert (type(back), back.shape, back.dtype) == (torch.Tensor, x.shape, dtype)
     if x.numel():
-        assert (back - x).abs().max() <= x.abs().max() * 2.0 ** -q.scheme.element.mantissa_bits
+        assert (back - x).abs().max() <= x.abs().max() * 2.0**-q.scheme.element.mantissa_bits
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -34,7 +34,9 @@ def test_ones_and_zeros_are_kept(scheme):
 def test_views_give_the_bytes_of_their_contiguous_copies(scheme):
     x = torch.randn(4, 40, 6)
     for view in x.transpose(0, 2), x[:, ::3], x[1].T:
-        assert packed_bytes(quantize(view, scheme)) == packed_bytes(quantize(view.contiguous(), scheme))
+        assert packed_bytes(quantize(view, scheme)) == packed_bytes(
+            quantize(view.contiguous(), scheme)
+        )
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,9 @@ def test_views_give_the_bytes_of_their_contiguous_copies(scheme):
     [("nvfp4", 4.5, 4), ("mxfp4", 4.25, 0), ("mxfp6", 6.25, 0), ("mxfp8", 8.25, 0)],
 )
 def test_bits_per_weight(scheme, bits, global_bytes):
-    assert quantize(torch.randn(64, 256), scheme).packed_nbytes == 64 * 256 * bits / 8 + global_bytes
+    assert (
+        quantize(torch.randn(64, 256), scheme).packed_nbytes == 64 * 256 * bits / 8 + global_bytes
+    )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import SCHEMES, packed_bytes, saved_for_backward
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fewbits.fp_quant import QuantizedTensor, _tensor, quantize
 
@@ -141,6 +142,31 @@ def test_one_expert_of_many_stays_packed(scheme, grad_mode, never_dequantizes):
     for index in 0, 1, -1:
         torch.testing.assert_close(F.linear(x, experts[index]), F.linear(x, plain[index]))
         torch.testing.assert_close(x @ experts.mT[index], x @ plain.mT[index])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@torch.no_grad()
+def test_tracers_transforms_and_the_profiler_see_the_product(weight):
+    def layer(x):
+        return F.linear(x, weight)
+
+    example, x = torch.randn(2, 3, 40)
+    expected = layer(x)
+    assert torch.equal(layer(x), expected)  # the second call takes the shortcut
+    for traced in make_fx(layer)(example), torch.jit.trace(layer, example):
+        assert torch.equal(traced(x), expected)
+    torch.testing.assert_close(torch.vmap(layer)(x), expected)
+    with torch.profiler.profile() as profile:
+        layer(x)
+    assert "fewbits::linear" in {event.name for event in profile.events()}
+
+
+def test_a_used_weight_follows_later_copies_and_moves(weight):
+    x, other = torch.randn(40), quantize(torch.randn(6, 40), "nvfp4")
+    before, clone = F.linear(x, weight), copy.deepcopy(weight)
+    weight.packed.codes.share_memory_()
+    assert torch.equal(F.linear(x, weight.copy_(other)), F.linear(x, other))
+    assert torch.equal(F.linear(x, clone), before)
 
 
 def test_autocast_sets_the_output_dtype(weight):

@@ -1,6 +1,7 @@
 """Low-precision number formats and the kernels that the fewbits packages share."""
 
 from ._backends import backend
+from ._bound_linear import BoundLinear
 from ._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, FloatFormat
 from ._functions import decode, dequantize_blocks, encode, packed_linear, quantize_blocks
 from ._packed import PackedMatrix
@@ -14,6 +15,7 @@ __all__ = [
     "E4M7",
     "E5M2",
     "E8M0",
+    "BoundLinear",
     "FloatFormat",
     "PackedMatrix",
     "Scheme",

@@ -29,7 +29,7 @@ class Backend(Protocol):
     def linear(self, x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None: ...
 
 
-_forced: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)
+forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)
 
 
 @contextlib.contextmanager
@@ -43,11 +43,11 @@ def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
         )
     if name == "cpu" and isinstance(reason := _native_library.load(), str):
         raise RuntimeError(f"backend: 'cpu' is not available, because {reason}.")
-    token = _forced.set(name)
+    token = forced_backend.set(name)
     try:
         yield
     finally:
-        _forced.reset(token)
+        forced_backend.reset(token)
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _fall_back(reason: str) -> Backend:
 
 
 def backend_for(tensor: Tensor) -> Backend:
-    forced = _forced.get()
+    forced = forced_backend.get()
     if forced == "reference":
         return _reference
     if tensor.is_cpu:

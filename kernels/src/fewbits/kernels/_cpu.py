@@ -11,7 +11,7 @@ from ._formats import KERNEL_DTYPES, FloatFormat
 from ._packed import PackedMatrix
 
 # As in csrc/api.h.
-_ENCODE, _DECODE, _QUANTIZE, _DEQUANTIZE, _LINEAR = range(5)
+ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR = range(5)
 DTYPE_IDS = {dtype: index for index, dtype in enumerate(KERNEL_DTYPES)}
 
 Buffers = tuple[Tensor | None, ...]
@@ -27,24 +27,24 @@ def launch(op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers) -
 
 def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
     numbers = DTYPE_IDS[x.dtype], 0, 1, x.numel(), 0
-    launch(_ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest))
+    launch(ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest))
 
 
 def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
     numbers = DTYPE_IDS[out.dtype], 0, 1, out.numel(), 0
-    launch(_DECODE, describe_format(fmt), numbers, (None, out, codes, None, None, None, largest))
+    launch(DECODE, describe_format(fmt), numbers, (None, out, codes, None, None, None, largest))
 
 
 def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None:
     numbers = DTYPE_IDS[x.dtype], 0, out.rows, out.cols, 0
     buffers = x, None, out.codes, out.scales, out.global_scale, None, largest
-    launch(_QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers)
+    launch(QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers)
 
 
 def dequantize(packed: PackedMatrix, out: Tensor) -> None:
     numbers = DTYPE_IDS[out.dtype], 0, packed.rows, packed.cols, 0
     buffers = None, out, packed.codes, packed.scales, packed.global_scale, None, None
-    launch(_DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
+    launch(DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
 
 
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
@@ -52,4 +52,4 @@ def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) ->
     bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
     numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
     buffers = x, out, codes, scales, global_scale, bias, None
-    launch(_LINEAR, describe_scheme(scheme._spec), numbers, buffers)
+    launch(LINEAR, describe_scheme(scheme._spec), numbers, buffers)

@@ -25,7 +25,9 @@ def _scheme_struct(
         struct.pack("=2q", *sides)
         + _format_struct(element)
         + _format_struct(scale if isinstance(scale, FloatFormat) else E8M0)
-        + struct.pack(f"=2I{_MAX_STEPS}i", kind, len(steps), *steps, *[0] * (_MAX_STEPS - len(steps)))
+        + struct.pack(
+            f"=2I{_MAX_STEPS}i", kind, len(steps), *steps, *[0] * (_MAX_STEPS - len(steps))
+        )
     )
 
 

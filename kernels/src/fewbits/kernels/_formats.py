@@ -29,7 +29,9 @@ class FloatFormat:
     def __post_init__(self) -> None:
         exponent, mantissa, specials = self.exponent_bits, self.mantissa_bits, self.specials
         if type(exponent) is not int or type(mantissa) is not int:
-            raise TypeError(f"FloatFormat: bit counts must be ints, not {exponent!r}, {mantissa!r}.")
+            raise TypeError(
+                f"FloatFormat: bit counts must be ints, not {exponent!r}, {mantissa!r}."
+            )
         if specials not in get_args(Specials):
             raise ValueError(
                 f"FloatFormat: specials must be one of {get_args(Specials)}, not {specials!r}."

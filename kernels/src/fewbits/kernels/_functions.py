@@ -73,11 +73,5 @@ def packed_linear(
     The weight is never expanded whole and ``x`` is never quantized. Sums are in fp32 and are rounded
     once. Gradients flow to ``x`` and ``bias``, and only the packed tensors are kept for them.
     """
-    out: Tensor
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        out = _ops.linear(x, bias, transposed, *_arguments(weight))
-    else:
-        # Autograd's Python wrapper would cost as much as a small layer's whole product.
-        with torch._C._AutoDispatchBelowAutograd():
-            out = _ops.linear(x, bias, transposed, *_arguments(weight))
+    out: Tensor = _ops.linear(x, bias, transposed, *_arguments(weight))
     return out

@@ -120,7 +120,9 @@ def _dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
     return out
 
 
-def _allocate_linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix) -> Tensor:
+def _allocate_linear(
+    x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix
+) -> Tensor:
     require_kernel_dtype("linear", "the input", x.dtype)
     inner, outer = (packed.rows, packed.cols) if transposed else (packed.cols, packed.rows)
     shape, device = x.shape, packed.codes.device
@@ -136,7 +138,7 @@ def _allocate_linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: P
                 f"linear: the bias must have shape ({outer},) on {device}, not "
                 f"{tuple(bias.shape)} on {bias.device}."
             )
-    return x.new_empty((*shape[:-1], outer))
+    return x.new_empty(*shape[:-1], outer)
 
 
 def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix) -> Tensor:

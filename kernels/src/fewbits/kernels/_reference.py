@@ -88,7 +88,9 @@ def _block_errors(x: Tensor, out: PackedMatrix, scale: Tensor, unit: Tensor) -> 
     errors = torch.zeros_like(scale, dtype=torch.int64)
     for rows, index in _row_pieces(out):
         scaled = _scaled(_blocked(x[rows], out.scheme).abs(), scale[index, :, None])
-        miss = (scaled - codec.round_magnitude(scaled, out.scheme.element)[0]) * unit[index, :, None]
+        miss = (scaled - codec.round_magnitude(scaled, out.scheme.element)[0]) * unit[
+            index, :, None
+        ]
         squares = (miss * miss).nan_to_num(0.0).clamp(max=_ERROR_UNIT**2)
         errors.index_add_(0, index, squares.long().sum(-1))
     return errors
@@ -128,7 +130,9 @@ def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> Non
     scale_codes = _absmax_codes(amax, scheme, out.global_scale)
     if search:
         scale_codes = _search(x, out, amax, scale_codes)
-    out.scales.copy_(scale_codes.view(torch.float32) if scheme.scale is torch.float32 else scale_codes)
+    out.scales.copy_(
+        scale_codes.view(torch.float32) if scheme.scale is torch.float32 else scale_codes
+    )
     for rows, index in _row_pieces(out):
         blocks = _blocked(x[rows], scheme)
         scale = _multipliers(scale_codes[index, :, None], scheme, out.global_scale)

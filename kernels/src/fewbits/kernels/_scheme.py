@@ -27,7 +27,11 @@ class Scheme:
     element: FloatFormat
     block: tuple[int | None, int | None]
     scale: FloatFormat | torch.dtype
+    # Derived once, because every call reads them.
+    has_global_scale: bool = field(repr=False, compare=False)
     _spec: str = field(repr=False, compare=False)
+    _sides: tuple[int, int] = field(repr=False, compare=False)
+    _bits: int = field(repr=False, compare=False)
 
     def __init__(
         self,
@@ -49,10 +53,21 @@ class Scheme:
                 f"Scheme: block must be (rows, columns), each a positive int or None, not {block!r}."
             )
         if scale not in (E8M0, E4M3, E5M2, torch.float32):
-            raise ValueError(f"Scheme: scale must be E8M0, E4M3, E5M2 or torch.float32, not {scale}.")
+            raise ValueError(
+                f"Scheme: scale must be E8M0, E4M3, E5M2 or torch.float32, not {scale}."
+            )
         shape = "x".join("all" if side is None else str(side) for side in sides)
         spec = f"{element}:{shape}:{'fp32' if scale is torch.float32 else scale}"
-        for name, value in dict(element=element, block=sides, scale=scale, _spec=spec).items():
+        fields = {
+            "element": element,
+            "block": sides,
+            "scale": scale,
+            "has_global_scale": scale in (E4M3, E5M2),
+            "_spec": spec,
+            "_sides": tuple(side or WHOLE_AXIS for side in sides),
+            "_bits": element.bits,
+        }
+        for name, value in fields.items():
             object.__setattr__(self, name, value)
 
     @staticmethod
@@ -63,24 +78,16 @@ class Scheme:
         return parse_scheme(text)
 
     @property
-    def has_global_scale(self) -> bool:
-        return self.scale in (E4M3, E5M2)
-
-    @property
     def scale_dtype(self) -> torch.dtype:
         """fp32 scales are stored as they are, and the others as their codes."""
         return torch.float32 if self.scale is torch.float32 else torch.uint8
 
     def codes_shape(self, rows: int, cols: int) -> tuple[int, int]:
-        return rows, (cols * self.element.bits + 7) // 8
+        return rows, (cols * self._bits + 7) // 8
 
     def scales_shape(self, rows: int, cols: int) -> tuple[int, int]:
         height, width = self._sides
         return (rows + height - 1) // height, (cols + width - 1) // width
-
-    @property
-    def _sides(self) -> tuple[int, int]:
-        return self.block[0] or WHOLE_AXIS, self.block[1] or WHOLE_AXIS
 
     @property
     def _search_steps(self) -> tuple[int, ...]:

@@ -51,7 +51,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _mismatches(model: nn.Module, slots: list[Slot], contents: _file.Contents) -> list[str]:
-    stored = contents.tensors | {alias: contents.tensors[to] for alias, to in contents.aliases.items()}
+    stored = contents.tensors | {
+        alias: contents.tensors[to] for alias, to in contents.aliases.items()
+    }
     problems = []
     for group in tied_groups(slots):
         for slot in group:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import math
 import os
-
 import secrets
 import stat
 from collections.abc import Iterator
@@ -43,7 +42,11 @@ def _canonical(value: object) -> str:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8, device="cpu")
+    return (
+        tensor.reshape(-1).view(torch.uint8)
+        if tensor.numel()
+        else torch.empty(0, dtype=torch.uint8, device="cpu")
+    )
 
 
 def _checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
@@ -146,7 +149,12 @@ def _parse_manifest(metadata: dict[str, str] | None) -> dict[str, Any]:
 
 def _take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> QuantizedTensor:
     match layout:
-        case {"scheme": str(spec), "shape": list(shape), "dtype": str(dtype), "transposed": bool(swap)} if (
+        case {
+            "scheme": str(spec),
+            "shape": list(shape),
+            "dtype": str(dtype),
+            "transposed": bool(swap),
+        } if (
             dtype in _DTYPES
             and 2 * swap <= len(shape) <= MAX_DIMENSIONS
             and all(type(size) is int and size >= 0 for size in shape)
@@ -189,7 +197,9 @@ def _read(path: Path) -> Contents:
 def read(path: Path) -> Contents:
     """The verified contents, on the CPU. Raises ValueError for any fault in the file."""
     if path.is_dir():
-        raise IsADirectoryError(f"load: {str(path)!r} is a folder. Give the file that save() wrote.")
+        raise IsADirectoryError(
+            f"load: {str(path)!r} is a folder. Give the file that save() wrote."
+        )
     if not path.is_file():
         raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
     try:

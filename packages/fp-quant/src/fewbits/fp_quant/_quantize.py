@@ -37,9 +37,7 @@ def pack_finite(
     return packed
 
 
-def quantize(
-    x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax"
-) -> QuantizedTensor:
+def quantize(x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax") -> QuantizedTensor:
     """Quantizes a float32, bfloat16 or float16 tensor of any shape and stride.
 
     NaN and infinity raise ValueError. Ties round to even. Blocks run along the last dimension, and

@@ -50,6 +50,8 @@ class Report:
             rows.append([layer.name, shape, str(layer.scheme), *sizes, f"{layer.error:.2%}"])
         rows.append(["total", "", "", _size(self.original_nbytes), _size(self.packed_nbytes), ""])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+        lines = [
+            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
+        ]
         lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join(line.rstrip() for line in lines)

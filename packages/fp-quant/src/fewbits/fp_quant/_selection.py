@@ -28,7 +28,9 @@ def stores_inputs_first(slot: Slot) -> bool:
 
 def _is_linear_weight(slot: Slot) -> bool:
     module, shape = slot.module, slot.tensor.shape
-    if len(shape) == 3:  # a stack of experts; tokens and tables have a side of 1 or say what they are
+    if (
+        len(shape) == 3
+    ):  # a stack of experts; tokens and tables have a side of 1 or say what they are
         is_table = any(word in slot.attribute for word in ("embed", "pos", "bias"))
         is_conv = isinstance(module, nn.modules.conv._ConvNd | nn.Bilinear)
         return min(shape) > 1 and not (is_table or is_conv)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
-from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, packed_linear
+from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
 from ._read_only import Kwargs, ReadOnlyTensor
 
@@ -54,9 +55,14 @@ class QuantizedTensor(ReadOnlyTensor):
     _global_scale: Tensor | None
     # The packed rows run along the second-to-last dimension, as Conv1D's [in, out] weight needs.
     _transposed: bool
+    _bound: BoundLinear | None = None
 
     def __new__(
-        cls, packed: PackedMatrix, shape: Sequence[int], dtype: torch.dtype, transposed: bool = False
+        cls,
+        packed: PackedMatrix,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        transposed: bool = False,
     ) -> QuantizedTensor:
         strides = swap_last(_contiguous_strides(swap_last(shape, transposed)), transposed)
         self: QuantizedTensor = Tensor._make_wrapper_subclass(
@@ -82,9 +88,15 @@ class QuantizedTensor(ReadOnlyTensor):
     def dequantize(self) -> Tensor:
         """A new plain tensor of this shape and dtype."""
         dtype = self.dtype
-        rows = dequantize_blocks(self.packed, dtype=dtype if dtype in KERNEL_DTYPES else torch.float32)
+        rows = dequantize_blocks(
+            self.packed, dtype=dtype if dtype in KERNEL_DTYPES else torch.float32
+        )
         values = rows.to(dtype).view(swap_last(self.shape, self._transposed))
         return values.mT if self._transposed else values
+
+    def _bind(self) -> None:
+        if self.ndim == 2 and not self._transposed:
+            self._bound = BoundLinear(self.packed)
 
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
@@ -103,6 +115,14 @@ class QuantizedTensor(ReadOnlyTensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
         if func is F.linear:
+            # Each token of a language model passes here for every layer, so it is kept short.
+            if not (kwargs or is_compiling()) and type(weight := args[1]) is QuantizedTensor:
+                if weight._bound is None:
+                    weight._bind()
+                elif not (is_grad_enabled() and weight.requires_grad):
+                    out = weight._bound(args[0], *args[2:])
+                    if out is not None:
+                        return out
             with torch._C.DisableTorchFunctionSubclass():
                 return _linear(*args, **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
@@ -129,6 +149,13 @@ class QuantizedTensor(ReadOnlyTensor):
         packed = PackedMatrix(Scheme.parse(scheme), cols, *parts)
         return QuantizedTensor(packed, shape, dtype, transposed)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's disk cache must tell apart; values are not part of it."""
+        strides = [part.stride() for part in self._parts()]
+        return repr(
+            (self.__tensor_flatten__(), self.shape, strides, self.device, self.requires_grad)
+        )
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         layout = str(self._scheme), tuple(self.shape), self.dtype, self._transposed
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -137,6 +164,7 @@ class QuantizedTensor(ReadOnlyTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
         clone = memo[id(self)] = self._map(Tensor.clone)
         extras = {name: value for name, value in vars(self).items() if name not in vars(clone)}
+        extras.pop("_bound", None)
         vars(clone).update(copy.deepcopy(extras, memo))
         return clone
 
@@ -151,9 +179,9 @@ def fused_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, inner_is_last: bool
 ) -> Tensor | None:
     """x times a matrix whose last or first dimension is summed; None where no kernel applies."""
-    if not isinstance(weight, QuantizedTensor) or weight.ndim != 2 or x.dtype not in KERNEL_DTYPES:
+    if type(weight) is not QuantizedTensor or weight.ndim != 2 or x.dtype not in KERNEL_DTYPES:
         return None
-    if isinstance(x, ReadOnlyTensor) or isinstance(bias, ReadOnlyTensor):
+    if isinstance(x, ReadOnlyTensor) or (bias is not None and isinstance(bias, ReadOnlyTensor)):
         return None
     if bias is not None and bias.shape != (weight.shape[0 if inner_is_last else 1],):
         return None

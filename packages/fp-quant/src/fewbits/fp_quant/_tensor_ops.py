@@ -145,7 +145,9 @@ def _mm(x: Tensor, weight: Tensor) -> Any:
 
 
 @_serves(aten.addmm.default)
-def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(
+    bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
+) -> Any:
     if beta != 1 or alpha != 1 or x.ndim != 2:
         return NotImplemented
     out = fused_product(x, weight, bias, inner_is_last=False)

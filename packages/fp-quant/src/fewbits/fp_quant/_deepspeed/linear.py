@@ -28,7 +28,9 @@ class _PackedProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(data)
         ctx.layout, ctx.transposed = layout, transposed
-        if not (layout.shape[1] % _SHORTEST_FUSED_BLOCK or layout.group_size % _SHORTEST_FUSED_BLOCK):
+        if not (
+            layout.shape[1] % _SHORTEST_FUSED_BLOCK or layout.group_size % _SHORTEST_FUSED_BLOCK
+        ):
             return packed_linear(x, layout.as_matrix(data), bias, transposed=transposed)
         weight = layout.unpack(data, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
@@ -87,7 +89,9 @@ class _BaseLinear(nn.Linear):
         layout = self._layout()
         if layout is None:
             return F.linear(input, self.weight, self.bias)
-        out: Tensor = _product(autocast_input(input), self.bias, self.weight.detach(), layout, False)
+        out: Tensor = _product(
+            autocast_input(input), self.bias, self.weight.detach(), layout, False
+        )
         return out
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -152,7 +156,11 @@ class LoRAOptimizedLinear(_BaseLinear):
 
     def init_lora(self) -> None:
         """Makes fresh adapters, which at first add nothing."""
-        options: dict[str, Any] = {"bias": False, "device": self.weight.device, "dtype": self._dtype}
+        options: dict[str, Any] = {
+            "bias": False,
+            "device": self.weight.device,
+            "dtype": self._dtype,
+        }
         self.lora_weight_1 = self._linear_cls(self.in_features, self.lora_config.lora_r, **options)
         self.lora_weight_2 = self._linear_cls(self.lora_config.lora_r, self.out_features, **options)
         nn.init.zeros_(self.lora_weight_2.weight)

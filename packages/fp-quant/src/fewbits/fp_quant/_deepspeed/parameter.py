@@ -112,7 +112,11 @@ class QuantizedParameter(nn.Parameter):
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        layout = self._layout and (self._layout.scheme._spec, self._layout.shape, self._layout.dtype)
+        layout = self._layout and (
+            self._layout.scheme._spec,
+            self._layout.shape,
+            self._layout.dtype,
+        )
         return _unpickle, (FORMAT_VERSION, self.data, vars(self.quantization_config), layout)
 
 

@@ -41,7 +41,9 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
     def group_size(self) -> int:
         return self.q_config.group_size
 
-    def _plan(self, x: Tensor, q_bits: int | None = None, mantissa_bits: int | None = None) -> Layout:
+    def _plan(
+        self, x: Tensor, q_bits: int | None = None, mantissa_bits: int | None = None
+    ) -> Layout:
         config = self.q_config
         if config.q_dtype != torch.uint8:
             raise NotImplementedError(f"q_dtype must be torch.uint8, not {config.q_dtype}.")
