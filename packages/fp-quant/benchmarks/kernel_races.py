@@ -74,7 +74,7 @@ def _torch_int4(x: Tensor, weight: Tensor, group: int = 32) -> Work:
     )
 
 
-def _torchao_nvfp4(weight: Tensor) -> Any:
+def torchao_nvfp4(weight: Tensor) -> Any:
     return NVFP4Tensor.to_nvfp4(weight, 16, per_tensor_amax_to_scale(weight.abs().max()))
 
 
@@ -101,7 +101,7 @@ def linear(rows: int) -> Times:
     for each in layers:  # its first call may repack the weight
         each(x[:1])
     contenders["bitsandbytes nf4"] = cycling(lambda layer: layer(x), layers)
-    theirs = _torchao_nvfp4(weight)
+    theirs = torchao_nvfp4(weight)
     contenders["torchao nvfp4"] = lambda: F.linear(x, theirs)
     contenders |= _compiled("torchao nvfp4 compiled", lambda x: F.linear(x, theirs), x)
     return race(_checked(contenders, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41)
@@ -148,7 +148,7 @@ def quantize_fp8() -> Times:
 def dequantize() -> Times:
     weight, out = _weight(), torch.empty_like(_weight())
     packed, state = bnb.functional.quantize_4bit(weight, quant_type="nf4")
-    theirs = _torchao_nvfp4(weight)
+    theirs = torchao_nvfp4(weight)
     contenders: dict[str, Work] = {
         **{f"fewbits {scheme}": quantize(weight, scheme).dequantize for scheme in FOUR_BITS},
         "bitsandbytes nf4": lambda: bnb.functional.dequantize_4bit(packed, state),

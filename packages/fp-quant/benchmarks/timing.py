@@ -20,7 +20,7 @@ _TURN_SECONDS = 0.03
 
 
 def reuse_freed_memory() -> None:
-    """Otherwise page faults on fresh outputs would be most of what is timed, for every contender."""
+    """Otherwise page faults on fresh outputs would be most of every contender's time."""
     if sys.platform == "linux":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

@@ -127,9 +127,8 @@ def main() -> None:
     print(f"{'':12}{'size':>9}{'tokens/s':>11}{'perplexity':>13}")
     for name, model in models.items():
         speed = 1 / statistics.median(times[name] for times in rounds)
-        print(
-            f"{name:12}{size_of(model) / 1e6:6.0f} MB{speed:11.1f}{perplexity(model, windows):13.2f}"
-        )
+        megabytes = size_of(model) / 1e6
+        print(f"{name:12}{megabytes:6.0f} MB{speed:11.1f}{perplexity(model, windows):13.2f}")
 
 
 if __name__ == "__main__":

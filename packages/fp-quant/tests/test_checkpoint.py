@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 import safetensors.torch
@@ -234,4 +233,4 @@ def test_what_cannot_be_saved_is_named(tmp_path):
             save(nn.Sequential(module), tmp_path / "a")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         save(TinyLM(), tmp_path / "absent" / "a")
-    assert os.listdir(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []

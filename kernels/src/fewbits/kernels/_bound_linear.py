@@ -26,8 +26,8 @@ class BoundLinear:
 
     Between a model's layers the caches are cold, and the dispatcher and the checks on the weight
     then cost more than a small product. A call returns None unless it is a valid one in which
-    autograd, autocast, tracers, transforms, dispatch modes and the profiler have no part. The weight's
-    tensors may change in value but not in size.
+    autograd, autocast, tracers, transforms, dispatch modes and the profiler have no part. The
+    weight's tensors may change in value but not in size.
     """
 
     __slots__ = ("_call", "_weight")
@@ -70,8 +70,8 @@ class BoundLinear:
         out = x.new_empty(*shape[:-1], rows)
         # fmt: off
         run(
-            _cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols, size // cols,
-            x.data_ptr(), out.data_ptr(), codes.data_ptr(), scales.data_ptr(),
+            _cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
+            size // cols, x.data_ptr(), out.data_ptr(), codes.data_ptr(), scales.data_ptr(),
             0 if global_scale is None else global_scale.data_ptr(), bias_address, 0,
         )
         # fmt: on

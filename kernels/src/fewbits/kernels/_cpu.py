@@ -18,7 +18,7 @@ Buffers = tuple[Tensor | None, ...]
 
 
 def launch(op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers) -> None:
-    """numbers: dtype, bias dtype, rows, cols, batch. buffers: the pointers of ``Call``, in order."""
+    """numbers: dtype, bias dtype, rows, cols, batch. buffers: ``Call``'s pointers, in order."""
     library = _native_library.load()
     assert not isinstance(library, str)
     addresses = [0 if buffer is None else buffer.data_ptr() for buffer in buffers]

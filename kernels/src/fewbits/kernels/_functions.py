@@ -47,8 +47,8 @@ def quantize_blocks(
 
     A block that holds NaN or infinity gets a NaN scale and dequantizes to NaN; under a global scale
     every block does. The largest magnitude then is not finite, which is the cheap way to find out.
-    ``absmax`` is the format's published rule; ``search`` takes the neighbouring scale with the least
-    squared error.
+    ``absmax`` is the format's published rule; ``search`` takes the neighbouring scale with the
+    least squared error.
     """
     if not isinstance(scheme, Scheme):
         raise TypeError(f"quantize: scheme must be a Scheme (see Scheme.parse), not {scheme!r}.")
@@ -70,8 +70,8 @@ def packed_linear(
 ) -> Tensor:
     """``x @ weight.T + bias``, or ``x @ weight + bias`` if ``transposed``, in ``x``'s dtype.
 
-    The weight is never expanded whole and ``x`` is never quantized. Sums are in fp32 and are rounded
-    once. Gradients flow to ``x`` and ``bias``, and only the packed tensors are kept for them.
+    The weight is never expanded whole and ``x`` is never quantized. Sums are in fp32 and are
+    rounded once. Gradients flow to ``x`` and ``bias``, and keep only the packed tensors.
     """
     out: Tensor = _ops.linear(x, bias, transposed, *_arguments(weight))
     return out

@@ -28,7 +28,7 @@ class PackedMatrix(NamedTuple):
         return self.codes.shape[0]
 
     def slice_rows(self, start: int, stop: int) -> PackedMatrix:
-        """Rows ``start`` to ``stop``. Codes are shared; scales too, if no block is cut at ``start``."""
+        """Rows ``start`` to ``stop``. Scales are copied only if ``start`` cuts a block."""
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"slice_rows: {start}:{stop} is not within {self.rows} rows.")
         scheme, height = self.scheme, self.scheme.block[0]

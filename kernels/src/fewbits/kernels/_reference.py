@@ -49,7 +49,7 @@ def _row_pieces(packed: PackedMatrix) -> Iterator[tuple[slice, Tensor]]:
 def _blocked(rows: Tensor, scheme: Scheme) -> Tensor:
     """fp32 [rows, blocks, block width], padded with zeros."""
     width = min(scheme._sides[1], rows.shape[1])
-    return F.pad(rows.float(), (0, -rows.shape[1] % width)).unflatten(1, (-1, width))
+    return F.pad(rows.float(), (0, -rows.shape[1] % width)).reshape(len(rows), -1, width)
 
 
 def _multipliers(codes: Tensor, scheme: Scheme, global_scale: Tensor | None) -> Tensor:

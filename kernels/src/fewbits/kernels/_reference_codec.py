@@ -59,7 +59,7 @@ def decode(codes: Tensor, fmt: FloatFormat) -> Tensor:
 
 def _regroup(fields: Tensor, bits: int, group: int, new_bits: int, length: int) -> Tensor:
     """Cuts each row's little-endian bit stream into ``length`` fields of another width."""
-    padded = F.pad(fields.long(), (0, -fields.shape[1] % group)).unflatten(1, (-1, group))
+    padded: Tensor = F.pad(fields.long(), (0, -fields.shape[1] % group)).unflatten(1, (-1, group))
     words = (padded << torch.arange(0, group * bits, bits, device=fields.device)).sum(-1, True)
     shifts = torch.arange(0, group * bits, new_bits, device=fields.device)
     return ((words >> shifts) & ((1 << new_bits) - 1)).flatten(1)[:, :length]

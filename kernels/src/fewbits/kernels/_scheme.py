@@ -43,14 +43,14 @@ class Scheme:
             element.bits not in ELEMENT_BITS
         ):
             raise ValueError(
-                f"Scheme: element must be a signed FloatFormat of 4, 6, 8 or 12 bits, not {element}."
+                f"Scheme: element must be a signed format of 4, 6, 8 or 12 bits, not {element}."
             )
         sides = tuple(block) if isinstance(block, tuple | list) else (1, block)
         if len(sides) != 2 or not all(
             side is None or (type(side) is int and 0 < side < WHOLE_AXIS) for side in sides
         ):
             raise ValueError(
-                f"Scheme: block must be (rows, columns), each a positive int or None, not {block!r}."
+                f"Scheme: block must be (rows, columns) of positive ints or None, not {block!r}."
             )
         if scale not in (E8M0, E4M3, E5M2, torch.float32):
             raise ValueError(

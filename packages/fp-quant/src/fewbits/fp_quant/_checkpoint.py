@@ -39,7 +39,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     stored once, and equal models give equal bytes.
     """
     slots = _model_slots(model, "save")
-    tensors, aliases = {}, {}
+    tensors: dict[str, Tensor] = {}
+    aliases: dict[str, str] = {}
     for first, *others in tied_groups(slots):
         tensor = tensors[first.name] = first.tensor
         aliases |= {slot.name: first.name for slot in others}
@@ -73,7 +74,7 @@ def _mismatches(model: nn.Module, slots: list[Slot], contents: _file.Contents) -
     problems += [f"{name!r} is in the file but not in the model" for name in sorted(unused)]
     for prefix, module in model.named_modules():
         problems += [
-            f"{f'{prefix}.{name}'.lstrip('.')!r} is on the meta device but is no parameter or buffer"
+            f"{f'{prefix}.{name}'.lstrip('.')!r} is on the meta device but is not a buffer"
             for name, value in vars(module).items()
             if isinstance(value, Tensor) and value.is_meta
         ]

@@ -26,6 +26,7 @@ VERSION = 1
 MAX_DIMENSIONS = 64
 _KEY = "fewbits.fp_quant"
 _SUFFIXES = ("", ".scales", ".global_scale")
+_FIELDS = {"quantized": dict, "aliases": dict, "non_persistent": list, "sha256": str}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in LOGICAL_DTYPES}
 
 
@@ -140,7 +141,7 @@ def _parse_manifest(metadata: dict[str, str] | None) -> dict[str, Any]:
         f"it has format version {version}, which is newer than this release's {VERSION}. "
         "Upgrade fewbits-fp-quant",
     )
-    for field, kind in dict(quantized=dict, aliases=dict, non_persistent=list, sha256=str).items():
+    for field, kind in _FIELDS.items():
         _require(isinstance(manifest.get(field), kind), f"its manifest is damaged (no {field})")
     names = [*manifest["aliases"].values(), *manifest["non_persistent"]]
     _require(all(isinstance(name, str) for name in names), "its manifest is damaged (bad names)")

@@ -49,7 +49,7 @@ def quantize_model(
     """Replaces the weights of linear layers by frozen QuantizedTensors. On any error, none is.
 
     It takes ``nn.Linear``, ``nn.MultiheadAttention``, transformers' ``Conv1D`` and 3-D expert
-    weights, and keeps ties. Embeddings, the output head and whatever is tied to them are left alone.
+    weights, and keeps ties. Embeddings, the output head and anything tied to them are left alone.
     A ``skip`` pattern is a name or glob for any run of whole parts of a parameter's dotted name,
     such as ``"down_proj"`` or ``"layers.0"``; one that matches nothing raises ValueError.
     """

@@ -102,5 +102,5 @@ class DequantizedView(ReadOnlyTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._dense.clone()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._dense)

@@ -54,7 +54,7 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
         if name in at_the_top or name.rpartition(".")[2] in _HEADS_AT_ANY_DEPTH:
             heads.append(module)
         if hasattr(type(module), "get_output_embeddings"):
-            heads.append(module.get_output_embeddings())  # type: ignore[operator]
+            heads.append(module.get_output_embeddings())
     return {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
 
 

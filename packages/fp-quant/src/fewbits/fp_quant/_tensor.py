@@ -168,7 +168,7 @@ class QuantizedTensor(ReadOnlyTensor):
         vars(clone).update(copy.deepcopy(extras, memo))
         return clone
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedTensor({self._scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}')"

@@ -1,4 +1,4 @@
-"""The settings, with DeepSpeed's names. They are mutable, so they are checked when they are used."""
+"""DeepSpeed's settings. They are mutable, so they are checked when they are used."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class _PackedProduct(torch.autograd.Function):
         return grad_x, grad_bias, None, None, None
 
 
-_product = _PackedProduct.apply
+_product: Callable[..., Tensor] = _PackedProduct.apply
 
 
 def _prepare_to_load(
@@ -95,7 +96,7 @@ class _BaseLinear(nn.Linear):
         return out
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         layout = self._layout()
         if layout is not None and hasattr(destination, "_metadata"):
             # Formats of one width have the same size, so the bytes alone cannot tell them apart.

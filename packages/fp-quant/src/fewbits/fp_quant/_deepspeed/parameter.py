@@ -33,8 +33,8 @@ def check_version(version: int) -> None:
 class QuantizedParameter(nn.Parameter):
     """A frozen parameter that packs itself, as flat bytes, when it is on the compute device.
 
-    That happens at construction if the data is there in the config's ``source_dtype``, and otherwise
-    when it is moved there. Data in another dtype is refused at that move.
+    That happens at construction if the data is there in the config's ``source_dtype``, and
+    otherwise when it is moved there. Data in another dtype is refused at that move.
     """
 
     # These two are all of __dict__, which Hugging Face passes back to the constructor to clone.

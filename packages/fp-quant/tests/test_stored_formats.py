@@ -1,0 +1,78 @@
+"""Files from released versions must keep opening. The fixtures are never rewritten."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, load
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SCHEMES = ["nvfp4", "mxfp6", "fp8-block", "e4m7:2x7:e5m2-ieee", "mxfp4"]
+
+
+def build():
+    model = nn.ModuleDict({name: nn.Linear(48, 3) for name in [*"abcde", "tied"]})
+    model.register_buffer("ramp", torch.arange(3), persistent=False)
+    return model
+
+
+@pytest.fixture
+def values():
+    return safetensors.torch.load_file(FIXTURES / "values.safetensors")
+
+
+def assert_holds_the_models_values(state, values):
+    assert [str(state[f"{name}.weight"].scheme) for name in "abcde"] == SCHEMES
+    assert state.keys() == values.keys() - {"deepspeed"}
+    for name, tensor in state.items():
+        assert tensor.dtype == torch.bfloat16
+        assert torch.equal(tensor, values[name])
+
+
+def test_a_version_1_checkpoint_opens(values):
+    with torch.device("meta"):
+        model = load(build(), FIXTURES / "model-v1.safetensors")
+    assert_holds_the_models_values(model.state_dict(), values)
+    assert model["tied"].weight is model["a"].weight
+    assert model.ramp.tolist() == [0, 1, 2]
+
+
+def test_the_documented_format_can_be_read_without_us(values):
+    def canonical(value):
+        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+    with safetensors.safe_open(FIXTURES / "model-v1.safetensors", "pt") as file:
+        manifest = json.loads(file.metadata()["fewbits.fp_quant"])
+        entries = {name: file.get_tensor(name) for name in sorted(file.keys())}
+    raw = {name: tensor.view(torch.uint8).numpy() for name, tensor in entries.items()}
+    checksum, digest = manifest.pop("sha256"), hashlib.sha256(canonical(manifest))
+    for name, tensor in entries.items():
+        digest.update(canonical([name, str(tensor.dtype), tensor.shape]) + raw[name].tobytes())
+    assert digest.hexdigest() == checksum
+
+    codes = np.stack([raw["a.weight"] & 15, raw["a.weight"] >> 4], -1).reshape(-1, 16)
+    scales = raw["a.weight.scales"].view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    scales /= raw["a.weight.global_scale"].view("<f4")
+    weight = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales[:, None]
+    assert torch.equal(torch.from_numpy(weight).view(3, 48).bfloat16(), values["a.weight"])
+
+
+def test_a_version_1_pickled_state_dict_opens(values):
+    state = torch.load(FIXTURES / "state-dict-v1.pt", weights_only=True)
+    assert_holds_the_models_values(state, values)
+
+
+def test_version_1_deepspeed_parameters_and_state_dicts_open(values):
+    stored = torch.load(FIXTURES / "deepspeed-v1.pt", weights_only=True)
+    layer = QuantizedLinear(24, 3, quantization_config=QuantizationConfig(6, group_size=16))
+    layer.load_state_dict(stored["state"])
+    assert stored["parameter"].quantization_config == layer.quantization_config
+    assert torch.equal(stored["parameter"].dequantized(), values["deepspeed"])
+    assert torch.equal(layer.weight.dequantized(), values["deepspeed"])

@@ -1,0 +1,53 @@
+"""The demo, and every Python block in the READMEs and docs."""
+
+import argparse
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+DEMO = ROOT / "packages" / "fp-quant" / "examples" / "demo.py"
+PAGES = [ROOT / "README.md", ROOT / "kernels" / "README.md", *ROOT.glob("packages/*/README.md")]
+PAGES += [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
+TEXT = "Zürich lies on a lake.\n\nIt is the largest city in Switzerland.\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+@pytest.fixture
+def read_text():
+    return runpy.run_path(DEMO)["read_text"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(read_text, tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize("data", [TEXT.encode("cp1252"), "plain".encode("utf-16-le")])
+def test_text_in_an_unmarked_encoding_is_refused(read_text, tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(argparse.ArgumentTypeError, match="save it as UTF-8"):
+        read_text(tmp_path / "text")
+
+
+def test_the_demo_reports_both_models(tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text(TEXT * 4, "utf-8")
+    monkeypatch.setattr(sys, "argv", ["demo", "--text", str(tmp_path / "text")])
+    runpy.run_path(DEMO, run_name="__main__")
+    output = capsys.readouterr().out
+    rows = re.findall(r"^(\w+) +(\d+) MB +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
+    assert [row[:2] for row in rows] == [("bf16", "269"), ("nvfp4", "116")]
+    assert 1 < float(rows[1][2]) < 1.3 * float(rows[0][2])
+    assert output.count("?\nGravity") == 2
