@@ -50,13 +50,33 @@ def test_decoders_run_and_load_onto_the_meta_device(name, scheme, tmp_path):
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
-def test_experts_are_quantized_and_routers_are_not(name, implementation):
+def test_experts_are_quantized_and_routers_are_not(name, implementation, monkeypatch):
     model = build(name, experts_implementation=implementation)
     quantize_model(model, "mxfp4")
     quantized = {n for n, p in model.named_parameters() if isinstance(p, QuantizedTensor)}
     in_the_mlp = {n.rpartition("mlp.")[2] for n in quantized if ".mlp." in n}
     assert in_the_mlp == {"experts.gate_up_proj", "experts.down_proj"}
     assert_runs_like_its_twin(model, input_ids=TOKENS)
+    if implementation != "batched_mm":  # which gathers a copy of the weights for each token
+        monkeypatch.setattr(QuantizedTensor, "dequantize", None)
+        model(TOKENS).logits.sum().backward()
+
+
+def test_llama4s_experts_have_blocks_along_their_inputs():
+    config = hf.Llama4TextConfig(
+        **SMALL, head_dim=12, intermediate_size_mlp=80, num_local_experts=2
+    )
+    model = hf.Llama4ForCausalLM(config).eval()
+    quantize_model(model, "nvfp4")
+    experts = model.model.layers[0].feed_forward.experts
+    assert (experts.gate_up_proj.packed.cols, experts.down_proj.packed.cols) == (48, 80)
+    assert_runs_like_its_twin(model, input_ids=TOKENS)
+
+
+def test_a_wrapped_models_classifier_is_left_alone():
+    config = hf.DistilBertConfig(vocab_size=99, dim=48, n_layers=1, n_heads=4, hidden_dim=80)
+    wrapped = torch.nn.ModuleDict({"module": hf.DistilBertForSequenceClassification(config)})
+    assert quantize_model(wrapped, "fp8").skipped["module.classifier.weight"] == "output head"
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -71,7 +71,8 @@ def runners(tmp_path_factory):
         return started[name]
 
     yield get
-    assert not any(runner.close() for runner in started.values() if isinstance(runner, Runner))
+    complaints = [runner.close() for runner in started.values() if isinstance(runner, Runner)]
+    assert not any(complaints), complaints
 
 
 @pytest.fixture

@@ -68,12 +68,14 @@ class Runner:
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
         self._command = [*build.emulator, folder / "runner"]
+        self._log = folder / "stderr"
         self._process = None
 
     def launch(self, isa, op, scheme, numbers, buffers):
         if self._process is None:
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
+            with self._log.open("wb") as log:
+                self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=log)
         views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
         self._process.stdin.write(struct.pack("=8q", op, isa, 3, *numbers) + scheme)
         for view in views:
@@ -82,11 +84,12 @@ class Runner:
         self._process.stdin.flush()
         for view in filter(len, views):
             if self._process.stdout.readinto(view) != len(view):
-                raise AssertionError(f"the runner died with status {self.close()}; see its stderr")
+                raise AssertionError(f"the runner died: {self.close()}")
 
     def close(self):
+        """Stops the program, and returns its complaint if it has one."""
         process, self._process = self._process, None
         if process is None:
-            return 0
+            return ""
         process.communicate()
-        return process.returncode
+        return process.returncode and f"status {process.returncode}\n{self._log.read_text()}"

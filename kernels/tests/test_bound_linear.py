@@ -23,6 +23,7 @@ def test_it_declines_whatever_is_unusual_or_invalid():
     bound, good = BoundLinear(packed), weights(6)
     for odd in (
         *(weights(12)[::2], weights(5), weights(0, 6), torch.tensor(1.0), torch._neg_view(good)),
+        torch._efficientzerotensor(6),
         *(good.double(), good.to("meta"), good.to_sparse(), good.clone().requires_grad_()),
     ):
         assert bound(odd) is None

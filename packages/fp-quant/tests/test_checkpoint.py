@@ -63,13 +63,26 @@ def test_a_loaded_model_is_bit_equal_and_saves_the_same_bytes(tmp_path, scheme, 
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_a_real_model_keeps_its_dtype_and_its_own_derived_buffers(path):
+def test_a_real_model_keeps_its_dtype(path):
     model, reference = TinyLM().half(), load(TinyLM(), path)
-    model.ramp.fill_(7)
+    model.ramp = torch.full((99,), 7)  # a cache that has grown
     load(model, path)
     assert {p.dtype for p in model.parameters()} == {torch.float16}
     assert packed_bytes(model.out.weight) == packed_bytes(reference.out.weight)
     assert (model.ramp == 7).all()
+
+
+def test_buffers_that_to_empty_left_as_garbage_are_filled(path):
+    model = TinyLM()
+    model.ramp.fill_(torch.nan)
+    assert torch.equal(load(model, path).ramp, TinyLM().ramp)
+
+
+def test_tensors_that_cannot_be_written_are_replaced(path):
+    with torch.inference_mode():
+        model = TinyLM()
+    model.ramp = torch.ones(1).expand(32)
+    assert torch.equal(load(model, path)(TOKENS), load(TinyLM(), path)(TOKENS))
 
 
 def test_a_plain_file_makes_a_quantized_model_plain(tmp_path):

@@ -135,6 +135,8 @@ def test_source_dtype_admits_fp16_and_fp32(dtype):
         lambda p: QuantizedParameter(p.data, **p.__dict__),
         lambda p: p.to("cpu"),
         lambda p: pickle.loads(pickle.dumps(p)),
+        lambda p: QuantizedParameter(p.data, _is_hf_initialized=True, **p.__dict__),
+        QuantizedParameter,
         copy.deepcopy,
         copy.copy,
     ],
@@ -194,10 +196,32 @@ def test_the_linear_loads_packed_and_plain_weights(compute_on, assign, waiting):
 
 
 def test_bytes_of_the_same_size_in_another_format_do_not_load():
-    state = nn.Sequential(QuantizedLinear(16, 4)).state_dict()
+    state = dict(nn.Sequential(QuantizedLinear(16, 4)).state_dict())
     for layer in QuantizedLinear(16, 4, False, QuantizationConfig(8, 2)), QuantizedLinear(4, 16):
         with pytest.raises(ValueError, match=r"'0\.weight' is packed as"):
             nn.Sequential(layer).load_state_dict(state)
+
+
+def test_bytes_without_their_format_do_not_load():
+    layer = QuantizedLinear(16, 4)
+    with pytest.raises(ValueError, match="'weight_packing', its format, is missing"):
+        layer.load_state_dict({"weight": layer.weight.data})
+
+
+def test_plain_values_that_arrive_without_a_move_are_packed_before_use():
+    plain, x = bf16(4, 16), bf16(2, 16)
+    layers = [QuantizedLinear(16, 4, device="meta").to_empty(device="cpu"), QuantizedLinear(16, 4)]
+    layers[0].load_state_dict({"weight": plain})
+    layers[1].weight.data = plain
+    for layer in layers:
+        layer(x)
+        assert torch.equal(layer.weight, QuantizedParameter(plain))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch cannot trace the subclass")
+def test_the_linear_compiles_into_one_graph():
+    layer, x = QuantizedLinear(16, 4), bf16(2, 16)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 
 
 def test_optimized_linear_builds_what_the_configs_ask_for():

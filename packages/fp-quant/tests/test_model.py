@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from models import SCHEMES, TOKENS, TinyLM, packed_bytes, quantized_names, snapshot
 from torch import nn
 
@@ -128,7 +129,7 @@ def test_quantizing_again_changes_nothing_and_says_why(model):
 
 
 def test_other_layers_are_reported():
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
     report = quantize_model(nn.Sequential(nn.Conv1d(4, 4, 3), nn.GRU(4, 4), normed), "fp8")
     assert not report.layers
     assert report.skipped["0.weight"] == "not a linear weight (Conv1d)"
@@ -234,4 +235,41 @@ def test_a_quantized_model_compiles_into_one_graph(model, training):
         if training:
             gradients = [torch.autograd.grad(out.sum(), model.layers[0].bias) for out in results]
             torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch cannot swap a traced parameter")
+def test_a_model_can_be_cast_after_it_was_compiled(model):
+    torch.compile(model, backend="aot_eager")(TOKENS)
     assert model.half().out.weight.dtype == torch.float16
+
+
+def test_loading_between_forward_and_backward_is_noticed(model):
+    loss = model(TOKENS).sum()
+    model.out.load_state_dict(copy.deepcopy(model.out.state_dict()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_tie_through_data_is_seen():
+    model = nn.ModuleDict({"embed": nn.Embedding(8, 8), "out": nn.Linear(8, 8)})
+    model["out"].weight.data = model["embed"].weight.data
+    assert quantize_model(model, "fp8").skipped["out.weight"] == "tied to embed.weight (embedding)"
+
+
+def test_share_memory_shares_the_packed_parts(model):
+    expected = model(TOKENS)
+    assert model.share_memory().out.weight.packed.codes.is_shared()
+    assert torch.equal(model(TOKENS), expected)
+
+
+def test_collectives_cannot_write_but_ddp_trains_the_rest(model, tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for collective in dist.all_reduce, lambda tensor: dist.broadcast(tensor, 0):
+            with pytest.raises(RuntimeError, match="read-only"):
+                collective(model.out.weight)
+        (expected,) = torch.autograd.grad(model(TOKENS).sum(), model.layers[0].bias)
+        nn.parallel.DistributedDataParallel(model, init_sync=False)(TOKENS).sum().backward()
+        assert torch.equal(model.layers[0].bias.grad, expected)
+    finally:
+        dist.destroy_process_group()

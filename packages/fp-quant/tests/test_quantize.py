@@ -71,3 +71,12 @@ def test_bad_arguments_are_named():
             quantize(*arguments)
     with pytest.raises(ValueError, match="not 'best'"):
         quantize(x, "fp8", scales="best")
+
+
+def test_quantizing_traces_into_one_graph():
+    def layer(x, weight):
+        return torch.nn.functional.linear(x, quantize(weight, "nvfp4"))
+
+    inputs = torch.randn(2, 3, 40)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), layer(*inputs))

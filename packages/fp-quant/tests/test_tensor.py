@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import SCHEMES, packed_bytes, saved_for_backward
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fewbits.fp_quant import QuantizedTensor, _tensor, quantize
@@ -142,6 +143,9 @@ def test_one_expert_of_many_stays_packed(scheme, grad_mode, never_dequantizes):
     for index in 0, 1, -1:
         torch.testing.assert_close(F.linear(x, experts[index]), F.linear(x, plain[index]))
         torch.testing.assert_close(x @ experts.mT[index], x @ plain.mT[index])
+    torch.testing.assert_close(F.linear(x, experts.unbind()[1]), F.linear(x, plain[1]))
+    batch = torch.randn(3, 2, 40)
+    torch.testing.assert_close(torch.bmm(batch, experts.mT), torch.bmm(batch, plain.mT))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -153,12 +157,31 @@ def test_tracers_transforms_and_the_profiler_see_the_product(weight):
     example, x = torch.randn(2, 3, 40)
     expected = layer(x)
     assert torch.equal(layer(x), expected)  # the second call takes the shortcut
-    for traced in make_fx(layer)(example), torch.jit.trace(layer, example):
-        assert torch.equal(traced(x), expected)
+    assert torch.equal(make_fx(layer)(example)(x), expected)
+    if hasattr(torch.jit, "trace"):  # removed from newer torch
+        assert torch.equal(torch.jit.trace(layer, example)(x), expected)
     torch.testing.assert_close(torch.vmap(layer)(x), expected)
     with torch.profiler.profile() as profile:
         layer(x)
     assert "fewbits::linear" in {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("product", [F.linear, lambda x, w, b: x @ w.T + b])
+def test_function_transforms_and_forward_mode_give_the_weight(weight, product):
+    x, bias, plain = torch.randn(40), torch.randn(6), weight.dequantize()
+    product(x, weight, bias)  # prepares the shortcut
+    for transform in torch.func.jacfwd, torch.func.jacrev:
+        jacobians = transform(lambda x, b: product(x, weight, b), (0, 1))(x, bias)
+        torch.testing.assert_close(jacobians, (plain, torch.eye(6)))
+    with torch.no_grad(), forward_ad.dual_level():
+        out = product(forward_ad.make_dual(x, torch.eye(40)[3]), weight, bias)
+        torch.testing.assert_close(forward_ad.unpack_dual(out).tangent, plain[:, 3])
+
+
+def test_the_numpy_copy_refuses_writes_too(weight):
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
 
 
 def test_a_used_weight_follows_later_copies_and_moves(weight):

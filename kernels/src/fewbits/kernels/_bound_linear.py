@@ -10,7 +10,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 
 from . import _cpu, _native_library
 from ._backends import forced_backend
@@ -48,6 +48,7 @@ class BoundLinear:
             or type(x) is not Tensor
             or _len_torch_dispatch_stack()
             or _are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
             or _is_tracing()
             or _is_any_autocast_enabled()
             or profiler._is_profiler_enabled
@@ -79,7 +80,7 @@ class BoundLinear:
 
 
 def _usable_dtype(tensor: Tensor) -> int | None:
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg() or not tensor.data_ptr():
         return None
     if is_grad_enabled() and tensor.requires_grad:
         return None

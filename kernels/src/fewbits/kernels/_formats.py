@@ -88,9 +88,14 @@ class FloatFormat:
     def _code_dtype(self) -> torch.dtype:
         return torch.uint8 if self.bits <= 8 else torch.uint16
 
-    def __str__(self) -> str:
+    @property
+    def _name(self) -> str:
+        """Dynamo cannot fold ``str()`` of a user's class into a constant, but folds this."""
         suffix = "" if self.specials == "none" else f"-{self.specials}"
         return f"e{self.exponent_bits}m{self.mantissa_bits}{suffix}"
+
+    def __str__(self) -> str:
+        return self._name
 
 
 def parse_format(text: str) -> FloatFormat:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import _ops
+from . import _autograd, _ops
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 from ._scheme import Scheme
@@ -16,7 +16,7 @@ from ._scheme import Scheme
 def _format_name(operation: str, fmt: FloatFormat) -> str:
     if not isinstance(fmt, FloatFormat):
         raise TypeError(f"{operation}: fmt must be a FloatFormat such as E4M3, not {fmt!r}.")
-    return fmt.__str__()  # Dynamo in older torch cannot trace str() of a user's class
+    return fmt._name
 
 
 def _arguments(packed: PackedMatrix) -> tuple[Any, ...]:
@@ -73,5 +73,4 @@ def packed_linear(
     The weight is never expanded whole and ``x`` is never quantized. Sums are in fp32 and are
     rounded once. Gradients flow to ``x`` and ``bias``, and keep only the packed tensors.
     """
-    out: Tensor = _ops.linear(x, bias, transposed, *_arguments(weight))
-    return out
+    return _autograd.linear(x, bias, transposed, *_arguments(weight))

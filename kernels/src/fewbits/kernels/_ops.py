@@ -17,16 +17,16 @@ from ._formats import KERNEL_DTYPES, parse_format
 from ._packed import PackedMatrix
 from ._scheme import parse_scheme
 
-_library = torch.library.Library("fewbits", "DEF")
+library = torch.library.Library("fewbits", "DEF")
 _PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_scale"
 # Elements of the weight that the transposed product expands at once.
 _TRANSPOSED_PIECE = 1 << 20
 
 
 def _define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fewbits::{name}", allocate, lib=_library)
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fewbits::{name}", allocate, lib=library)
     return getattr(torch.ops.fewbits, name).default
 
 
@@ -177,25 +177,4 @@ linear = _define(
     f"linear(Tensor x, Tensor? bias, bool transposed, {_PACKED}) -> Tensor",
     lambda x, bias, transposed, *packed: _allocate_linear(x, bias, transposed, _checked(*packed)),
     lambda x, bias, transposed, *packed: _linear(x, bias, transposed, _checked(*packed)),
-)
-
-
-def _save_for_linear_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, bias, ctx.transposed, ctx.scheme, ctx.cols, *tensors = inputs
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(*tensors)
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = linear(grad, None, not ctx.transposed, ctx.scheme, ctx.cols, *ctx.saved_tensors)
-    if ctx.needs_input_grad[1]:
-        leading = tuple(range(grad.ndim))
-        grad_bias = grad[None].sum(leading, dtype=torch.float32).to(ctx.bias_dtype)
-    return grad_x, grad_bias, *[None] * 6
-
-
-torch.library.register_autograd(
-    "fewbits::linear", _linear_backward, setup_context=_save_for_linear_backward, lib=_library
 )

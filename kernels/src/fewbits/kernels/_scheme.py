@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -27,11 +28,11 @@ class Scheme:
     element: FloatFormat
     block: tuple[int | None, int | None]
     scale: FloatFormat | torch.dtype
-    # Derived once, because every call reads them.
-    has_global_scale: bool = field(repr=False, compare=False)
-    _spec: str = field(repr=False, compare=False)
-    _sides: tuple[int, int] = field(repr=False, compare=False)
-    _bits: int = field(repr=False, compare=False)
+    if TYPE_CHECKING:  # not fields, but derived once because every call reads them
+        has_global_scale: bool
+        _spec: str
+        _sides: tuple[int, int]
+        _bits: int
 
     def __init__(
         self,
@@ -57,7 +58,9 @@ class Scheme:
                 f"Scheme: scale must be E8M0, E4M3, E5M2 or torch.float32, not {scale}."
             )
         shape = "x".join("all" if side is None else str(side) for side in sides)
-        spec = f"{element}:{shape}:{'fp32' if scale is torch.float32 else scale}"
+        spec = (
+            f"{element._name}:{shape}:{scale._name if isinstance(scale, FloatFormat) else 'fp32'}"
+        )
         fields = {
             "element": element,
             "block": sides,

@@ -81,11 +81,25 @@ def _mismatches(model: nn.Module, slots: list[Slot], contents: _file.Contents) -
     return problems
 
 
+def _is_filled(slot: Slot, contents: _file.Contents) -> bool:
+    """A non-persistent buffer may be a cache that has grown, but after to_empty() it is garbage."""
+    stored = contents.tensors.get(contents.aliases.get(slot.name, slot.name))
+    fits = stored is not None and stored.shape == slot.tensor.shape
+    return slot.is_persistent or slot.tensor.is_meta or fits
+
+
+def _is_replaced(mine: Tensor, value: Tensor) -> bool:
+    """Whether the value takes the tensor's place, because it cannot be copied in."""
+    if isinstance(mine, QuantizedTensor) or isinstance(value, QuantizedTensor):
+        return True
+    return mine.is_meta or mine.is_inference() or 0 in mine.stride()
+
+
 def _install(group: list[Slot], value: Tensor) -> None:
     current = group[0].tensor
     if isinstance(value, QuantizedTensor):
         install_quantized(group, value)
-    elif current.is_meta or isinstance(current, QuantizedTensor):
+    elif _is_replaced(current, value):
         install_plain(group, value)
     else:
         current.detach().copy_(value)
@@ -99,8 +113,9 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     model need not be quantized first. Its tensors keep their dtype and device, as with
     ``load_state_dict``; those on the meta device land on the CPU with the file's dtype and ties.
     """
-    slots = [s for s in _model_slots(model, "load") if s.is_persistent or s.tensor.is_meta]
+    slots = _model_slots(model, "load")
     contents = _file.read(Path(path))
+    slots = [slot for slot in slots if _is_filled(slot, contents)]
     if problems := _mismatches(model, slots, contents):
         hidden = len(problems) - _PROBLEMS_SHOWN
         raise ValueError(
@@ -116,7 +131,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     values = []
     for (name, _), group in groups.items():
         mine, value = group[0].tensor, contents.tensors[name]
-        if not mine.is_meta and any(isinstance(t, QuantizedTensor) for t in (mine, value)):
+        if not mine.is_meta and _is_replaced(mine, value):
             value = value.to(mine.device, mine.dtype, copy=name != group[0].name)
         values.append(value)
     for group, value in zip(groups.values(), values, strict=True):

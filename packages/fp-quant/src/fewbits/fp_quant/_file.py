@@ -34,7 +34,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     # Further names of tied tensors, each mapped to the name that is stored.
     aliases: dict[str, str]
-    # Buffers that are no part of the state dict, which only a model on the meta device needs.
+    # Buffers that are no part of the state dict, which a model need not have.
     non_persistent: list[str]
 
 

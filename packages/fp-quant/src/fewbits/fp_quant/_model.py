@@ -14,7 +14,7 @@ from ._quantize import ScaleRule, as_scheme, pack_finite, relative_error
 from ._report import LayerReport, Report
 from ._selection import Selection, stores_inputs_first
 from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups
-from ._tensor import QuantizedTensor, matrix_shape
+from ._tensor import QuantizedTensor, matrix_shape, wrap
 
 
 def _quantize_weight(
@@ -31,7 +31,7 @@ def _quantize_weight(
     matrix = stored.reshape(matrix_shape(stored.shape)).contiguous()
     advice = f" Repair the checkpoint or pass skip=[{slot.name!r}]."
     packed = pack_finite(matrix, scheme, scales, subject, advice)
-    quantized = QuantizedTensor(packed, weight.shape, weight.dtype, transposed)
+    quantized = wrap(packed, weight.shape, weight.dtype, transposed)
     sizes = weight.nbytes, quantized.packed_nbytes
     error = relative_error(matrix, packed)
     return quantized, LayerReport(slot.name, tuple(weight.shape), scheme, *sizes, error)

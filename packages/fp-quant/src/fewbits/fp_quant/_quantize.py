@@ -11,7 +11,7 @@ from torch import Tensor
 from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, quantize_blocks
 
 from . import _tensor_ops  # noqa: F401 (registers the ops that work on packed tensors)
-from ._tensor import KERNEL_DTYPES, QuantizedTensor, matrix_shape
+from ._tensor import KERNEL_DTYPES, QuantizedTensor, matrix_shape, wrap
 
 ScaleRule = Literal["absmax", "search"]
 
@@ -52,7 +52,7 @@ def quantize(x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax") -
         raise TypeError(f"quantize: the input is already {x.scheme}. Call dequantize() first.")
     matrix = x.reshape(matrix_shape(x.shape))
     packed = pack_finite(matrix, as_scheme(scheme), scales, "quantize: the input")
-    return QuantizedTensor(packed, x.shape, x.dtype)
+    return wrap(packed, x.shape, x.dtype)
 
 
 def relative_error(matrix: Tensor, packed: PackedMatrix) -> float:

@@ -24,6 +24,8 @@ def refuse_write(operation: object) -> RuntimeError:
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Iterator[Any]:
+    if func.namespace == "c10d" and func._opname != "send":  # their schemas mark no writes
+        yield from tree_leaves(args[0])
     for index, argument in enumerate(func._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
@@ -35,12 +37,29 @@ class ReadOnlyTensor(Tensor):
     def _values_for_reading(self) -> Tensor:
         raise NotImplementedError
 
+    def _parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        raise NotImplementedError
+
+    def share_memory_(self) -> ReadOnlyTensor:
+        for part in self._parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts())
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
         if func in _NEED_VALUES or (func is Tensor.__format__ and args[0].ndim == 0):
-            return func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
+            values = func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
+            if func is Tensor.numpy:
+                values.flags.writeable = False
+            return values
         if func == _SET_DATA:
             if args[0] is args[1]:
                 return None

@@ -19,6 +19,7 @@ from ._read_only import Kwargs, ReadOnlyTensor
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LOGICAL_DTYPES = (*KERNEL_DTYPES, torch.float64)
 PICKLE_VERSION = 1
+_PARTS = "_codes", "_scales", "_global_scale"
 
 # Ops that work on the packed form; _tensor_ops.py fills this. NotImplemented means "dequantize".
 PACKED_OPS: dict[Any, Callable[..., Any]] = {}
@@ -57,17 +58,16 @@ class QuantizedTensor(ReadOnlyTensor):
     _transposed: bool
     _bound: BoundLinear | None = None
 
+    # Only tensors and constants, so that torch.compile can put the call into a graph.
     def __new__(
-        cls,
-        packed: PackedMatrix,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        transposed: bool = False,
+        cls, scheme: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, *parts: Tensor
     ) -> QuantizedTensor:
-        strides = swap_last(_contiguous_strides(swap_last(shape, transposed)), transposed)
+        stored = swap_last(shape, transposed)
+        strides = swap_last(_contiguous_strides(stored), transposed)
         self: QuantizedTensor = Tensor._make_wrapper_subclass(
-            cls, shape, strides, dtype=dtype, device=packed.codes.device
+            cls, shape, strides, dtype=dtype, device=parts[0].device
         )
+        packed = PackedMatrix(Scheme.parse(scheme), matrix_shape(stored)[1], *parts)
         self._scheme, self._cols, self._codes, self._scales, self._global_scale = packed
         self._transposed = transposed
         return self
@@ -95,20 +95,17 @@ class QuantizedTensor(ReadOnlyTensor):
         return values.mT if self._transposed else values
 
     def _bind(self) -> None:
-        if self.ndim == 2 and not self._transposed:
+        if not torch._C._is_tracing() and self.ndim == 2 and not self._transposed:
             self._bound = BoundLinear(self.packed)
 
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
 
-    def _parts(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
-
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> QuantizedTensor:
-        packed = PackedMatrix(self._scheme, self._cols, *map(function, self._parts()))
-        return QuantizedTensor(packed, self.shape, dtype or self.dtype, self._transposed)
+        layout = self._scheme._spec, self.shape, dtype or self.dtype, self._transposed
+        return QuantizedTensor(*layout, *map(function, self._parts()))
 
     @classmethod
     def __torch_function__(
@@ -136,7 +133,7 @@ class QuantizedTensor(ReadOnlyTensor):
         return super()._run(func, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        names = ["_codes", "_scales"] + ([] if self._global_scale is None else ["_global_scale"])
+        names = [name for name in _PARTS if getattr(self, name) is not None]
         return names, (str(self._scheme), self.dtype, self._transposed)
 
     @staticmethod
@@ -144,10 +141,8 @@ class QuantizedTensor(ReadOnlyTensor):
         inner: dict[str, Tensor], context: tuple[str, torch.dtype, bool], shape: Any, strides: Any
     ) -> QuantizedTensor:
         scheme, dtype, transposed = context
-        _, cols = matrix_shape(swap_last(shape, transposed))
-        parts = inner["_codes"], inner["_scales"], inner.get("_global_scale")
-        packed = PackedMatrix(Scheme.parse(scheme), cols, *parts)
-        return QuantizedTensor(packed, shape, dtype, transposed)
+        parts = [inner[name] for name in _PARTS if name in inner]
+        return QuantizedTensor(scheme, shape, dtype, transposed, *parts)
 
     def _stable_hash_for_caching(self) -> str:
         """What torch.compile's disk cache must tell apart; values are not part of it."""
@@ -173,6 +168,15 @@ class QuantizedTensor(ReadOnlyTensor):
             f"QuantizedTensor({self._scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}')"
         )
+
+
+def wrap(
+    packed: PackedMatrix, shape: Sequence[int], dtype: torch.dtype, transposed: bool = False
+) -> QuantizedTensor:
+    parts = [packed.codes, packed.scales]
+    if packed.global_scale is not None:
+        parts.append(packed.global_scale)
+    return QuantizedTensor(packed.scheme._spec, tuple(shape), dtype, transposed, *parts)
 
 
 def fused_product(
@@ -214,7 +218,7 @@ def assemble(
     packed.validate()
     if packed.rows != rows:
         raise ValueError(f"Shape {tuple(shape)} needs {rows} packed rows, not {packed.rows}.")
-    return QuantizedTensor(packed, shape, dtype, transposed)
+    return wrap(packed, shape, dtype, transposed)
 
 
 def _unpickle(version: int, *fields: Any) -> Tensor:

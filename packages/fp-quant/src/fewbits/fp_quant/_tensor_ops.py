@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +10,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._tensor import LOGICAL_DTYPES, PACKED_OPS, QuantizedTensor, fused_product, swap_last
+from ._tensor import (
+    KERNEL_DTYPES,
+    LOGICAL_DTYPES,
+    PACKED_OPS,
+    QuantizedTensor,
+    fused_product,
+    swap_last,
+    wrap,
+)
 
 aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -39,7 +48,8 @@ for _op in (
 
 @_serves(aten.detach.default, aten.alias.default)
 def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
-    return tensor._map(Tensor.detach)
+    # The very same parts, so that all aliases share their version counters.
+    return tensor._map(lambda part: part)
 
 
 @_serves(aten.clone.default)
@@ -78,6 +88,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return NotImplemented  # a part of a tensor shares its scales with the rest
     for to, part in zip(target._parts(), source._parts(), strict=True):
         to.copy_(part, non_blocking=non_blocking)
+        torch.autograd.graph.increment_version(to)  # so that a pending backward pass notices
     return target
 
 
@@ -86,8 +97,7 @@ def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> An
     rank = tensor.ndim
     if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
         return NotImplemented
-    packed = _alias(tensor).packed
-    return QuantizedTensor(packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
+    return wrap(tensor.packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
 
 
 @_serves(aten.permute.default)
@@ -102,8 +112,11 @@ def _leading(tensor: QuantizedTensor, dim: int, start: int, stop: int, shape: An
         return NotImplemented
     rows = math.prod(swap_last(tensor.shape, tensor._transposed)[1:-1])
     packed = tensor.packed.slice_rows(start * rows, stop * rows)
-    part = QuantizedTensor(packed, shape, tensor.dtype, tensor._transposed)
-    return _alias(part)
+    return wrap(packed, shape, tensor.dtype, tensor._transposed)
+
+
+def _all_packed(parts: list[Any]) -> Any:
+    return NotImplemented if any(part is NotImplemented for part in parts) else parts
 
 
 @_serves(aten.select.int)
@@ -113,6 +126,11 @@ def _select(tensor: QuantizedTensor, dim: int, index: int) -> Any:
         return NotImplemented
     index %= tensor.shape[0]
     return _leading(tensor, dim, index, index + 1, tensor.shape[1:])
+
+
+@_serves(aten.unbind.int)
+def _unbind(tensor: QuantizedTensor, dim: int = 0) -> Any:
+    return _all_packed([_select(tensor, dim, index) for index in range(tensor.shape[dim])])
 
 
 @_serves(aten.slice.Tensor)
@@ -136,7 +154,7 @@ def _split(tensor: QuantizedTensor, sizes: int | list[int], dim: int = 0) -> Any
     for shape in torch.empty(tensor.shape, device="meta").split(sizes, dim):
         parts.append(_leading(tensor, dim, start, start + len(shape), shape.shape))
         start += len(shape)
-    return NotImplemented if any(part is NotImplemented for part in parts) else parts
+    return _all_packed(parts)
 
 
 @_serves(aten.mm.default)
@@ -152,3 +170,34 @@ def _addmm(
         return NotImplemented
     out = fused_product(x, weight, bias, inner_is_last=False)
     return NotImplemented if out is None else out
+
+
+def _is_stack_for(x: Tensor, weight: Tensor) -> bool:
+    # A traced graph would unroll the loop over experts, and cannot read their offsets.
+    is_stack = isinstance(weight, QuantizedTensor) and weight.ndim == 3 and weight.numel() > 0
+    return is_stack and type(x) is Tensor and x.dtype in KERNEL_DTYPES
+
+
+@_serves(aten.bmm.default)
+def _bmm(x: Tensor, weight: Any) -> Any:
+    if not (_is_stack_for(x, weight) and x.ndim == 3 and len(x) == len(weight)):
+        return NotImplemented
+    return torch.stack([_mm(rows, _select(weight, 0, index)) for index, rows in enumerate(x)])
+
+
+def _grouped_mm(x: Tensor, weight: Any, offs: Any = None, *extras: Any, **options: Any) -> Any:
+    """Each expert takes the rows up to its offset; one with no rows costs nothing."""
+    plain = all(extra is None for extra in (*extras, *options.values()))
+    if not (plain and _is_stack_for(x, weight) and x.ndim == 2 and offs is not None):
+        return NotImplemented
+    if offs.shape != (len(weight),):
+        return NotImplemented
+    out = x.new_zeros(len(x), weight.shape[2])
+    for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if stop > start:
+            out[start:stop] = _mm(x[start:stop], _select(weight, 0, index))
+    return out
+
+
+if hasattr(aten, "_grouped_mm"):  # from torch 2.8
+    _serves(aten._grouped_mm.default)(_grouped_mm)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from .parameter import FORMAT_VERSION, QuantizedParameter, check_version, comput
 
 # With shorter blocks, the fused product's scales would outweigh the expanded weight.
 _SHORTEST_FUSED_BLOCK = 8
+# Formats of one width have the same size, so a state dict names the format in an entry of its own.
+_PACKING = "_packing"
 
 
 class _PackedProduct(torch.autograd.Function):
@@ -51,18 +54,23 @@ class _PackedProduct(torch.autograd.Function):
 _product: Callable[..., Tensor] = _PackedProduct.apply
 
 
+def _describe(layout: Layout) -> list[Any]:
+    return [FORMAT_VERSION, layout.scheme._spec, list(layout.shape)]
+
+
 def _prepare_to_load(
-    weight: QuantizedParameter, incoming: Tensor, key: str, metadata: dict[str, Any]
+    weight: QuantizedParameter, incoming: Tensor, packing: Tensor | None, key: str
 ) -> Tensor:
     """Where only one of the two is packed, packs the other; returns what to copy in."""
     layout = weight._layout
     if incoming.dtype == torch.uint8:
         layout = layout or weight.quantizer._plan(weight)
-        ours = layout.scheme._spec, layout.shape
-        version, *theirs = metadata.get("packing", (FORMAT_VERSION, *ours))
-        check_version(version)
-        if tuple(theirs) != ours:
-            raise ValueError(f"{key!r} is packed as {tuple(theirs)}, but the layer is {ours}.")
+        if packing is None:
+            raise ValueError(f"{key!r} is packed, but {key + _PACKING!r}, its format, is missing.")
+        theirs, ours = json.loads(bytes(packing.tolist())), _describe(layout)
+        check_version(theirs[0])
+        if theirs != ours:
+            raise ValueError(f"{key!r} is packed as {theirs[1:]}, but the layer is {ours[1:]}.")
         groups = layout.as_groups(incoming)
     elif layout is not None and incoming.shape == layout.shape:
         groups = layout.pack(incoming, repr(key))
@@ -86,7 +94,18 @@ class _BaseLinear(nn.Linear):
     def _layout(self) -> Layout | None:
         return self.weight._layout if isinstance(self.weight, QuantizedParameter) else None
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        before = self.weight
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        # to_empty() puts a plain parameter in the weight's place.
+        if isinstance(before, QuantizedParameter) and type(self.weight) is nn.Parameter:
+            self.weight = QuantizedParameter._wrap(self.weight, before.quantizer)
+        return self
+
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(self.weight, QuantizedParameter) and self.weight.dtype != torch.uint8:
+            with torch.inference_mode(False):
+                self.weight._pack_if_on_compute_device()  # plain values were put in without a move
         layout = self._layout()
         if layout is None:
             return F.linear(input, self.weight, self.bias)
@@ -97,18 +116,18 @@ class _BaseLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        layout = self._layout()
-        if layout is not None and hasattr(destination, "_metadata"):
-            # Formats of one width have the same size, so the bytes alone cannot tell them apart.
-            packing = FORMAT_VERSION, layout.scheme._spec, layout.shape
-            destination._metadata[prefix[:-1]]["packing"] = packing
+        if layout := self._layout():
+            text = json.dumps(_describe(layout)).encode()
+            packing = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+            destination[prefix + "weight" + _PACKING] = packing
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         key, weight = prefix + "weight", self.weight
         if isinstance(weight, QuantizedParameter) and key in state_dict:
-            state_dict[key] = _prepare_to_load(weight, state_dict[key], key, local_metadata)
+            packing = state_dict.pop(key + _PACKING, None)
+            state_dict[key] = _prepare_to_load(weight, state_dict[key], packing, key)
             if local_metadata.get("assign_to_params_buffers"):
                 state_dict[key] = QuantizedParameter(state_dict[key], quantizer=weight.quantizer)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)

@@ -37,7 +37,7 @@ class QuantizedParameter(nn.Parameter):
     otherwise when it is moved there. Data in another dtype is refused at that move.
     """
 
-    # These two are all of __dict__, which Hugging Face passes back to the constructor to clone.
+    # Hugging Face clones by passing __dict__ to the constructor: these two, and its private marks.
     quantization_config: QuantizationConfig
     quantizer: FP_Quantize
 
@@ -47,7 +47,12 @@ class QuantizedParameter(nn.Parameter):
         requires_grad: bool = False,
         quantization_config: QuantizationConfig | None = None,
         quantizer: FP_Quantize | None = None,
+        **marks: Any,
     ) -> QuantizedParameter:
+        if unknown := [name for name in marks if not name.startswith("_")]:
+            raise TypeError(f"QuantizedParameter got an unexpected argument {unknown[0]!r}.")
+        if quantizer is None and isinstance(data, QuantizedParameter):
+            quantizer = data.quantizer
         if requires_grad:
             raise ValueError("QuantizedParameter is frozen: requires_grad=True is not supported.")
         if not isinstance(quantizer, FP_Quantize | None):
@@ -62,6 +67,7 @@ class QuantizedParameter(nn.Parameter):
             own._plan(data)
             own._layout = own._scales = None
         self = cls._wrap(data, own)
+        vars(self).update(marks)
         if data.dtype == own.q_config.source_dtype:
             self._pack_if_on_compute_device()
         return self
