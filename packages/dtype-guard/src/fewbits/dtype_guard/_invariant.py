@@ -1,0 +1,135 @@
+"""DTypeInvariantTensor: a tensor that refuses to be cast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
+
+# nanotron's users compare both messages exactly, so neither may name a way out.
+_CANNOT_CHANGE = "Cannot change the type of an DTypeInvariantTensor"
+_CANNOT_CONVERT = "Cannot convert the type of an DTypeInvariantTensor to {}"
+
+# What nn.Module looks at to tell parameters and buffers from other attributes.
+_ROLE_ATTRIBUTES = ("_is_param", "_is_buffer", "persistent")
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+
+
+def as_invariant(tensor: Tensor) -> Tensor:
+    """The same memory and autograd history, in the class that refuses casts."""
+    if isinstance(tensor, DTypeInvariantTensor):
+        return tensor
+    if tensor.requires_grad:
+        return tensor.as_subclass(DTypeInvariantTensor)
+    return leaf_of_class(DTypeInvariantTensor, tensor)
+
+
+def castable(tensor: Tensor) -> Tensor:
+    """The same memory, in a class that allows casts."""
+    return Tensor.detach(tensor) if isinstance(tensor, DTypeInvariantTensor) else tensor
+
+
+def _refusal(target: str) -> Any:
+    def refuse(self: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(_CANNOT_CONVERT.format(target))
+
+    return refuse
+
+
+def _staying_invariant(method: Callable[..., Tensor]) -> Any:
+    def call(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return as_invariant(method(self, *args, **kwargs))
+
+    return call
+
+
+def _names_a_dtype(argument: object) -> bool:
+    # torch also takes the Python types float, int, bool and complex as dtypes.
+    return isinstance(argument, (torch.dtype, Tensor, type))
+
+
+class DTypeInvariantTensor(StoredSubclass):
+    """A tensor whose values and device can change, but not its dtype. Shares ``tensor``'s memory.
+
+    Every cast raises RuntimeError, even one to its own dtype. Moves, ``clone`` and ``detach`` give
+    invariant tensors; arithmetic, views and ``.data`` give plain ones. A parameter or an
+    ``nn.Buffer`` stays one when it is wrapped.
+    """
+
+    def __new__(cls, tensor: Tensor) -> DTypeInvariantTensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"DTypeInvariantTensor wraps a tensor, not {type(tensor).__name__}.")
+        kind = type(tensor)
+        if has_own_dispatch(tensor) or nn.Parameter in kind.__mro__[1:]:
+            raise TypeError(
+                f"DTypeInvariantTensor wraps a plain tensor, and a {kind.__name__} would lose its "
+                "class. Wrap the values first, or protect it with guard(module, name)."
+            )
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if tensor.requires_grad and not is_parameter:
+            self = tensor.as_subclass(cls)
+        else:
+            self = leaf_of_class(cls, tensor, tensor.requires_grad)
+        vars(self).update({k: v for k, v in vars(tensor).items() if k in _ROLE_ATTRIBUTES})
+        if is_parameter:
+            vars(self)["_is_param"] = True
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        if any(_names_a_dtype(argument) for argument in (*args, *kwargs.values())):
+            raise RuntimeError(_CANNOT_CHANGE)
+        return as_invariant(Tensor.to(self, *args, **kwargs))
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is not None:
+            raise RuntimeError(_CANNOT_CHANGE)
+        return Tensor.type(self)
+
+    def type_as(self, other: Tensor) -> NoReturn:
+        raise RuntimeError(_CANNOT_CHANGE)
+
+    @property
+    def data(self) -> Tensor:
+        values: Tensor = _DATA.__get__(self)
+        return values
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, Tensor) and values.dtype != self.dtype:
+            raise RuntimeError(_CANNOT_CHANGE)
+        _DATA.__set__(self, values)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DTypeInvariantTensor({self.as_subclass(Tensor)!r})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(castable(self), format_spec) if format_spec else repr(self)
+
+    clone = _staying_invariant(Tensor.clone)
+    contiguous = _staying_invariant(Tensor.contiguous)
+    cpu = _staying_invariant(Tensor.cpu)
+    cuda = _staying_invariant(Tensor.cuda)
+    detach = _staying_invariant(Tensor.detach)
+    pin_memory = _staying_invariant(Tensor.pin_memory)
+    xpu = _staying_invariant(Tensor.xpu)
+
+    bfloat16 = _refusal("bfloat16")
+    bool = _refusal("bool")
+    byte = _refusal("byte")
+    cdouble = _refusal("cdouble")
+    cfloat = _refusal("cfloat")
+    chalf = _refusal("chalf")
+    char = _refusal("char")
+    double = _refusal("double")
+    float = _refusal("float")
+    half = _refusal("half")
+    int = _refusal("int")
+    long = _refusal("long")
+    short = _refusal("short")
+
+
+torch.serialization.add_safe_globals([DTypeInvariantTensor])

@@ -1,0 +1,69 @@
+"""What the tensor subclasses share: ordinary storage, and copies that keep class and attributes."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+PICKLE_VERSION = 1
+
+T = TypeVar("T", bound=Tensor)
+
+
+def check_version(version: int, newest: int, what: str) -> None:
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"This {what} was stored in format {version!r}, and this release reads formats up to "
+            f"{newest}. Upgrade fewbits-dtype-guard."
+        )
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """True for DTensor and its like, whose class cannot be exchanged for another."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def leaf_of_class(kind: type[T], tensor: Tensor, requires_grad: bool = False) -> T:
+    """A new leaf that shares the tensor's memory."""
+    return cast(T, Tensor._make_subclass(kind, tensor, requires_grad))
+
+
+def restore_class(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> None:
+    """Undoes, in place, torch's habit of rebuilding a parameter as a bare ``nn.Parameter``."""
+    if not has_own_dispatch(tensor):
+        tensor.__class__ = kind
+        vars(tensor).update(attributes)
+
+
+class StoredSubclass(Tensor):
+    # Ops never reach Python, so they cost nothing extra and return plain tensors.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        values = copy.deepcopy(Tensor.detach(self), memo)
+        # Entered before the attributes are copied, because they may lead back to this tensor.
+        clone = memo[id(self)] = leaf_of_class(type(self), values, self.requires_grad)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        arguments = PICKLE_VERSION, type(self), Tensor.detach(self), self.requires_grad
+        return _unpickle, arguments, vars(self) or None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+# Stored files name this function and the classes by module: none of them may move.
+def _unpickle(version: int, *arguments: Any) -> Tensor:
+    check_version(version, PICKLE_VERSION, "tensor")
+    kind, values, requires_grad = arguments
+    if not (isinstance(kind, type) and issubclass(kind, StoredSubclass)):
+        raise ValueError(f"This file is damaged: {kind!r} is not a dtype-guard tensor class.")
+    return leaf_of_class(kind, values, requires_grad)
+
+
+torch.serialization.add_safe_globals([_unpickle])
