@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from ._compile_support import admit_to_compiled_graphs
 from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
 
 # nanotron's users compare both messages exactly, so neither may name a way out.
@@ -69,6 +70,7 @@ class DTypeInvariantTensor(StoredSubclass):
                 f"DTypeInvariantTensor wraps a plain tensor, and a {kind.__name__} would lose its "
                 "class. Wrap the values first, or protect it with guard(module, name)."
             )
+        admit_to_compiled_graphs(cls)
         is_parameter = isinstance(tensor, nn.Parameter)
         if tensor.requires_grad and not is_parameter:
             self = tensor.as_subclass(cls)

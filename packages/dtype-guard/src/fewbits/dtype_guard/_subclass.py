@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from ._compile_support import admit_to_compiled_graphs
 
 PICKLE_VERSION = 1
 
@@ -28,7 +30,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 def leaf_of_class(kind: type[T], tensor: Tensor, requires_grad: bool = False) -> T:
     """A new leaf that shares the tensor's memory."""
-    return cast(T, Tensor._make_subclass(kind, tensor, requires_grad))
+    return Tensor._make_subclass(kind, tensor, requires_grad)
 
 
 def restore_class(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> None:
@@ -63,6 +65,7 @@ def _unpickle(version: int, *arguments: Any) -> Tensor:
     kind, values, requires_grad = arguments
     if not (isinstance(kind, type) and issubclass(kind, StoredSubclass)):
         raise ValueError(f"This file is damaged: {kind!r} is not a dtype-guard tensor class.")
+    admit_to_compiled_graphs(kind)
     return leaf_of_class(kind, values, requires_grad)
 
 

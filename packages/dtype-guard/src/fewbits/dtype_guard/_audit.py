@@ -1,0 +1,134 @@
+"""audit: which tensors have lost precision, and which a cast would damage."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._damage import NARROW_DTYPES, Damage, earlier_rounding, range_damage, rotary_damage
+from ._invariant import castable
+from ._module_guard import guard_of, guarded_slots
+from ._slots import Slot, check_module, modules_of, slots_behind, slots_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem of one tensor. ``dtype`` is the one that did or would do the harm, if any."""
+
+    name: str
+    problem: str
+    dtype: torch.dtype | None
+    detail: str
+
+
+class _Findings(list[Finding]):
+    def __repr__(self) -> str:
+        if not self:
+            return "No findings."
+        rows = [("tensor", "problem", "dtype", "detail")]
+        for each in self:
+            dtype = str(each.dtype or "").removeprefix("torch.")
+            rows.append((each.name, each.problem, dtype, each.detail))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def audit(module: nn.Module) -> list[Finding]:
+    """Finds guarded tensors that changed dtype, and others that bf16 or fp16 would damage.
+
+    The list prints as a table. A tied tensor's values are judged once, under its first name, and a
+    sharded one's by this rank's shard. Values that cannot be read are reported as unchecked.
+    """
+    check_module(module, "audit")
+    guarded = guarded_slots(module)
+    guarded_names = {id(slot.tensor): slot.name for slot in guarded}
+    findings = _Findings(_broken_guards(module))
+    seen: set[int] = set()
+    for slot in dict.fromkeys(slots_of(module)):
+        tensor = slot.tensor
+        if tensor is None:
+            continue
+        is_guarded = id(tensor) in guarded_names
+        if slot in guarded:
+            findings += _threats(module, slot, tensor, guarded[slot] or tensor.dtype)
+        elif is_guarded and slot.is_parameter:
+            detail = f"tied to {guarded_names[id(tensor)]} but not guarded; call guard(model)"
+            findings.append(Finding(slot.name, "exposed", None, detail))
+        if id(tensor) in seen or not (tensor.is_floating_point() or tensor.is_complex()):
+            continue
+        seen.add(id(tensor))
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            if not is_guarded:
+                findings.append(Finding(slot.name, "unchecked", None, "it has no values yet"))
+        else:
+            findings += [Finding(slot.name, *each) for each in _damage(slot, tensor, is_guarded)]
+    return findings
+
+
+def _broken_guards(root: nn.Module) -> Iterator[Finding]:
+    for prefix, module in modules_of(root):
+        if found := guard_of(module):
+            for attribute in found.dtypes:
+                if not slots_behind(module, attribute):
+                    detail = "it was guarded, and is no longer a parameter or buffer"
+                    yield Finding(prefix + attribute, "missing", None, detail)
+                elif found.module() is not module:
+                    detail = "its module is a shallow copy; call guard(model)"
+                    yield Finding(prefix + attribute, "exposed", None, detail)
+
+
+def _threats(root: nn.Module, slot: Slot, tensor: Tensor, due: torch.dtype) -> Iterator[Finding]:
+    gathered = _fsdp_dtype(root, slot) if tensor.is_floating_point() else None
+    if gathered not in (None, due):
+        detail = "FSDP2 casts it for the forward pass; shard its module with its own policy"
+        yield Finding(slot.name, "exposed", gathered, detail)
+    elif tensor.dtype != due:
+        yield Finding(slot.name, "changed", tensor.dtype, f"it was guarded as {due}")
+
+
+def _fsdp_dtype(root: nn.Module, slot: Slot) -> torch.dtype | None:
+    """The dtype in which ``fully_shard`` gathers this parameter, if it sets one."""
+    # Importing FSDP takes most of a second, and a model that uses it has done so.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not slot.is_parameter:
+        return None
+    for module in root.modules():
+        if isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                for info in (parameter._module_info for parameter in group.fsdp_params):
+                    if info.module is slot.owner and info.param_name == slot.attribute:
+                        dtype: torch.dtype | None = group.mp_policy.param_dtype
+                        return dtype
+    return None
+
+
+def _local_values(tensor: Tensor) -> Tensor:
+    values: Any = castable(tensor.detach())
+    if hasattr(values, "to_local"):  # a DTensor; gathering it would need every rank
+        values = values.to_local()
+    if values.layout == torch.sparse_coo:
+        values = values.coalesce()
+    dense: Tensor = values if values.layout == torch.strided else values.values()
+    return dense
+
+
+def _damage(slot: Slot, tensor: Tensor, is_guarded: bool) -> Iterator[Damage]:
+    values = _local_values(tensor)
+    if values.is_complex():
+        if not is_guarded and values.imag.any():
+            for dtype in NARROW_DTYPES:
+                yield "complex", dtype, "Module.to drops the imaginary part"
+        return
+    if "float4" in str(values.dtype):  # torch cannot convert it, so neither can a cast
+        return
+    yield from earlier_rounding(slot.attribute, values)
+    if not is_guarded:
+        yield from rotary_damage(slot.attribute, values)
+        yield from range_damage(values, is_parameter=slot.is_parameter)

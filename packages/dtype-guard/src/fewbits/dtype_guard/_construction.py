@@ -1,0 +1,195 @@
+"""init_on_device_and_dtype: places each parameter and buffer as a module registers it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ._invariant import DTypeInvariantTensor
+from ._module_guard import ModuleGuard, all_guarded_tensors, guard_of, install_guard
+from ._parallel_parameter import ParallelParameter
+from ._subclass import restore_class
+
+
+@contextmanager
+def init_on_device_and_dtype(
+    device: torch.device | str | int = "cpu", dtype: torch.dtype = torch.float32
+) -> Iterator[None]:
+    """Puts new parameters and buffers on ``device``, floating ones in ``dtype``, in this thread.
+
+    Invariant and guarded tensors move and keep their dtype, and modules that hold them are guarded.
+    Integer and complex tensors keep theirs, ties are kept, and meta tensors stay meta. ``device``
+    is also the default for new tensors; the default dtype is left alone, so constants are computed
+    in full precision. The innermost context wins.
+    """
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"init_on_device_and_dtype: dtype must be a torch.dtype, not {dtype!r}.")
+    if not dtype.is_floating_point:
+        raise ValueError(f"init_on_device_and_dtype: dtype must be floating, not {dtype}.")
+    placement = _Placement(torch.device(device), dtype)
+    outer, _thread.placement = _thread.placement, placement
+    try:
+        with _hooks.installed(), placement.device:
+            yield
+    finally:
+        _thread.placement = outer
+    placement.carry_over_writes()
+
+
+class _CopiedBuffer:
+    """A buffer that was registered as a converted copy, since the caller may still use its own."""
+
+    def __init__(self, name: str, source: Tensor, copy: Tensor) -> None:
+        self.name, self.source, self.copy = name, source, copy
+        self._writes = self._count_writes()
+
+    def _count_writes(self) -> list[int]:
+        return [0 if t.is_inference() else t._version for t in (self.source, self.copy)]
+
+    def carry_over_writes(self) -> None:
+        """A constructor may fill a tensor after registering it, through its own variable."""
+        source_writes, copy_writes = self._count_writes()
+        if source_writes == self._writes[0]:
+            return
+        if copy_writes != self._writes[1]:
+            raise RuntimeError(
+                f"init_on_device_and_dtype: the buffer {self.name} is a converted copy of the "
+                "tensor that was registered, and both were written to afterwards. "
+                "Fill the tensor before registering it, or write only through the module."
+            )
+        with torch.no_grad():
+            self.copy.copy_(self.source)
+        self._writes = self._count_writes()
+
+
+class _Placement:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self._dtype = device, dtype
+        # These tables hold the tensors whose ids are their keys, so that no id is reused.
+        self._guarded_elsewhere = {id(tensor): tensor for tensor in all_guarded_tensors()}
+        self._new_parameters: dict[int, tuple[Tensor, Tensor]] = {}
+        self._copied_buffers: dict[tuple[int, bool], _CopiedBuffer] = {}
+        self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
+
+    def _guard(self, module: nn.Module) -> ModuleGuard:
+        """Guards the module's ancestors too: only they can keep a tie between two modules."""
+        installed = install_guard(module)
+        for reference in self._parents.pop(id(module), []):
+            if (parent := reference()) is not None:
+                self._guard(parent)
+        return installed
+
+    def note_parent(self, parent: nn.Module, child: nn.Module) -> None:
+        if guard_of(child):
+            self._guard(parent)
+        else:
+            self._parents.setdefault(id(child), []).append(weakref.ref(parent))
+
+    def _keeps_dtype(self, module: nn.Module, name: str, tensor: Tensor) -> bool:
+        if isinstance(tensor, DTypeInvariantTensor) or id(tensor) in self._guarded_elsewhere:
+            self._guard(module).dtypes[name] = tensor.dtype
+        found = guard_of(module)
+        return not tensor.is_floating_point() or (found is not None and name in found.dtypes)
+
+    def _convert(self, tensor: Tensor, keep_dtype: bool) -> Tensor:
+        options: dict[str, Any] = {} if keep_dtype else {"dtype": self._dtype}
+        return tensor.to(device=None if tensor.is_meta else self.device, **options)
+
+    def place_parameter(self, module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+        if isinstance(parameter, ParallelParameter):
+            self._guard(module)
+        keep_dtype = self._keeps_dtype(module, name, parameter)
+        if id(parameter) in self._new_parameters:
+            return self._new_parameters[id(parameter)][1]
+        with torch.no_grad():
+            converted = self._convert(parameter, keep_dtype)
+        if converted is parameter:
+            return parameter
+        # torch knows when a parameter can change in place, which keeps its ties, and how.
+        holder = nn.Module()
+        holder._parameters[name] = parameter  # type: ignore[assignment]
+        kind, attributes = type(parameter), dict(vars(parameter))
+        holder._apply(lambda t: converted if t is parameter else self._convert(t, keep_dtype))
+        placed = holder.get_parameter(name)
+        restore_class(placed, kind, attributes)
+        if placed is not parameter:
+            self._new_parameters[id(parameter)] = parameter, placed
+        return placed
+
+    def place_buffer(self, module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+        if buffer is None:
+            return None
+        keep_dtype = self._keeps_dtype(module, name, buffer)
+        if known := self._copied_buffers.get((id(buffer), keep_dtype)):
+            return known.copy
+        converted = self._convert(buffer, keep_dtype)
+        if converted is not buffer and not nn.parameter.is_lazy(buffer):
+            label = f"{type(module).__name__}.{name}"
+            self._copied_buffers[id(buffer), keep_dtype] = _CopiedBuffer(label, buffer, converted)
+        return converted
+
+    def carry_over_writes(self) -> None:
+        for buffer in self._copied_buffers.values():
+            buffer.carry_over_writes()
+
+
+class _ThreadState(threading.local):
+    placement: _Placement | None = None
+
+
+_thread = _ThreadState()
+
+
+def _on_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
+    placement = _thread.placement
+    return placement.place_parameter(module, name, parameter) if placement else None
+
+
+def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+    placement = _thread.placement
+    return placement.place_buffer(module, name, buffer) if placement else None
+
+
+def _on_submodule(module: nn.Module, name: str, child: nn.Module | None) -> None:
+    if _thread.placement and child is not None:
+        _thread.placement.note_parent(module, child)
+
+
+class _SharedHooks:
+    """torch's registration hooks are process-wide, so all open contexts share one set."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._handles = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._lock:
+            if self._users == 0:
+                parameter_hook: Any = _on_parameter
+                buffer_hook: Any = _on_buffer
+                for handle in (
+                    torch_module.register_module_parameter_registration_hook(parameter_hook),
+                    torch_module.register_module_buffer_registration_hook(buffer_hook),
+                    torch_module.register_module_module_registration_hook(_on_submodule),
+                ):
+                    self._handles.enter_context(handle)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._handles.close()
+
+
+_hooks = _SharedHooks()

@@ -1,0 +1,81 @@
+"""What a cast to a 16-bit dtype would do to one tensor's values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+NARROW_DTYPES = (torch.bfloat16, torch.float16)
+
+# Every large weight matrix has a few values next to zero, and losing them changes nothing.
+_FLUSHED_SHARE_OF_A_PARAMETER = 0.01
+_QUOTED_POSITION = 8191
+_CHUNK = 1 << 20
+_MOST_FREQUENCIES = 4096
+
+Damage = tuple[str, torch.dtype, str]  # the problem, the dtype that causes it, the details
+
+
+def range_damage(values: Tensor, *, is_parameter: bool) -> Iterator[Damage]:
+    """Finite values that would become infinite, and non-zero ones that would become zero."""
+    for dtype in NARROW_DTYPES:
+        if values.dtype == dtype:
+            continue
+        overflowing = flushed = nonzero = 0
+        for chunk in values.reshape(-1).split(_CHUNK):
+            exact = chunk.float() if chunk.element_size() < 4 else chunk
+            cast = exact.to(dtype)
+            overflowing += int((cast.isinf() & exact.isfinite()).sum())
+            present = int(exact.count_nonzero())
+            flushed += present - int(cast.count_nonzero())
+            nonzero += present
+        if overflowing:
+            yield "overflow", dtype, f"{overflowing} of {values.numel()} values become infinite"
+        if flushed and (not is_parameter or flushed >= _FLUSHED_SHARE_OF_A_PARAMETER * nonzero):
+            yield "underflow", dtype, f"{flushed} of {nonzero} non-zero values become zero"
+
+
+def _as_series(values: Tensor) -> Tensor | None:
+    """The values in float64, if they have the shape of a list of frequencies."""
+    if not 2 <= values.numel() <= _MOST_FREQUENCIES or values.squeeze().ndim != 1:
+        return None
+    series = values.flatten().cpu().double()
+    return series if series.isfinite().all() else None
+
+
+def _is_named_as_frequencies(attribute: str) -> bool:
+    return "freq" in attribute.lower()
+
+
+def _falls_geometrically(series: Tensor) -> bool:
+    if len(series) < 4 or not (series > 0).all():
+        return False
+    steps = series.log().diff()
+    return bool(steps[0] < -1e-2 and torch.allclose(steps, steps[0], rtol=1e-3, atol=0))
+
+
+def rotary_damage(attribute: str, values: Tensor) -> Iterator[Damage]:
+    """Frequencies are multiplied by positions, which turns a rounding error into a wrong angle."""
+    series = _as_series(values)
+    if series is None or not (_is_named_as_frequencies(attribute) or _falls_geometrically(series)):
+        return
+    for dtype in NARROW_DTYPES:
+        if error := float((series.to(dtype).double() - series).abs().max()):
+            angle = error * _QUOTED_POSITION
+            yield "rotary", dtype, f"up to {angle:.3g} rad off at position {_QUOTED_POSITION}"
+
+
+def earlier_rounding(attribute: str, values: Tensor) -> Iterator[Damage]:
+    """Frequencies that have been through a 16-bit dtype, whichever they have now."""
+    series = _as_series(values)
+    if series is None or not _is_named_as_frequencies(attribute):
+        return
+    # Whole numbers and powers of two are exact in 16 bits without having been rounded.
+    if ((series == series.round()) | (series.frexp().mantissa.abs() == 0.5)).all():
+        return
+    for dtype in NARROW_DTYPES:
+        if torch.equal(series.to(dtype).double(), series):
+            yield "rounded", dtype, "these frequencies are already rounded; compute them again"
+            return

@@ -1,0 +1,185 @@
+"""The object that stands between one module and its casts and loads."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._conversion import Conversion, convert_keeping_dtype
+from ._invariant import DTypeInvariantTensor, castable
+from ._parallel_parameter import ParallelParameter
+from ._slots import Slot, modules_of, own_slots, slots_behind
+from ._snapshot import Snapshot, take_snapshots
+from ._subclass import check_version
+
+STATE_VERSION = 1
+
+# The key in the module's __dict__ and among its hooks. torch's numbered hook keys restart in each
+# process, so after unpickling a new hook could take the place of ours.
+_KEY = "_dtype_guard"
+
+_live_guards: weakref.WeakSet[ModuleGuard] = weakref.WeakSet()
+_live_guards_lock = threading.Lock()
+
+
+class ModuleGuard:
+    """Protects every guarded tensor in and below its module.
+
+    Pickled models name this class, its module, ``apply``, ``before_load`` and ``after_load``.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        dtypes: dict[str, torch.dtype | None],
+        earlier_apply: Callable[..., Any] | None,
+    ) -> None:
+        # By attribute, so that protection outlasts the tensor. None: the buffer was still unset.
+        self.dtypes = dtypes
+        self._earlier_apply = earlier_apply
+        # Weak, so that dropping a model frees its memory at once.
+        self.module = weakref.ref(module)
+        self._loading: list[Snapshot] = []
+        vars(module).update({_KEY: self, "_apply": self.apply})
+        with _live_guards_lock:
+            _live_guards.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = self._living_module(), self.dtypes, self._earlier_apply
+        return {"version": STATE_VERSION, "arguments": arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state["version"], STATE_VERSION, "guarded module")
+        ModuleGuard.__init__(self, *state["arguments"])
+
+    def _living_module(self) -> nn.Module:
+        module = self.module()
+        if module is None:
+            raise RuntimeError(
+                "This module is a shallow copy of a guarded module that no longer exists. "
+                "Call guard(module) on it, or copy with copy.deepcopy."
+            )
+        return module
+
+    def apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for ``nn.Module._apply``, through which every cast and move goes."""
+        module = self._living_module()
+        conversion = _SparingConversion(module, fn)
+        try:
+            if self._earlier_apply is not None:
+                return self._earlier_apply(conversion, *args, **kwargs)
+            return type(module)._apply(module, conversion, *args, **kwargs)
+        finally:
+            for snapshot in conversion.snapshots:
+                snapshot.restore(after_load=False)
+
+    def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        module = self._living_module()
+        self._loading = take_snapshots(module, guarded_slots(module))
+        narrower = []
+        for snapshot in self._loading:
+            for key in (prefix + slot.name for slot in snapshot.slots):
+                entry, dtype = state_dict.get(key), snapshot.guarded_dtype
+                if isinstance(entry, Tensor) and dtype and _is_coarser(entry.dtype, dtype):
+                    narrower.append(f"{key!r} ({entry.dtype}, guarded as {dtype})")
+                    # This is torch's copy of the dict. Guards further down now have nothing to say.
+                    state_dict[key] = castable(entry.detach()).to(dtype)
+        if narrower:
+            others = f" and {len(narrower) - 1} more" if len(narrower) > 1 else ""
+            warnings.warn(
+                f"load_state_dict: the checkpoint holds {narrower[0]}{others} in lower precision. "
+                "The guarded dtype is kept, but the values are the checkpoint's rounded ones. "
+                "To keep the model's values, drop those keys and pass strict=False.",
+                stacklevel=2,
+            )
+
+    def after_load(self, *_: Any) -> None:
+        snapshots, self._loading = self._loading, []
+        for snapshot in snapshots:
+            snapshot.restore(after_load=True)
+
+
+class _SparingConversion:
+    """A conversion that leaves the dtype of guarded tensors, and of their gradients, alone."""
+
+    def __init__(self, module: nn.Module, convert: Conversion) -> None:
+        self._module, self._convert = module, convert
+        self._spared: dict[int, Tensor] | None = None
+        self.snapshots: list[Snapshot] = []
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        # Not before the first call: FSDP2's _apply begins by exchanging the parameters.
+        if self._spared is None:
+            self.snapshots = take_snapshots(self._module, guarded_slots(self._module))
+            spared = [snapshot.tensor for snapshot in self.snapshots if snapshot.is_guarded]
+            spared += [t.grad for t in spared if t.is_leaf and t.grad is not None]
+            self._spared = {id(t): t for t in spared}
+        if id(tensor) in self._spared:
+            result = convert_keeping_dtype(self._convert, tensor)
+        else:
+            result = self._convert(tensor)
+        # torch may pass the result to nn.Parameter, which refuses subclasses of itself.
+        return result.detach() if isinstance(result, ParallelParameter) else result
+
+
+def _is_coarser(dtype: torch.dtype, than: torch.dtype) -> bool:
+    if not all(each.is_floating_point or each.is_complex for each in (dtype, than)):
+        return False
+    return dtype != than and torch.finfo(dtype).eps > torch.finfo(than).eps
+
+
+def guard_of(module: nn.Module) -> ModuleGuard | None:
+    found: ModuleGuard | None = vars(module).get(_KEY)
+    return found
+
+
+def install_guard(module: nn.Module) -> ModuleGuard:
+    found = guard_of(module)
+    if found is None:
+        installed = ModuleGuard(module, {}, vars(module).get("_apply"))
+    elif found.module() is module:
+        return found
+    else:  # A shallow copy, which shares its original's guard and tables of hooks.
+        installed = ModuleGuard(module, dict(found.dtypes), None)
+        for table in "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks":
+            vars(module)[table] = vars(module)[table].copy()
+    pre_hooks: Any = module._load_state_dict_pre_hooks
+    post_hooks: Any = module._load_state_dict_post_hooks
+    pre_hooks[_KEY], post_hooks[_KEY] = installed.before_load, installed.after_load
+    return installed
+
+
+def _own_guarded_slots(module: nn.Module, prefix: str = "") -> dict[Slot, torch.dtype | None]:
+    slots: dict[Slot, torch.dtype | None] = {
+        slot: tensor.dtype
+        for slot in own_slots(module, prefix)
+        if isinstance(tensor := slot.tensor, DTypeInvariantTensor)
+    }
+    if found := guard_of(module):
+        for attribute, dtype in found.dtypes.items():
+            slots |= dict.fromkeys(slots_behind(module, attribute, prefix), dtype)
+    return slots
+
+
+def guarded_slots(root: nn.Module) -> dict[Slot, torch.dtype | None]:
+    """The slots that are guarded by name or hold an invariant tensor, with their due dtypes."""
+    slots: dict[Slot, torch.dtype | None] = {}
+    for prefix, module in modules_of(root):
+        slots |= _own_guarded_slots(module, prefix)
+    return slots
+
+
+def all_guarded_tensors() -> list[Tensor]:
+    """Those of every model in this process."""
+    with _live_guards_lock:
+        guards = list(_live_guards)
+    # A module that is still being unpickled has no tables yet.
+    modules = [m for each in guards if (m := each.module()) is not None and "_buffers" in vars(m)]
+    slots = [slot for module in modules for slot in _own_guarded_slots(module)]
+    return [tensor for slot in slots if (tensor := slot.tensor) is not None]

@@ -1,0 +1,70 @@
+"""The places where a model keeps its parameters and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+# Where prune, spectral_norm and the older weight_norm keep the tensor that they replace.
+_REPLACEMENT_SUFFIXES = ("_orig", "_g", "_v")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Two slots are equal if they are the same place, by whichever name it was reached."""
+
+    name: str = field(compare=False)
+    owner: nn.Module = field(compare=False)
+    attribute: str
+    is_parameter: bool
+    owner_id: int  # modules may define __eq__ and be unhashable
+
+    @property
+    def _table(self) -> Any:
+        return self.owner._parameters if self.is_parameter else self.owner._buffers
+
+    @property
+    def tensor(self) -> Tensor | None:
+        table = self._table  # TorchScript's tables have no get()
+        return table[self.attribute] if self.attribute in table else None  # noqa: SIM401
+
+    def put(self, tensor: Tensor) -> None:
+        self._table[self.attribute] = tensor
+
+
+def check_module(module: object, caller: str) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{caller} takes an nn.Module, not {type(module).__name__}.")
+
+
+def modules_of(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its tensors' names; a shared one under each of its names."""
+    for path, module in root.named_modules(remove_duplicate=False):
+        yield f"{path}." if path else "", module
+
+
+def own_slots(module: nn.Module, prefix: str = "") -> list[Slot]:
+    """A buffer that is None counts, since caches start so. A parameter that is None does not."""
+    roles = [(name, True) for name, tensor in module._parameters.items() if tensor is not None]
+    roles += [(name, False) for name, _ in module._buffers.items()]
+    return [Slot(prefix + name, module, name, role, id(module)) for name, role in roles]
+
+
+def slots_of(root: nn.Module) -> list[Slot]:
+    return [slot for prefix, module in modules_of(root) for slot in own_slots(module, prefix)]
+
+
+def slots_behind(module: nn.Module, attribute: str, prefix: str = "") -> list[Slot]:
+    """Where an attribute's values are stored, also after it was pruned or parametrized."""
+    if parametrize.is_parametrized(module, attribute):
+        holder = module.get_submodule(f"parametrizations.{attribute}")
+        return own_slots(holder, f"{prefix}parametrizations.{attribute}.")
+    slots = {slot.attribute: slot for slot in own_slots(module, prefix)}
+    if attribute in slots:
+        return [slots[attribute]]
+    replacements = (attribute + suffix for suffix in _REPLACEMENT_SUFFIXES)
+    return [slots[name] for name in replacements if name in slots]
