@@ -2,7 +2,9 @@
 add_library(fewbits_core STATIC dispatch.cpp threads.cpp)
 set_target_properties(fewbits_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(fewbits_core PUBLIC cxx_std_17)
-target_include_directories(fewbits_core PUBLIC .)
+# The headers shared with the CUDA kernels ship in the package.
+set(shared_headers ${CMAKE_CURRENT_SOURCE_DIR}/../src/fewbits/kernels/_include)
+target_include_directories(fewbits_core PUBLIC . ${shared_headers})
 find_package(Threads REQUIRED)
 target_link_libraries(fewbits_core PUBLIC Threads::Threads)
 
@@ -10,6 +12,7 @@ function(add_instruction_set name)
   add_library(fewbits_${name} OBJECT kernels.cpp)
   set_target_properties(fewbits_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_features(fewbits_${name} PRIVATE cxx_std_17)
+  target_include_directories(fewbits_${name} PRIVATE ${shared_headers})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA_HEADER="isa/${name}.h"
                                                      FEWBITS_ENTRY=run_${name})
   # A contracted multiply-add would give other bits than the reference.

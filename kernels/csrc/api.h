@@ -1,29 +1,13 @@
 // What the native code is asked to do. Python has checked every size before it gets here.
 #pragma once
 
-#include <cstdint>
-
-#include "codec.h"
+#include "scheme.h"
 
 namespace fewbits {
 
-using i64 = std::int64_t;
-using u8 = std::uint8_t;
-using u16 = std::uint16_t;
-
-// _descriptor.py and _native_library.py mirror these enums and the layout of Scheme.
+// _cpu.py and _native_library.py mirror these enums.
 enum class Op : int { kEncode, kDecode, kQuantize, kDequantize, kLinear };
-enum class DType : int { kFloat32, kBFloat16, kFloat16 };
 enum class Isa : int { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16 };
-enum class ScaleKind : u32 { kPowerOfTwo, kSmallFloat, kFloat32 };
-
-struct Scheme {
-  i64 block_rows, block_cols;
-  Format element, scale;
-  ScaleKind scale_kind;
-  u32 candidate_count;  // zero unless the scales are searched
-  std::int32_t candidate_steps[8];
-};
 
 struct Call {
   Op op;

@@ -1,6 +1,7 @@
 // The Python module. It takes addresses and sizes and links no torch, so one build serves them all.
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <cstring>
 #include <stdexcept>
 

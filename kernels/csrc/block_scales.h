@@ -1,4 +1,4 @@
-// Chooses the scale of each block. _reference.py is the specification, operation for operation.
+// Chooses the scale of each block, by the rules of scheme.h.
 #pragma once
 
 #include "matrix.h"
@@ -6,22 +6,9 @@
 namespace fewbits {
 namespace {
 
-constexpr u32 kSmallestNormal = 1u << 23;
-// Just below the largest fp32 number, so that element * scale cannot round up to infinity.
-constexpr u32 kLargestAmax = kInfinity - 16;
-// Errors are summed as integers, so that the order of the sum cannot change which scale wins.
-constexpr float kErrorUnit = 8192;
-
 // |value| / scale as bits, and zero where that is not a number.
 FEWBITS_INLINE U scaled_magnitude(F value, F scale) {
   return bit_cast<U>(nan_to_zero(as_float(bit_cast<U>(value) & kMagnitude) / scale));
-}
-
-float global_scale_for(u32 amax, const Scheme& scheme) {
-  if (amax == 0) return 1;
-  if (amax >= kInfinity) return as_float(kQuietNan);
-  const float scale = scheme.element.max * scheme.scale.max / as_float(min(amax, kLargestAmax));
-  return min(scale, as_float(power_of_two_bits(126)));
 }
 
 template <class T>
@@ -53,7 +40,7 @@ class ScaleChooser {
     const float divisor = matrix_.divisor();
     for (i64 i = 0; i < round_up(blocks, kGroup); i += kLanes) {
       largest = max(largest, read<U>(amaxes + i));
-      write(codes + i, absmax_code(read<U>(amaxes + i), divisor));
+      write(codes + i, absmax_code(read<U>(amaxes + i), divisor, scheme_));
     }
     if (scheme_.candidate_count != 0 && divisor == divisor) {
       for (i64 i = 0; i < blocks; ++i) {
@@ -98,46 +85,15 @@ class ScaleChooser {
     for (; done < blocks; ++done) amaxes[done] = amax(block(strip, done));
   }
 
-  // The published rule of each kind of scale. A block that is not finite gets a NaN.
-  FEWBITS_INLINE U absmax_code(U amax, float global_scale) const {
-    if (scheme_.scale_kind == ScaleKind::kPowerOfTwo) {
-      const u32 top = (bit_cast<u32>(scheme_.element.max) >> 23) - 127;
-      return amax >= kInfinity ? splat<U>(255u) : max(amax >> 23, splat<U>(top)) - top;
-    }
-    const F scale = as_float(min(amax, splat<U>(kLargestAmax))) / scheme_.element.max;
-    if (scheme_.scale_kind == ScaleKind::kFloat32) {
-      const U code = max(bit_cast<U>(scale), splat<U>(kSmallestNormal));
-      return amax >= kInfinity ? splat<U>(kQuietNan) : code;
-    }
-    if (global_scale != global_scale) return splat<U>(scheme_.scale.nan_code);
-    return max(Rounded<U>(bit_cast<U>(scale * global_scale), scheme_.scale).code(), splat<U>(1u));
-  }
-
   u32 search(const Region& region, u32 amax, u32 first, float divisor) const {
-    const bool wide = scheme_.scale_kind == ScaleKind::kFloat32;
-    const i64 lowest = wide ? kSmallestNormal : scheme_.scale_kind == ScaleKind::kSmallFloat;
-    const i64 highest = wide ? kInfinity - 1 : scheme_.scale.max_code;
-    const float first_scale = matrix_.scale_value(first) / divisor;
-    const float unit = kErrorUnit / scheme_.element.max;
-    u32 best = first;
-    i64 least = error(region, first_scale, unit);
-    for (u32 i = 0; i < scheme_.candidate_count; ++i) {
-      const i64 code = i64(first) + scheme_.candidate_steps[i];
-      if (code < lowest || code > highest) continue;
-      const float scale = matrix_.scale_value(u32(code)) / divisor;
-      const i64 candidate = error(region, scale, scale / first_scale * unit);
-      if (candidate >= least) continue;
-      const Rounded<u32> top(bit_cast<u32>(as_float(amax) / scale), scheme_.element);
-      if (top.value() * scale > largest_finite(T{})) continue;
-      best = u32(code);
-      least = candidate;
-    }
-    return best;
+    return search_code(first, amax, divisor, scheme_, dtype_of(T{}),
+                       [&](u32 /*index*/, float scale, float unit)
+                           FEWBITS_INLINE_LAMBDA { return error(region, scale, unit); });
   }
 
-  static float largest_finite(float) { return as_float(kInfinity - 1); }
-  static float largest_finite(BFloat16) { return as_float(kInfinity - 0x10000); }
-  static float largest_finite(Float16) { return kHalf.max; }
+  static constexpr DType dtype_of(float) { return DType::kFloat32; }
+  static constexpr DType dtype_of(BFloat16) { return DType::kBFloat16; }
+  static constexpr DType dtype_of(Float16) { return DType::kFloat16; }
 
   FEWBITS_INLINE i64 error(const Region& region, float scale, float unit) const {
     if (threads_ == 1) return part_error(region, scale, unit);
@@ -158,9 +114,7 @@ class ScaleChooser {
         U sum{};
         FEWBITS_UNROLL
         for (const F& value : values) {
-          const U scaled = scaled_magnitude(value, splat<F>(scale));
-          const F miss = (as_float(scaled) - Rounded<U>(scaled, format).value()) * unit;
-          sum += truncate(min(miss * miss, splat<F>(kErrorUnit * kErrorUnit)));
+          sum += truncate(squared_miss(scaled_magnitude(value, splat<F>(scale)), unit, format));
         }
         total += reduce_add(sum);
       });

@@ -37,10 +37,6 @@ struct Matrix {
   float divisor() const { return scheme.scale_kind == ScaleKind::kSmallFloat ? *global_scale : 1; }
 
   u32 scale_code(const u8* at) const { return scale_size == 4 ? read<u32>(at) : *at; }
-  float scale_value(u32 code) const {
-    if (scheme.scale_kind == ScaleKind::kPowerOfTwo) return decode_e8m0(code);
-    return scheme.scale_kind == ScaleKind::kFloat32 ? as_float(code) : decode(code, scheme.scale);
-  }
 
   Scheme scheme;
   i64 rows, cols, block_rows, block_cols, blocks_across, row_bytes, scale_size;
@@ -63,7 +59,7 @@ class ScaleReader {
       : matrix_(matrix),
         readable_end_(settled ? matrix.scale_at(matrix.rows - 1, matrix.blocks_across)
                               : matrix.scales),
-        unpack_(small() ? matrix.scheme.scale : kAnyByte),
+        unpack_(small() ? matrix.scheme.scale : matrix.scheme.element),  // unused unless small
         factor_(factor),
         divisor_(divisor) {}
 
@@ -87,8 +83,6 @@ class ScaleReader {
   }
 
  private:
-  static constexpr Format kAnyByte = {8, 5, 2, 15, 0x7b, 0x7f, 1, 0};
-
   bool small() const { return matrix_.scheme.scale_kind == ScaleKind::kSmallFloat; }
 
   FEWBITS_INLINE void read_each(const u8* from, i64 length, float* out) const {
@@ -120,7 +114,7 @@ class ScaleReader {
   void read_repeating(i64 row, i64 first, i64 length, float* out) const {
     const i64 runs = max<i64>(matrix_.block_cols >> matrix_.scale_shift, 1);  // in a block
     for (i64 i = 0, block = first / runs; i < length; ++block) {
-      const float scale = matrix_.scale_value(matrix_.scale_code(matrix_.scale_at(row, block)));
+      const float scale = scale_value(matrix_.scale_code(matrix_.scale_at(row, block)), matrix_.scheme);
       for (const i64 end = min((block + 1) * runs - first, length); i < end; ++i) {
         out[i] = scale * factor_;
       }

@@ -1,15 +1,23 @@
-"""The ``path`` fixture runs a test once on each back end and instruction set."""
+"""The ``path`` fixture runs a test once on each back end and instruction set.
+
+The ``device`` fixture runs it once on each device present.
+"""
 
 import dataclasses
 import functools
 import os
 
+import cuda_emulator
 import pytest
+import torch
+from gpu_relay import GpuRelay
 from hypothesis import HealthCheck, settings
-from runner import BUILDS, Runner
+from runner import BUILDS, Program, Runner
 
-from fewbits.kernels import _cpu, _native_library, backend
+from fewbits.kernels import _backends, _cpu, _cuda, _native_library, backend
 from fewbits.kernels._native_library import Isa
+
+GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 settings.register_profile(
     "seeded",
@@ -25,8 +33,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--builds",
-        default="reference,installed,simde,qemu,clang",
-        help=f"where kernels run: any of reference, installed, {', '.join(BUILDS)}",
+        default="reference,installed,simde,qemu,clang,gpu",
+        help=f"where kernels run: any of reference, installed, gpu, emulated, {', '.join(BUILDS)}",
     )
 
 
@@ -39,13 +47,14 @@ def pytest_generate_tests(metafunc):
         return
     library = _native_library.load()
     installed = (Isa.SCALAR,) if isinstance(library, str) else library.supported
-    isas = {"reference": (None,), "installed": installed}
-    isas |= {name: build.isas for name, build in BUILDS.items()}
+    targets = {"reference": [None], "installed": installed, "gpu": GPUS}
+    targets["emulated"] = list(cuda_emulator.CARDS)
+    targets |= {name: build.isas for name, build in BUILDS.items()}
     names = metafunc.config.getoption("builds").split(",")
     if metafunc.definition.get_closest_marker("native"):
         names = [name for name in names if name != "reference"]
-    paths = [(name, isa) for name in names for isa in isas[name]]
-    ids = [name if isa is None else f"{name}-{isa.name.lower()}" for name, isa in paths]
+    paths = [(name, target) for name in names for target in targets[name]]
+    ids = [f"{name}-{getattr(t, 'name', t)}".lower().removesuffix("-none") for name, t in paths]
     metafunc.parametrize("path", paths, ids=ids, indirect=True)
 
 
@@ -61,8 +70,10 @@ def runners(tmp_path_factory):
     def get(name):
         if name not in started:
             started[name] = None
-            if missing := BUILDS[name].missing():
+            if missing := BUILDS.get(name, cuda_emulator).missing():
                 started[name] = f"the {name} build needs {missing}"
+            elif name == "emulated":
+                started[name] = cuda_emulator.Emulator(tmp_path_factory.mktemp(name))
             else:
                 started[name] = Runner(BUILDS[name], tmp_path_factory.mktemp(name))
         assert started[name], f"the {name} build failed in an earlier test"
@@ -71,7 +82,7 @@ def runners(tmp_path_factory):
         return started[name]
 
     yield get
-    complaints = [runner.close() for runner in started.values() if isinstance(runner, Runner)]
+    complaints = [runner.close() for runner in started.values() if isinstance(runner, Program)]
     assert not any(complaints), complaints
 
 
@@ -83,14 +94,41 @@ def library():
     return library
 
 
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=GPUS or [pytest.param(None, marks=pytest.mark.skip("needs a GPU"))])
+def gpu(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def cuda_for_cpu_tensors(monkeypatch):
+    """Gives CPU tensors to the cuda back end, with outputs that start as NaN or all ones."""
+    monkeypatch.setattr(_backends, "_cpu", _cuda)
+    monkeypatch.setattr(_native_library, "load", lambda: None)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture
 def path(request, runners, monkeypatch):
-    name, isa = request.param
+    name, target = request.param
     if name == "installed":
-        capped = dataclasses.replace(request.getfixturevalue("library"), isa=isa)
+        capped = dataclasses.replace(request.getfixturevalue("library"), isa=target)
         monkeypatch.setattr(_native_library, "load", lambda: capped)
+    elif name == "gpu":
+        request.getfixturevalue("cuda_for_cpu_tensors")
+        monkeypatch.setattr(_backends, "_cpu", GpuRelay(torch.device(target)))
+    elif name == "emulated":
+        request.getfixturevalue("cuda_for_cpu_tensors")
+        monkeypatch.setattr(_cuda.driver, "card_of", lambda _: cuda_emulator.CARDS[target])
+        monkeypatch.setattr(_cuda.driver, "run", runners(name).run)
     elif name != "reference":
         request.getfixturevalue("library")
-        monkeypatch.setattr(_cpu, "launch", functools.partial(runners(name).launch, isa))
+        monkeypatch.setattr(_cpu, "launch", functools.partial(runners(name).launch, target))
     with backend("reference" if name == "reference" else "cpu"):
         yield

@@ -56,35 +56,27 @@ def memory_of(tensor):
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
-class Runner:
-    def __init__(self, build, folder):
-        configure = [
-            *("cmake", "-S", NATIVE, "-B", folder),
-            f"-DCMAKE_CXX_COMPILER={shutil.which(build.compiler)}",
-            f"-DCMAKE_CXX_FLAGS={build.flags}",
-            f"-DEMULATE_AVX512={build.emulate_avx512}",
-        ]
-        for command in configure, ["cmake", "--build", folder, "--parallel", "3"]:
-            done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
-        self._command = [*build.emulator, folder / "runner"]
-        self._log = folder / "stderr"
-        self._process = None
+def build_with(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
 
-    def launch(self, isa, op, scheme, numbers, buffers):
+
+class Program:
+    """A child process that takes a message and answers with the new contents of its buffers."""
+
+    def __init__(self, command, log):
+        self._command, self._log, self._process = command, log, None
+
+    def exchange(self, message, buffers):
         if self._process is None:
             pipe = subprocess.PIPE
             with self._log.open("wb") as log:
                 self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=log)
-        views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
-        self._process.stdin.write(struct.pack("=8q", op, isa, 3, *numbers) + scheme)
-        for view in views:
-            self._process.stdin.write(struct.pack("=q", len(view)))
-            self._process.stdin.write(view)
+        self._process.stdin.writelines(message)
         self._process.stdin.flush()
-        for view in filter(len, views):
+        for view in buffers:
             if self._process.stdout.readinto(view) != len(view):
-                raise AssertionError(f"the runner died: {self.close()}")
+                raise AssertionError(f"the program died: {self.close()}")
 
     def close(self):
         """Stops the program, and returns its complaint if it has one."""
@@ -93,3 +85,22 @@ class Runner:
             return ""
         process.communicate()
         return process.returncode and f"status {process.returncode}\n{self._log.read_text()}"
+
+
+class Runner(Program):
+    def __init__(self, build, folder):
+        build_with(
+            *("cmake", "-S", NATIVE, "-B", folder),
+            f"-DCMAKE_CXX_COMPILER={shutil.which(build.compiler)}",
+            f"-DCMAKE_CXX_FLAGS={build.flags}",
+            f"-DEMULATE_AVX512={build.emulate_avx512}",
+        )
+        build_with("cmake", "--build", folder, "--parallel", "3")
+        super().__init__([*build.emulator, folder / "runner"], folder / "stderr")
+
+    def launch(self, isa, op, scheme, numbers, buffers):
+        views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
+        message = [struct.pack("=8q", op, isa, 3, *numbers), scheme]
+        for view in views:
+            message += struct.pack("=q", len(view)), view
+        self.exchange(message, filter(len, views))

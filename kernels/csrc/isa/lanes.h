@@ -1,6 +1,7 @@
 // What every instruction set shares. Its header defines FEWBITS_LANES before including this one.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 #include "../api.h"

@@ -5,7 +5,18 @@ import sys
 
 import torch
 
+from ._cuda import cache, compiler, driver
 from ._native_library import ISA_VARIABLE, load
+
+
+def _describe_gpu(device: torch.device) -> str:
+    if reason := driver.obstacle(device):
+        return f"reference back end, because {reason}"
+    major, minor = compiler.version()
+    return (
+        f"cuda back end, compiled for sm_{driver.card_of(device).arch} by NVRTC {major}.{minor}, "
+        f"cached in {cache.folder() or 'memory'}"
+    )
 
 
 def describe() -> str:
@@ -23,7 +34,11 @@ def describe() -> str:
             f"supported: {', '.join(isa.name.lower() for isa in library.supported)}",
             f"threads: {threads if library.threaded else '1, because torch has no OpenMP here'}",
         ]
-    lines.append("other devices: reference back end, because this release has only CPU kernels")
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        lines.append(f"{device} ({torch.cuda.get_device_name(device)}): {_describe_gpu(device)}")
+    if not torch.cuda.device_count():
+        lines.append("CUDA tensors: torch sees no GPU")
     return "\n".join(lines)
 
 

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
-from . import _cpu, _native_library, _reference
+from . import _cpu, _cuda, _native_library, _reference
+from ._cuda import driver
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
@@ -37,10 +39,8 @@ def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
     """Within the block, this thread's ops run on the named back end or raise RuntimeError."""
     if name not in ("reference", "cpu", "cuda"):
         raise ValueError(f"backend: the name must be 'reference', 'cpu' or 'cuda', not {name!r}.")
-    if name == "cuda":
-        raise RuntimeError(
-            "backend: this release has no 'cuda' back end. CUDA tensors run on 'reference'."
-        )
+    if name == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("backend: 'cuda' is not available, because torch sees no GPU.")
     if name == "cpu" and isinstance(reason := _native_library.load(), str):
         raise RuntimeError(f"backend: 'cpu' is not available, because {reason}.")
     token = forced_backend.set(name)
@@ -60,9 +60,15 @@ def backend_for(tensor: Tensor) -> Backend:
     forced = forced_backend.get()
     if forced == "reference":
         return _reference
-    if tensor.is_cpu:
+    if tensor.is_cpu and forced != "cuda":
         library = _native_library.load()
         return _fall_back(library) if isinstance(library, str) else _cpu
+    if tensor.is_cuda and forced != "cpu":
+        if (reason := driver.obstacle(tensor.device)) is None:
+            return _cuda
+        if forced is None:
+            return _fall_back(reason)
+        raise RuntimeError(f"The 'cuda' back end cannot run, because {reason}.")
     if forced is not None:
         raise RuntimeError(f"The {forced!r} back end cannot run a tensor on {tensor.device}.")
     return _fall_back(f"it has no kernels for {tensor.device.type} tensors")

@@ -14,11 +14,11 @@ from torch.autograd import forward_ad, profiler
 
 from . import _cpu, _native_library
 from ._backends import forced_backend
-from ._descriptor import describe_scheme
+from ._descriptor import DTYPE_IDS, describe_scheme
 from ._packed import PackedMatrix
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_dtype_id = _cpu.DTYPE_IDS.get
+_dtype_id = DTYPE_IDS.get
 
 
 class BoundLinear:
@@ -52,7 +52,7 @@ class BoundLinear:
             or _is_tracing()
             or _is_any_autocast_enabled()
             or profiler._is_profiler_enabled
-            or forced_backend.get() == "reference"
+            or forced_backend.get() not in (None, "cpu")
         ):
             return None
         run, isa, scheme, rows = self._call

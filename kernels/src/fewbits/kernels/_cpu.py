@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from . import _native_library
-from ._descriptor import describe_format, describe_scheme
-from ._formats import KERNEL_DTYPES, FloatFormat
+from ._descriptor import DTYPE_IDS, describe_format, describe_scheme
+from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
 # As in csrc/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR = range(5)
-DTYPE_IDS = {dtype: index for index, dtype in enumerate(KERNEL_DTYPES)}
 
 Buffers = tuple[Tensor | None, ...]
 

@@ -1,14 +1,15 @@
-"""Formats and schemes as the structs of csrc/api.h."""
+"""Formats and schemes as the structs of _include/scheme.h."""
 
 from __future__ import annotations
 
 import functools
 import struct
 
-from ._formats import E8M0, FloatFormat
+from ._formats import E8M0, KERNEL_DTYPES, FloatFormat
 from ._scheme import parse_scheme
 
-_MAX_STEPS = 8
+MAX_CANDIDATES = 8
+DTYPE_IDS = {dtype: index for index, dtype in enumerate(KERNEL_DTYPES)}
 
 
 def _format_struct(fmt: FloatFormat) -> bytes:
@@ -26,7 +27,7 @@ def _scheme_struct(
         + _format_struct(element)
         + _format_struct(scale if isinstance(scale, FloatFormat) else E8M0)
         + struct.pack(
-            f"=2I{_MAX_STEPS}i", kind, len(steps), *steps, *[0] * (_MAX_STEPS - len(steps))
+            f"=2I{MAX_CANDIDATES}i", kind, len(steps), *steps, *[0] * (MAX_CANDIDATES - len(steps))
         )
     )
 

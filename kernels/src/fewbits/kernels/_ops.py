@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ._backends import backend_for
+from ._cuda.products import PIECE as CUDA_PIECE
 from ._formats import KERNEL_DTYPES, parse_format
 from ._packed import PackedMatrix
 from ._scheme import parse_scheme
@@ -35,6 +36,14 @@ def require_kernel_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
 
 
+def _fails(condition: Tensor, rule: str) -> bool:
+    """A GPU checks for itself, as it does torch's indexes, because asking it would synchronise."""
+    if condition.is_cuda:
+        torch._assert_async(condition, rule)
+        return False
+    return not condition
+
+
 def _checked(
     scheme: str, cols: int, codes: Tensor, scales: Tensor, global_scale: Tensor | None
 ) -> PackedMatrix:
@@ -55,7 +64,7 @@ def _encode(x: Tensor, fmt: str) -> Tensor:
     largest = x.new_zeros((), dtype=torch.float32)
     if out.numel():
         backend_for(x).encode(x.contiguous(), parsed, out, largest)
-    if parsed.specials == "none" and largest.isnan():
+    if parsed.specials == "none" and _fails(~largest.isnan(), f"encode: {fmt} has no NaN"):
         raise ValueError(
             f"encode: the input holds {int(x.isnan().sum())} NaN values, and {fmt} has no NaN."
         )
@@ -74,10 +83,11 @@ def _decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
     largest = codes.new_zeros((), dtype=torch.int32)
     if out.numel():
         backend_for(codes).decode(codes.contiguous(), parsed, out, largest)
-    if parsed.bits % 8 and int(largest) >> parsed.bits:
+    rule = f"decode: {fmt} codes are below {1 << parsed.bits}"
+    if parsed.bits % 8 and _fails(largest < 1 << parsed.bits, rule):
         raise ValueError(
-            f"decode: {fmt} codes are below {1 << parsed.bits}, but the input holds "
-            f"{int(largest)}. Pass one code to an element, not packed bytes."
+            f"{rule}, but the input holds {int(largest)}. Pass one code to an element, not packed "
+            "bytes."
         )
     return out
 
@@ -151,7 +161,7 @@ def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatr
         return out
     flat = x.reshape(-1, packed.rows)
     sums = flat.new_zeros((flat.shape[0], packed.cols), dtype=torch.float32)
-    step = max(_TRANSPOSED_PIECE // packed.cols, 1)
+    step = max((CUDA_PIECE if x.is_cuda else _TRANSPOSED_PIECE) // packed.cols, 1)
     for start in range(0, packed.rows, step):
         stop = min(start + step, packed.rows)
         weight = _dequantize(torch.float32, packed.slice_rows(start, stop))

@@ -1,10 +1,13 @@
 // Conversions between fp32 and the small formats. Each function takes one lane or a whole vector.
-// There are no system includes, so that a GPU compiler can read this file too.
+// The CPU extension and the CUDA kernels share it, and NVRTC has no system includes.
 #pragma once
 
 namespace fewbits {
 
+using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned int;
+using i64 = long long;
 
 // _descriptor.py packs these fields in this order.
 struct Format {
@@ -18,7 +21,11 @@ struct Format {
 // Internal linkage: each instruction set must keep its own copy of this code.
 namespace {
 
+#ifdef __CUDACC__
+#define FEWBITS_INLINE __device__ __forceinline__
+#elif !defined(FEWBITS_INLINE)
 #define FEWBITS_INLINE inline __attribute__((always_inline))
+#endif
 
 constexpr u32 kMagnitude = 0x7fffffff, kInfinity = 0x7f800000, kQuietNan = 0x7fc00000;
 constexpr Format kHalf = {16, 5, 10, 15, 0x7bff, 0x7fff, 1, 65504.0f};
@@ -31,7 +38,9 @@ FEWBITS_INLINE To bit_cast(From from) {
 // The float type with as many lanes as the integer type U.
 template <class U>
 struct FloatLanes {
+#ifndef __CUDACC__
   typedef float type __attribute__((vector_size(sizeof(U))));
+#endif
 };
 template <>
 struct FloatLanes<u32> {

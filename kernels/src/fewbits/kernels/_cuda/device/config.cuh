@@ -1,0 +1,45 @@
+// What a kernel is specialised for. Under NVRTC it is a constant, so branches on it fold away and
+// loops over it unroll. The tests' emulator sets it at run time, and compiles the sources once.
+#pragma once
+
+#include "scheme.h"
+
+namespace fewbits {
+
+using u64 = unsigned long long;
+
+// Where the tensor-core linear applies block scales.
+enum class Scaling : int { kOperand, kEachStep, kEachRow };
+
+// launch.py packs these fields in this order.
+struct Config {
+  Scheme scheme;  // encode and decode read only the element format
+  int arch;       // 90 for sm_90
+  DType dtype;    // of the floating input or output
+  int aligned;    // every access is whole, and at a multiple of its size
+  int team;       // threads that share a scale block
+  DType operand;  // what the tensor cores multiply
+  Scaling scaling;
+  int row_tiles, token_tiles;  // a warp's share of the linear's output
+};
+
+constexpr int kWarp = 32, kWarps = 8, kThreads = kWarp * kWarps;
+
+}  // namespace fewbits
+
+#ifdef __CUDACC__
+
+namespace fewbits {
+struct ConfigWords {
+  u32 words[sizeof(Config) / 4];
+};
+__device__ constexpr Config kConfig = __builtin_bit_cast(Config, ConfigWords{{FEWBITS_CONFIG}});
+}  // namespace fewbits
+
+#define FEWBITS_KERNEL extern "C" __global__ __launch_bounds__(kThreads) void
+#define FEWBITS_UNROLL _Pragma("unroll")
+#include "ptx.cuh"
+
+#else
+#include "emulated_ptx.h"
+#endif

@@ -1,0 +1,29 @@
+// Each store of a warp is one contiguous run, since writing is most of the traffic.
+#include "matrix.cuh"
+#include "threads.cuh"
+
+namespace fewbits {
+
+FEWBITS_KERNEL dequantize_matrix(const u8* __restrict__ codes, const u8* __restrict__ scales,
+                                 const float* __restrict__ global_scale, u8* __restrict__ out,
+                                 i64 rows, i64 cols) {
+  constexpr int kInFlight = 4;
+  const Matrix matrix = open_matrix(codes, scales, global_scale, rows, cols);
+  for (Cursor next(grid_thread(), grid_threads(), ceil_div(cols, 8)); next.row < rows;) {
+    Octet octets[kInFlight];
+    Cursor at = next;
+    FEWBITS_UNROLL
+    for (int i = 0; i < kInFlight; ++i, next.advance()) {
+      octets[i].load(matrix, min(next.row, rows - 1), 8 * next.col);
+    }
+    FEWBITS_UNROLL
+    for (int i = 0; i < kInFlight; ++i, at.advance()) {
+      if (at.row >= rows) return;
+      float values[8];
+      octets[i].decode(matrix, values);
+      store_values<8>(out, at.row * cols + 8 * at.col, cols - 8 * at.col, values);
+    }
+  }
+}
+
+}  // namespace fewbits

@@ -1,0 +1,21 @@
+// The codes, once the scales are stored, for blocks whose width is not a multiple of 16.
+#include "block_share.cuh"
+
+namespace fewbits {
+
+FEWBITS_KERNEL encode_odd_blocks(const u8* __restrict__ x, u8* __restrict__ codes,
+                                 const u8* __restrict__ scales,
+                                 const float* __restrict__ global_scale, i64 rows, i64 cols) {
+  const Matrix matrix = open_matrix(nullptr, scales, global_scale, rows, cols);
+  for (Cursor at(grid_thread(), grid_threads(), ceil_div(cols, kGroup)); at.row < rows;
+       at.advance()) {
+    const i64 col = kGroup * at.col;
+    Group group;
+    group.load(x, at.row * cols + col, cols - col);
+    store_codes(codes, matrix, at.row, col, group, [&](int i, u32 bits) {
+      return Divider(multiplier(matrix.scale_code(at.row, col + i), matrix.global_scale))(bits);
+    });
+  }
+}
+
+}  // namespace fewbits

@@ -1,0 +1,32 @@
+"""Lets a test that is written for CPU tensors run its kernels on a GPU."""
+
+import torch
+
+from fewbits.kernels import PackedMatrix, _cuda
+
+
+class GpuRelay:
+    """A back end that copies each call's tensors to a device, as misaligned as they were."""
+
+    def __init__(self, device):
+        self._device = device
+
+    def __getattr__(self, op):
+        def relayed(*arguments):
+            pairs = []
+            getattr(_cuda, op)(*(self._send(argument, pairs) for argument in arguments))
+            for original, copy in pairs:
+                original.data.copy_(copy)
+
+        return relayed
+
+    def _send(self, value, pairs):
+        if isinstance(value, PackedMatrix):
+            return PackedMatrix(*(self._send(part, pairs) for part in value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        skew = value.data_ptr() % 16 // value.element_size()
+        room = torch.empty(skew + value.numel(), dtype=value.dtype, device=self._device)
+        copy = room[skew:].view(value.shape).copy_(value.detach())
+        pairs.append((value, copy))
+        return copy
