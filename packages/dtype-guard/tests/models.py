@@ -7,6 +7,8 @@ import pickle
 import torch
 from torch import nn
 
+COMPILES_SUBCLASSES = torch.__version__ >= "2.8"
+GRAPH_BREAKS = "torch 2.7 breaks the graph at any plain tensor subclass"
 FREQUENCIES = 1 / 100_000 ** (torch.arange(0, 64, 2) / 64)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from models import FREQUENCIES, Model, assert_intact, assert_same
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as torch_module
 
 from fewbits.dtype_guard import DTypeInvariantTensor, guard, init_on_device_and_dtype
@@ -66,12 +67,34 @@ def test_constants_are_computed_in_full_precision():
     assert module.rough.dtype == BF16
 
 
-def test_a_buffer_filled_after_registering_gets_its_values():
+class FilledLate(nn.Module):
+    def __init__(self, role, fill):
+        super().__init__()
+        values = torch.zeros(2, device="cpu")
+        self.values = role(values)
+        fill(values)
+
+
+@pytest.mark.parametrize("role", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize(
+    "fill", [lambda t: t.fill_(5), lambda t: t.data.add_(5), lambda t: t.numpy().fill(5)]
+)
+def test_a_tensor_filled_after_registering_gets_its_values(role, fill, device, conversion_mode):
+    with init_on_device_and_dtype(device, BF16):
+        modules = [FilledLate(role, fill) for _ in range(2)]
+    for module in modules:
+        assert_same(module.values, torch.full((2,), 5, dtype=BF16))
+
+
+@pytest.mark.parametrize("role", [nn.Parameter, nn.Buffer])
+def test_full_precision_sources_do_not_pile_up(role):
+    sources = []
     with init_on_device_and_dtype(dtype=BF16):
-        module, table = nn.Module(), torch.zeros(2)
-        module.register_buffer("table", table)
-        table[1] = 5
-    assert module.table.tolist() == [0, 5]
+        modules = [
+            FilledLate(role, lambda t: sources.append(StorageWeakRef(t.untyped_storage())))
+            for _ in range(4)
+        ]
+        assert [source.expired() for source in sources[:-1]] == [True] * (len(modules) - 1)
 
 
 def test_writes_to_both_a_buffer_and_its_source_are_an_error():

@@ -9,7 +9,15 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import COPIERS, FREQUENCIES, Model, assert_intact, assert_same
+from models import (
+    COMPILES_SUBCLASSES,
+    COPIERS,
+    FREQUENCIES,
+    GRAPH_BREAKS,
+    Model,
+    assert_intact,
+    assert_same,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -178,6 +186,18 @@ def test_protection_follows_a_weight_that_torch_renames(rewrite):
     assert set(dtypes.values()) == {torch.float32}
 
 
+def test_protection_outlasts_a_parametrization():
+    layer = guard(parametrizations.weight_norm(nn.Linear(3, 3)), "weight")
+    nn.utils.parametrize.remove_parametrizations(layer, "weight").half()
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.float32, torch.float16)
+
+
+def test_protection_outlasts_a_replaced_submodule():
+    model = guard(nn.Sequential(nn.BatchNorm1d(2)), "running_var")
+    norm = nn.SyncBatchNorm.convert_sync_batchnorm(model).half()[0]
+    assert (norm.running_var.dtype, norm.running_mean.dtype) == (torch.float32, torch.float16)
+
+
 def test_a_modules_own_apply_still_runs():
     lstm = guard(nn.LSTM(2, 2), "weight_hh_l0").to("meta", BF16)
     assert [weight.dtype for weight in lstm._flat_weights] == [BF16, torch.float32, BF16, BF16]
@@ -261,9 +281,12 @@ def test_safetensors_round_trip_is_bitwise(model, tmp_path):
     assert_same(other(torch.arange(5)), model(torch.arange(5)))
 
 
-def test_it_compiles_as_one_graph_and_the_wrapper_can_be_cast(model, device):
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_it_compiles_and_the_wrapper_can_be_cast(model, device, fullgraph):
+    if fullgraph and not COMPILES_SUBCLASSES and type(model.rotary.scale) is DTypeInvariantTensor:
+        pytest.skip(GRAPH_BREAKS)
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager").to(device, BF16)
+    compiled = torch.compile(model, fullgraph=fullgraph, backend="aot_eager").to(device, BF16)
     positions = torch.arange(8000, 8192, device=device)
     output = compiled(positions)
     output.sum().backward()

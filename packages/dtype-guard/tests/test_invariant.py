@@ -3,7 +3,15 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import COPIERS, FREQUENCIES, Model, assert_same, saved_and_loaded
+from models import (
+    COMPILES_SUBCLASSES,
+    COPIERS,
+    FREQUENCIES,
+    GRAPH_BREAKS,
+    Model,
+    assert_same,
+    saved_and_loaded,
+)
 from torch import nn
 
 from fewbits.dtype_guard import DTypeInvariantTensor, ParallelParameter
@@ -130,6 +138,17 @@ def test_it_trains_bitwise_like_a_plain_parameter(device):
         results.append(model.rotary.scale)
     assert_same(*results)
     assert (results[1] != 1.001).all()
+
+
+@pytest.mark.skipif(not COMPILES_SUBCLASSES, reason=GRAPH_BREAKS)
+def test_it_compiles_as_one_graph_beside_a_parallel_parameter(x):
+    weight = ParallelParameter(torch.ones(32, device=x.device))
+
+    def function(y):
+        return x.to(y.device) * y + x.clone() @ weight + x.data.half() + x.detach()
+
+    y = torch.randn(32, device=x.device)
+    assert_same(torch.compile(function, fullgraph=True, backend="aot_eager")(y), function(y))
 
 
 def test_gradients_flow_through_wrapping_and_copying():

@@ -73,7 +73,8 @@ def audit(module: nn.Module) -> list[Finding]:
 def _broken_guards(root: nn.Module) -> Iterator[Finding]:
     for prefix, module in modules_of(root):
         if found := guard_of(module):
-            for attribute in found.dtypes:
+            # A dotted name also stops matching when its module is merely wrapped, as LoRA does.
+            for attribute in (name for name in found.dtypes if "." not in name):
                 if not slots_behind(module, attribute):
                     detail = "it was guarded, and is no longer a parameter or buffer"
                     yield Finding(prefix + attribute, "missing", None, detail)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._invariant import DTypeInvariantTensor
+from ._late_writes import LateWrites, values_of
 from ._module_guard import ModuleGuard, all_guarded_tensors, guard_of, install_guard
 from ._parallel_parameter import ParallelParameter
 from ._subclass import restore_class
@@ -40,42 +42,17 @@ def init_on_device_and_dtype(
             yield
     finally:
         _thread.placement = outer
-    placement.carry_over_writes()
-
-
-class _CopiedBuffer:
-    """A buffer that was registered as a converted copy, since the caller may still use its own."""
-
-    def __init__(self, name: str, source: Tensor, copy: Tensor) -> None:
-        self.name, self.source, self.copy = name, source, copy
-        self._writes = self._count_writes()
-
-    def _count_writes(self) -> list[int]:
-        return [0 if t.is_inference() else t._version for t in (self.source, self.copy)]
-
-    def carry_over_writes(self) -> None:
-        """A constructor may fill a tensor after registering it, through its own variable."""
-        source_writes, copy_writes = self._count_writes()
-        if source_writes == self._writes[0]:
-            return
-        if copy_writes != self._writes[1]:
-            raise RuntimeError(
-                f"init_on_device_and_dtype: the buffer {self.name} is a converted copy of the "
-                "tensor that was registered, and both were written to afterwards. "
-                "Fill the tensor before registering it, or write only through the module."
-            )
-        with torch.no_grad():
-            self.copy.copy_(self.source)
-        self._writes = self._count_writes()
+    placement.late_writes.settle()
 
 
 class _Placement:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self._dtype = device, dtype
-        # These tables hold the tensors whose ids are their keys, so that no id is reused.
+        self.late_writes = LateWrites()
+        # The next two tables hold the tensors whose ids are their keys, so that no id is reused.
         self._guarded_elsewhere = {id(tensor): tensor for tensor in all_guarded_tensors()}
         self._new_parameters: dict[int, tuple[Tensor, Tensor]] = {}
-        self._copied_buffers: dict[tuple[int, bool], _CopiedBuffer] = {}
+        self._copied_buffers = {keep_dtype: WeakIdKeyDictionary() for keep_dtype in (False, True)}
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
 
     def _guard(self, module: nn.Module) -> ModuleGuard:
@@ -115,29 +92,28 @@ class _Placement:
         # torch knows when a parameter can change in place, which keeps its ties, and how.
         holder = nn.Module()
         holder._parameters[name] = parameter  # type: ignore[assignment]
-        kind, attributes = type(parameter), dict(vars(parameter))
+        kind, attributes, source = type(parameter), dict(vars(parameter)), values_of(parameter)
         holder._apply(lambda t: converted if t is parameter else self._convert(t, keep_dtype))
         placed = holder.get_parameter(name)
         restore_class(placed, kind, attributes)
         if placed is not parameter:
             self._new_parameters[id(parameter)] = parameter, placed
+        self.late_writes.watch(f"{type(module).__name__}.{name}", source, placed)
         return placed
 
     def place_buffer(self, module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
         if buffer is None:
             return None
         keep_dtype = self._keeps_dtype(module, name, buffer)
-        if known := self._copied_buffers.get((id(buffer), keep_dtype)):
-            return known.copy
-        converted = self._convert(buffer, keep_dtype)
-        if converted is not buffer and not nn.parameter.is_lazy(buffer):
-            label = f"{type(module).__name__}.{name}"
-            self._copied_buffers[id(buffer), keep_dtype] = _CopiedBuffer(label, buffer, converted)
-        return converted
-
-    def carry_over_writes(self) -> None:
-        for buffer in self._copied_buffers.values():
-            buffer.carry_over_writes()
+        copies = self._copied_buffers[keep_dtype]
+        placed: Tensor | None = copies.get(buffer)
+        if placed is None:
+            # A copy, since the caller may go on to use its own tensor at full precision.
+            placed = self._convert(buffer, keep_dtype)
+            if placed is not buffer:
+                copies[buffer] = placed
+                self.late_writes.watch(f"{type(module).__name__}.{name}", values_of(buffer), placed)
+        return placed
 
 
 class _ThreadState(threading.local):

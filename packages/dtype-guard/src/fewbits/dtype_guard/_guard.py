@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ._module_guard import guard_of, guarded_slots, install_guard
 from ._parallel_parameter import ParallelParameter
-from ._slots import Slot, check_module, modules_of, slots_of
+from ._slots import Slot, check_module, modules_of, slots_of, unparametrized
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,6 +37,8 @@ def guard(module: M, *names: str) -> M:
         if slot in due or id(slot.tensor) in due_by_tensor:
             dtype = due[slot] if slot in due else due_by_tensor[id(slot.tensor)]
             install_guard(slot.owner).dtypes[slot.attribute] = dtype
+            # The root's entry still holds when the owner is replaced, as by convert_sync_batchnorm.
+            install_guard(module).dtypes[unparametrized(slot.name)] = dtype
         elif isinstance(slot.tensor, ParallelParameter):
             install_guard(slot.owner)
     for _, part in modules_of(module):

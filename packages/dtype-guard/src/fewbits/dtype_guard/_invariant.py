@@ -17,7 +17,6 @@ _CANNOT_CONVERT = "Cannot convert the type of an DTypeInvariantTensor to {}"
 
 # What nn.Module looks at to tell parameters and buffers from other attributes.
 _ROLE_ATTRIBUTES = ("_is_param", "_is_buffer", "persistent")
-_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 def as_invariant(tensor: Tensor) -> Tensor:
@@ -94,16 +93,10 @@ class DTypeInvariantTensor(StoredSubclass):
     def type_as(self, other: Tensor) -> NoReturn:
         raise RuntimeError(_CANNOT_CHANGE)
 
-    @property
-    def data(self) -> Tensor:
-        values: Tensor = _DATA.__get__(self)
-        return values
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if isinstance(values, Tensor) and values.dtype != self.dtype:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and isinstance(value, Tensor) and value.dtype != self.dtype:
             raise RuntimeError(_CANNOT_CHANGE)
-        _DATA.__set__(self, values)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DTypeInvariantTensor({self.as_subclass(Tensor)!r})"

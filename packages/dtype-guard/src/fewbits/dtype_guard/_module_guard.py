@@ -40,7 +40,7 @@ class ModuleGuard:
         dtypes: dict[str, torch.dtype | None],
         earlier_apply: Callable[..., Any] | None,
     ) -> None:
-        # By attribute, so that protection outlasts the tensor. None: the buffer was still unset.
+        # By dotted name, so that protection outlasts the tensor. None: the buffer was still unset.
         self.dtypes = dtypes
         self._earlier_apply = earlier_apply
         # Weak, so that dropping a model frees its memory at once.
@@ -162,8 +162,8 @@ def _own_guarded_slots(module: nn.Module, prefix: str = "") -> dict[Slot, torch.
         if isinstance(tensor := slot.tensor, DTypeInvariantTensor)
     }
     if found := guard_of(module):
-        for attribute, dtype in found.dtypes.items():
-            slots |= dict.fromkeys(slots_behind(module, attribute, prefix), dtype)
+        for name, dtype in found.dtypes.items():
+            slots |= dict.fromkeys(slots_behind(module, name, prefix), dtype)
     return slots
 
 

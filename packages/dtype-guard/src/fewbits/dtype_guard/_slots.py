@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,8 +59,20 @@ def slots_of(root: nn.Module) -> list[Slot]:
     return [slot for prefix, module in modules_of(root) for slot in own_slots(module, prefix)]
 
 
-def slots_behind(module: nn.Module, attribute: str, prefix: str = "") -> list[Slot]:
-    """Where an attribute's values are stored, also after it was pruned or parametrized."""
+def unparametrized(name: str) -> str:
+    """The name that a tensor will have again once its parametrization is removed."""
+    return re.sub(r"\bparametrizations\.([^.]+)\.original\d*$", r"\1", name)
+
+
+def slots_behind(root: nn.Module, name: str, prefix: str = "") -> list[Slot]:
+    """Where a dotted name's values are stored, also after it was pruned or parametrized."""
+    *path, attribute = name.split(".")
+    module = root
+    for part in path:
+        child = module._modules[part] if part in module._modules else None  # noqa: SIM401
+        if child is None:
+            return []
+        module, prefix = child, f"{prefix}{part}."
     if parametrize.is_parametrized(module, attribute):
         holder = module.get_submodule(f"parametrizations.{attribute}")
         return own_slots(holder, f"{prefix}parametrizations.{attribute}.")
