@@ -1,0 +1,111 @@
+"""dtype-guard on transformers' models, alone and together with fp-quant."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from fewbits.dtype_guard import audit, guard, init_on_device_and_dtype
+from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize_model, save
+
+BF16 = torch.bfloat16
+TOKENS = torch.tensor([[5, 17, 3, 42, 8]])
+FAR_POSITIONS = torch.tensor([[0, 2000, 4000, 6000, 8191]])
+
+
+def small_llama(**options):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=2, **options)).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    # Without a mask, transformers reads each jump in position as the start of a new sequence.
+    mask = torch.ones_like(TOKENS)
+    return model(TOKENS, attention_mask=mask, position_ids=FAR_POSITIONS, use_cache=False).logits
+
+
+def test_guarded_smollm_cast_to_bf16_is_bitwise_the_model_loaded_in_bf16():
+    def pretrained(dtype):
+        return hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=dtype)
+
+    model = pretrained(torch.float32)
+    rotary = model.model.rotary_emb
+    assert {(finding.name, finding.problem) for finding in audit(model)} == {
+        ("model.rotary_emb.inv_freq", "rotary"),
+        ("model.rotary_emb.original_inv_freq", "rotary"),
+    }
+    unguarded = copy.deepcopy(rotary).to(BF16)
+
+    guard(model, "inv_freq").to(BF16)
+    assert rotary.inv_freq[1] == torch.tensor(0.69783056)
+    assert unguarded.inv_freq[1].item() == 0.69921875
+    assert round((unguarded.inv_freq[1] - rotary.inv_freq[1]).item() * 8191, 1) == 11.4
+    assert {parameter.dtype for parameter in model.parameters()} == {BF16}
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+    # from_pretrained casts only the weights, so it is an oracle for the guarded cast.
+    expected = logits(pretrained(BF16))
+    assert torch.equal(logits(model), expected)
+    model.model.rotary_emb = unguarded
+    assert not torch.equal(logits(model), expected)
+    assert ("model.rotary_emb.inv_freq", "changed") in [(f.name, f.problem) for f in audit(model)]
+
+
+def test_dynamic_rope_may_replace_its_guarded_buffer():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10_000.0}
+    exact, model = (small_llama(rope_parameters=dict(rope)) for _ in range(2))
+    guard(model, "*inv_freq").to(BF16)
+    before = model.model.rotary_emb.inv_freq.clone()
+    for each in exact, model:
+        logits(each)
+    after = model.half().model.rotary_emb.inv_freq
+    assert not torch.equal(after, before)
+    assert torch.equal(after, exact.model.rotary_emb.inv_freq)
+
+
+def test_a_guarded_llama_compiles_as_one_graph_bitwise():
+    model = guard(small_llama(), "*inv_freq").to(BF16)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(logits(compiled), logits(model))
+
+
+def test_a_llama_built_in_the_context_keeps_its_tie_and_is_audited():
+    with init_on_device_and_dtype(dtype=BF16):
+        model = small_llama(tie_word_embeddings=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert logits(model).dtype == BF16
+    assert {finding.problem for finding in audit(model)} == {"rounded"}
+
+
+@pytest.mark.parametrize("guard_first", [True, False])
+def test_guarding_and_quantizing_compose_in_either_order(guard_first, tmp_path):
+    def protect(model):
+        return guard(model, "*inv_freq")
+
+    model = protect(small_llama()) if guard_first else small_llama()
+    frequencies = model.model.rotary_emb.inv_freq.clone()
+    quantize_model(model, "nvfp4", progress=False)
+    (model if guard_first else protect(model)).to(BF16)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert (type(weight), weight.dtype) == (QuantizedTensor, BF16)
+    assert audit(model) == []
+
+    save(model, tmp_path / "model")
+    with torch.device("meta"):
+        empty = protect(small_llama()).to(BF16)
+    restored = load(empty, tmp_path / "model")
+    assert torch.equal(logits(restored), logits(model))
+    assert torch.equal(dequantize_model(restored).half().model.rotary_emb.inv_freq, frequencies)
+
+
+def test_a_guarded_weight_keeps_its_logical_dtype_when_it_is_quantized():
+    layer = guard(torch.nn.Linear(32, 4), "weight")
+    quantize_model(layer, "mxfp8", progress=False)
+    values = layer.weight.dequantize()
+    clone = copy.deepcopy(layer).half()
+    assert (type(clone.weight), clone.bias.dtype) == (QuantizedTensor, torch.float16)
+    assert clone.weight.dtype == torch.float32
+    assert torch.equal(clone.weight.dequantize(), values)
