@@ -114,7 +114,8 @@ class ScaleReader {
   void read_repeating(i64 row, i64 first, i64 length, float* out) const {
     const i64 runs = max<i64>(matrix_.block_cols >> matrix_.scale_shift, 1);  // in a block
     for (i64 i = 0, block = first / runs; i < length; ++block) {
-      const float scale = scale_value(matrix_.scale_code(matrix_.scale_at(row, block)), matrix_.scheme);
+      const float scale =
+          scale_value(matrix_.scale_code(matrix_.scale_at(row, block)), matrix_.scheme);
       for (const i64 end = min((block + 1) * runs - first, length); i < end; ++i) {
         out[i] = scale * factor_;
       }

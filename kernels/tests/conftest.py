@@ -8,6 +8,7 @@ import functools
 import os
 
 import cuda_emulator
+import cuda_tools
 import pytest
 import torch
 from gpu_relay import GpuRelay
@@ -33,12 +34,14 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--builds",
-        default="reference,installed,simde,qemu,clang,gpu",
+        default="reference,installed,simde,qemu,clang,gpu,emulated",
         help=f"where kernels run: any of reference, installed, gpu, emulated, {', '.join(BUILDS)}",
     )
+    parser.addoption("--sweep", action="store_true", help="inspect many more CUDA kernels")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda_tools: the test needs NVIDIA's tools, but no GPU")
     config.addinivalue_line("markers", "native: the test compares with the reference back end")
 
 
@@ -55,12 +58,19 @@ def pytest_generate_tests(metafunc):
         names = [name for name in names if name != "reference"]
     paths = [(name, target) for name in names for target in targets[name]]
     ids = [f"{name}-{getattr(t, 'name', t)}".lower().removesuffix("-none") for name, t in paths]
-    metafunc.parametrize("path", paths, ids=ids, indirect=True)
+    marks = {"emulated": pytest.mark.cuda_tools}
+    cases = [pytest.param(path, marks=marks.get(path[0], ())) for path in paths]
+    metafunc.parametrize("path", cases, ids=ids, indirect=True)
 
 
 def unavailable(reason):
     # In CI a missing tool must not quietly shrink the matrix.
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda_tools") and (missing := cuda_tools.missing()):
+        unavailable(f"needs {missing}")
 
 
 @pytest.fixture(scope="session")
@@ -105,11 +115,22 @@ def gpu(request):
 
 
 @pytest.fixture
-def cuda_for_cpu_tensors(monkeypatch):
-    """Gives CPU tensors to the cuda back end, with outputs that start as NaN or all ones."""
+def reroute(monkeypatch):
+    """Gives CPU tensors to the cuda back end, with this card and this way to run a launch."""
     monkeypatch.setattr(_backends, "_cpu", _cuda)
     monkeypatch.setattr(_native_library, "load", lambda: None)
-    torch.use_deterministic_algorithms(True)
+
+    def reroute(card, run):
+        monkeypatch.setattr(_cuda.driver, "card_of", lambda _: card)
+        monkeypatch.setattr(_cuda.driver, "run", run)
+
+    return reroute
+
+
+@pytest.fixture
+def poisoned_outputs():
+    """New tensors start as NaN or all ones, so that one that is not written cannot look right."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 
@@ -121,12 +142,12 @@ def path(request, runners, monkeypatch):
         capped = dataclasses.replace(request.getfixturevalue("library"), isa=target)
         monkeypatch.setattr(_native_library, "load", lambda: capped)
     elif name == "gpu":
-        request.getfixturevalue("cuda_for_cpu_tensors")
+        request.getfixturevalue("poisoned_outputs")
+        request.getfixturevalue("reroute")
         monkeypatch.setattr(_backends, "_cpu", GpuRelay(torch.device(target)))
     elif name == "emulated":
-        request.getfixturevalue("cuda_for_cpu_tensors")
-        monkeypatch.setattr(_cuda.driver, "card_of", lambda _: cuda_emulator.CARDS[target])
-        monkeypatch.setattr(_cuda.driver, "run", runners(name).run)
+        request.getfixturevalue("poisoned_outputs")
+        request.getfixturevalue("reroute")(cuda_emulator.CARDS[target], runners(name).run)
     elif name != "reference":
         request.getfixturevalue("library")
         monkeypatch.setattr(_cpu, "launch", functools.partial(runners(name).launch, target))

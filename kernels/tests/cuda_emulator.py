@@ -5,6 +5,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import cuda_tools
 from cuda_tools import KERNELS, toolkit_file
 from runner import Program, build_with, memory_of
 
@@ -16,7 +17,7 @@ HERE = Path(__file__).parent / "emulator"
 # has every hardware conversion.
 CARDS = {"sm_80": Card(80, 1), "sm_120": Card(120, 170)}
 FLAGS = (
-    *("-std=c++17", "-O1", "-g1", "-ffp-contract=off", "-fno-strict-aliasing"),
+    *("-std=c++17", "-g1", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     *("-Wall", "-Wextra", "-Werror", "-Wno-parentheses", "-Wno-maybe-uninitialized"),
     "-DFEWBITS_INLINE=inline",
@@ -27,13 +28,11 @@ def missing():
     """What this machine lacks for the emulator, or None."""
     if platform.machine() != "x86_64" or not shutil.which("g++"):
         return "an x86 processor and g++"
-    if not all(toolkit_file(f"include/{name}") for name in ("cuda_fp4.h", "crt/host_defines.h")):
-        return "CUDA's headers (the test-cuda extra)"
-    return None
+    return cuda_tools.missing()
 
 
 class Emulator(Program):
-    def __init__(self, folder, sources=None):
+    def __init__(self, folder, sources=None, optimize="-O2"):
         for name, text in (sources or compiler.sources()).items():
             (folder / name).write_text(text)
         lines = [f'#include "{file}"' for file in sorted({kernel.file for kernel in KERNELS})]
@@ -41,22 +40,28 @@ class Emulator(Program):
         lines.append(f"#define FEWBITS_EACH_KERNEL(each) {names}\n")
         (folder / "kernels.inc").write_text("\n".join(lines))
         includes = "-I", folder, "-I", HERE, "-isystem", toolkit_file("include/cuda_fp4.h").parent
-        build_with("g++", *FLAGS, *includes, HERE / "main.cpp", "-o", folder / "emulator")
+        build_with("g++", optimize, *FLAGS, *includes, HERE / "main.cpp", "-o", folder / "emulator")
         # AddressSanitizer's stand-in stacks do not follow the emulator's threads.
         options = "ASAN_OPTIONS=detect_stack_use_after_return=0:detect_leaks=0"
         super().__init__(["env", options, folder / "emulator"], folder / "stderr")
 
-    def run(self, launch, device, *arguments):
-        message = []
+    def run(self, launch, device, *arguments, tail=None):
+        """With ``tail``, only the last thread block runs, and only so many last bytes travel."""
+        message, views = [], []
         for text in launch.kernel.name.encode(), launch.config.pack():
-            message += struct.pack("=q", len(text)), text
-        message.append(struct.pack("=3q", launch.grid, launch.shared_bytes, len(arguments)))
-        views = []
+            message += numbers(len(text)), text
+        blocks = 1 if tail else launch.grid
+        message.append(numbers(launch.grid, blocks, launch.shared_bytes, len(arguments)))
         for argument in arguments:
             if argument is None or isinstance(argument, int):
-                message.append(struct.pack("=3q", argument is None, argument or 0, 0))
-            else:
-                assert argument.is_contiguous()
-                views.append(memory_of(argument))
-                message += struct.pack("=3q", 1, argument.data_ptr() % 16, len(views[-1])), views[-1]
+                message.append(numbers(argument is None, argument or 0, 0, 0))
+                continue
+            assert argument.is_contiguous()
+            unsent = max(argument.nbytes - tail, 0) if tail else 0
+            views.append(memoryview(memory_of(argument)).cast("B")[unsent:])
+            message += numbers(True, argument.data_ptr() % 16, unsent, len(views[-1])), views[-1]
         self.exchange(message, views)
+
+
+def numbers(*values):
+    return struct.pack(f"={len(values)}q", *values)

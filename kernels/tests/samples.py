@@ -36,6 +36,11 @@ def weights(*shape, dtype=torch.float32, seed=0):
     return (normal * spread.exp()).to(dtype)
 
 
+def off_by_one(tensor):
+    """A contiguous copy that starts one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
 def assert_same_bits(actual, expected):
     """Any NaN equals any other; zeros must have the same sign."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
@@ -51,3 +56,16 @@ def assert_same_packed(actual, expected):
         assert_same_bits(actual.global_scale, expected.global_scale)
     assert_same_bits(actual.scales, expected.scales)
     assert_same_bits(actual.codes, expected.codes)
+
+
+def assert_within_bound(out, x, weight, bias=None):
+    """The standard bound for an fp32 sum in any order, plus one rounding of the result."""
+    assert out.dtype == x.dtype
+    x, weight = x.double(), weight.double()
+    bias = torch.zeros(len(weight)).double() if bias is None else bias.double()
+    exact = x @ weight.T + bias
+    summing = (x.shape[-1] + 8) * 2.0**-24 * (x.abs() @ weight.abs().T + bias.abs())
+    info = torch.finfo(out.dtype)
+    rounding = info.eps / 2 * (exact.abs() + summing + info.smallest_normal)
+    assert out.shape == exact.shape
+    assert ((out - exact).abs() <= summing + rounding).all()

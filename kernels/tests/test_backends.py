@@ -30,8 +30,8 @@ def test_a_forced_back_end_nests_and_belongs_to_its_thread(library):
 
 
 def test_a_forced_back_end_that_cannot_run_raises(library):
-    with pytest.raises(RuntimeError, match="no 'cuda' back end"), backend("cuda"):
-        pass
+    with pytest.raises(RuntimeError, match=r"sees no GPU|a tensor on cpu"), backend("cuda"):
+        backend_for(torch.ones(1))
     with pytest.raises(ValueError, match="not 'gpu'"), backend("gpu"):
         pass
     with pytest.raises(RuntimeError, match="cannot run a tensor on meta"), backend("cpu"):

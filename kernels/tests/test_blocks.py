@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 from samples import DTYPES, NAMED, SCHEMES, assert_same_bits, assert_same_packed, schemes, weights
 
 from fewbits.kernels import (
+    E2M1,
     E4M3,
+    E4M7,
     E5M2,
     PackedMatrix,
     Scheme,
     backend,
+    decode,
     dequantize_blocks,
     quantize_blocks,
 )
@@ -55,6 +58,22 @@ def test_bits_equal_the_reference(path, scheme, shape, dtype, scales, exponent, 
     assert_matches(x, scheme, scales, reference_results(x, scheme, scales))
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("element", [E2M1, E4M3, E4M7], ids=str)
+def test_quotients_beside_every_midpoint_round_as_in_the_reference(path, element):
+    # A division that is one unit off in the last place changes these codes.
+    generator = torch.Generator().manual_seed(0)
+    grid = decode(torch.arange(element._max_code + 1).to(element._code_dtype), element)
+    midpoints = ((grid[1:] + grid[:-1]) / 2)[
+        torch.randint(len(grid) - 1, (21,), generator=generator)
+    ]
+    amax = (torch.rand(500, 1, generator=generator) * 250 - 125).exp2()
+    near = midpoints * (amax / element.max)
+    x = torch.cat([amax, near, near.nextafter(amax), near.nextafter(-amax)], 1)
+    scheme = Scheme(element, (1, None))
+    assert_matches(x, scheme, "absmax", reference_results(x, scheme, "absmax"))
+
+
 @functools.cache
 def large_case(scheme, shape):
     x = weights(*shape, dtype=torch.bfloat16)
@@ -75,6 +94,13 @@ def test_bits_equal_the_reference_where_threads_share_a_block(path, block):
     scheme = Scheme(MXFP4.element, block)
     x, expected = large_case(scheme, (4, 70001))
     assert_matches(x, scheme, "search", expected)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("block", [(None, None), (2, 70016)], ids=str)
+def test_very_large_blocks_share_a_global_scale(path, block):
+    scheme, x = Scheme(E2M1, block, E4M3), weights(3, 70048, dtype=torch.float16)
+    assert_matches(x, scheme, "absmax", reference_results(x, scheme, "absmax"))
 
 
 @pytest.mark.parametrize(

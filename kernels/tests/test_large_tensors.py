@@ -17,23 +17,24 @@ from fewbits.kernels import (
 )
 
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-pytestmark = [
-    pytest.mark.skipif(MEMORY < 12 << 30, reason="needs 12 GiB of memory"),
-    pytest.mark.usefixtures("library"),
-]
+pytestmark = pytest.mark.skipif(MEMORY < 12 << 30, reason="needs 12 GiB of memory")
 SIZE = (1 << 31) + (1 << 16)
 TAIL = torch.tensor([6.0, -3.0, 0.5, 1.5], dtype=torch.bfloat16)
 
 
 @pytest.fixture
-def x():
-    x = torch.from_numpy(np.zeros(SIZE, np.int16)).view(torch.bfloat16)
+def x(device, request):
+    if device.type == "cpu":
+        request.getfixturevalue("library")
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[1] < 14 << 30:
+        pytest.skip("needs 14 GiB of GPU memory")
+    x = torch.from_numpy(np.zeros(SIZE, np.int16)).view(torch.bfloat16).to(device)
     x[-4:] = TAIL
     return x
 
 
 def assert_only_the_tail(values):
-    assert torch.equal(values.view(-1)[-4:], TAIL)
+    assert torch.equal(values.view(-1)[-4:].cpu(), TAIL)
     assert not values.view(-1)[:-4].view(torch.int64).any()
 
 
@@ -49,7 +50,7 @@ def test_one_long_row(x):
 def test_many_rows_with_more_than_2_to_the_31_bytes_of_codes(x):
     packed, _ = quantize_blocks(x.view(-1, 1 << 14), Scheme.parse("mxfp8"))
     assert_only_the_tail(dequantize_blocks(packed, dtype=torch.bfloat16))
-    for batch in 1, 2:
-        out = packed_linear(torch.ones(batch, 1 << 14), packed)
+    for batch, dtype in (1, torch.float32), (2, torch.float32), (1, torch.bfloat16):
+        out = packed_linear(x.new_ones(batch, 1 << 14, dtype=dtype), packed)
         assert (out[:, -1] == 5).all()
         assert not out[:, :-1].any()

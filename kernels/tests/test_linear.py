@@ -2,26 +2,22 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import DTYPES, NAMED, SCHEMES, schemes, weights
+from samples import (
+    DTYPES,
+    NAMED,
+    SCHEMES,
+    assert_same_packed,
+    assert_within_bound,
+    off_by_one,
+    schemes,
+    weights,
+)
 
 from fewbits.kernels import Scheme, dequantize_blocks, packed_linear, quantize_blocks
 
 
 def pack(rows, cols, scheme=NAMED[0]):
     return quantize_blocks(weights(rows, cols, seed=1), scheme)[0]
-
-
-def assert_within_bound(out, x, weight, bias=None):
-    """The standard bound for an fp32 sum in any order, plus one rounding of the result."""
-    assert out.dtype == x.dtype
-    x, weight = x.double(), weight.double()
-    bias = torch.zeros(len(weight)).double() if bias is None else bias.double()
-    exact = x @ weight.T + bias
-    summing = (x.shape[-1] + 8) * 2.0**-24 * (x.abs() @ weight.abs().T + bias.abs())
-    info = torch.finfo(out.dtype)
-    rounding = info.eps / 2 * (exact.abs() + summing + info.smallest_normal)
-    assert out.shape == exact.shape
-    assert ((out - exact).abs() <= summing + rounding).all()
 
 
 @given(
@@ -51,6 +47,55 @@ def test_each_column_meets_its_own_weight_across_chunks_and_tasks(path, scheme, 
         used[seed::67] = used[-1] = True
         assert_within_bound(packed_linear(x * used, packed), x[:, used], weight[:, used])
         assert_within_bound(packed_linear(x, packed), x, weight)
+
+
+@given(
+    scheme=schemes,
+    batch=st.sampled_from([1, 9, 17, 40, 97]),
+    shape=st.tuples(st.integers(1, 70), st.sampled_from([32, 160, 384])),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_rows_of_whole_words_are_within_the_bound(path, scheme, batch, shape, dtype):
+    packed, x = pack(*shape, scheme), weights(batch, shape[1], dtype=dtype)
+    assert_within_bound(packed_linear(x, packed), x, dequantize_blocks(packed))
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_every_code_and_scale_is_multiplied_exactly(path, scheme, dtype):
+    # One input is set in each row, so each output is one product.
+    packed, generator = pack(16, 32, scheme), torch.Generator().manual_seed(0)
+    packed.codes.random_(generator=generator)
+    if packed.scales.dtype == torch.uint8:
+        low, high = (0, 256) if scheme.has_global_scale else (110, 130)
+        packed.scales.random_(low, high, generator=generator)
+    weight = dequantize_blocks(packed)
+    sound = weight.isfinite().all(1)
+    x = torch.diag((weights(32).clamp(-1, 1) / 16).to(dtype))
+    for rows in x[:8], x[8:]:
+        out = packed_linear(rows, packed)
+        assert torch.equal(out.isnan().all(0), ~sound)
+        assert_within_bound(out[:, sound], rows[:, rows.any(0)], weight[sound][:, rows.any(0)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_infinite_input_gives_infinity(path, dtype):
+    x = torch.ones(2, 64, dtype=dtype)
+    x[1, 3] = -torch.inf
+    packed, _ = quantize_blocks(torch.ones(3, 64), Scheme.parse("mxfp4"))
+    assert packed_linear(x, packed).tolist() == [[64] * 3, [-torch.inf] * 3]
+
+
+@pytest.mark.parametrize("scheme", NAMED[:3], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_tensors_may_start_at_any_address(path, scheme, dtype):
+    packed, x = pack(5, 64, scheme), weights(3, 64, dtype=dtype)
+    moved = packed._replace(codes=off_by_one(packed.codes), scales=off_by_one(packed.scales))
+    weight = dequantize_blocks(packed)
+    assert torch.equal(dequantize_blocks(moved), weight)
+    for each in packed, moved, packed._replace(scales=moved.scales):
+        assert_within_bound(packed_linear(off_by_one(x), each), x, weight)
+    assert_same_packed(quantize_blocks(off_by_one(x), scheme)[0], quantize_blocks(x, scheme)[0])
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp6", "mxfp8"])

@@ -12,6 +12,8 @@
 #include "fibers.h"
 
 #define FEWBITS_KERNEL void
+#define FEWBITS_LARGE_KERNEL void
+#define FEWBITS_NO_UNROLL
 #define FEWBITS_UNROLL
 
 namespace fewbits {
@@ -108,7 +110,8 @@ inline void multiply_tiles(float* sums, const u32* a, const u32* b, DType dtype)
   for (int v = 0; v < 4; ++v) {
     const int place = 32 * t + g + 16 * (v & 1) + 8 * (v >> 1);
     double sum = sums[v];
-    for (int k = 0; k < 16; ++k) sum += double(tile.a[place % 16 + 16 * k]) * tile.b[place / 16 + 8 * k];
+    for (int k = 0; k < 16; ++k)
+      sum += double(tile.a[place % 16 + 16 * k]) * tile.b[place / 16 + 8 * k];
     sums[v] = float(bit_cast<double>(bit_cast<u64>(sum) >> 29 << 29));
   }
 }

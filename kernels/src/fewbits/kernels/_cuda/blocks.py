@@ -46,7 +46,9 @@ def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> Non
 
 def _find_largest(card: Card, x: Tensor, largest: Tensor) -> None:
     """The tensor as one block in one row. The formats play no part."""
-    config = Config(describe_scheme("e4m3-nan:1xall:fp32"), card.arch, x.dtype, is_aligned(x.numel(), x))
+    config = Config(
+        describe_scheme("e4m3-nan:1xall:fp32"), card.arch, x.dtype, is_aligned(x.numel(), x)
+    )
     launch = Launch(PART_MAXIMA, config, card.grid(ceil_div(x.numel(), _GROUP)), REDUCTION_BYTES)
     driver.run(launch, x.device, x, largest, 1, x.numel())
 

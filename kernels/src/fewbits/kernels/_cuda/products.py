@@ -110,16 +110,23 @@ def _plan(
 
 def _plan_many(card: Card, config: Config, bits: int, tokens: int, rows: int) -> Launch | None:
     """None unless its large tiles would keep half of the card busy."""
-    # Wider codes, a second set of sums or a second input plane leave registers for fewer sums.
-    lean = config.aligned and config.scaling != Scaling.EACH_STEP and config.dtype == config.operand
+    # These are the largest tiles that spill no registers. Scaling each step takes a second set of
+    # sums, a split input a second set of pairs, and 6-bit codes straddle words.
     row_tiles = 2 if bits <= 8 and config.aligned else 1
-    for token_tiles in (16, 8) if lean else (8,):
+    choices = (12, 8) if config.dtype == config.operand and bits != 6 else (8,)
+    launches = []
+    for token_tiles in (6,) if config.scaling == Scaling.EACH_STEP else choices:
         block_tokens = token_tiles * _TILE_TOKENS
         grid = ceil_div(rows, WARPS * row_tiles * _TILE_ROWS) * ceil_div(tokens, block_tokens)
-        if 2 * tokens > block_tokens and 2 * grid >= card.multiprocessors:
+        if tokens > 4 * _TILE_TOKENS and 2 * grid >= card.multiprocessors:
             tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
-            return Launch(LINEAR_MANY, tiled, grid, 2 * block_tokens * _STEP * 2)
-    return None
+            launches.append(Launch(LINEAR_MANY, tiled, grid, 2 * block_tokens * _STEP * 2))
+
+    def duration(launch: Launch) -> int:
+        # Expanding a step's weights takes about as many instructions as four tiles of tokens.
+        return ceil_div(launch.grid, card.multiprocessors) * (launch.config.token_tiles + 4)
+
+    return min(launches, key=duration, default=None)
 
 
 def _plan_few(card: Card, config: Config, bits: int, tokens: int, rows: int) -> Launch:

@@ -11,7 +11,7 @@ namespace {
 constexpr int kGroup = 16;
 using Group = Values<kGroup>;
 
-// |value| / scale as bits, and zero where that is not a number. It rounds as division does, at the
+// |value| / scale as bits, for a scale that is a number. It rounds as division does, at the
 // cost of one reciprocal for many values: by Markstein's theorem, a quotient within one unit in the
 // last place, corrected by its exact remainder times the rounded reciprocal, is correctly rounded.
 class Divider {
@@ -29,26 +29,47 @@ class Divider {
       quotient = fmaf(fmaf(-quotient, divisor_, dividend), reciprocal_, quotient);
       quotient = fmaf(fmaf(-quotient, divisor_, dividend), reciprocal_, quotient);
     }
-    return bit_cast<u32>(fmaxf(quotient, 0));
+    return bit_cast<u32>(quotient);
   }
 
  private:
   float shift_, divisor_, reciprocal_;
 };
 
-// Writes a group's codes. scaled(i, bits) is the magnitude of element i over its scale.
+// Adds a group's signs to its codes. Codes of 4 and 8 bits take them a word at a time.
+FEWBITS_INLINE void put_signs(u32* words, const Group& group) {
+  const int bits = code_bits();
+  if (bits != 4 && bits != 8) {
+    FEWBITS_UNROLL
+    for (int i = 0; i < kGroup; ++i) put_field(words, (i + 1) * bits - 1, 1, group.bits(i) >> 31);
+    return;
+  }
+  FEWBITS_UNROLL
+  for (int i = 0; i < bits / 2; ++i) {
+    if (bits == 8) {
+      words[i] |= group.top_bytes(4 * i) & 0x80808080u;
+    } else {
+      const u32 low = group.top_bytes(8 * i), high = group.top_bytes(8 * i + 4);
+      words[i] |= (__byte_perm(low, high, 0x6420) >> 4 & 0x08080808u) |
+                  (__byte_perm(low, high, 0x7531) & 0x80808080u);
+    }
+  }
+}
+
+// Writes a group's codes. scaled(i) is the magnitude of element i over its scale; unless
+// scaled_well, only the signs are kept.
 template <class Scaled>
 FEWBITS_INLINE void store_codes(u8* codes, const Layout& layout, i64 row, i64 col,
-                                const Group& group, const Scaled& scaled) {
+                                const Group& group, bool scaled_well, const Scaled& scaled) {
   const int bits = code_bits();
   u32 words[kGroup * 12 / 32] = {};
-  FEWBITS_UNROLL
-  for (int i = 0; i < kGroup; i += 2) {
-    const u32 low = group.bits(i), high = group.bits(i + 1);
-    const u32 signs = low >> 31 << (bits - 1) | high >> 31 << (2 * bits - 1);
-    put_field(words, i * bits, 2 * bits,
-              magnitude_codes(scaled(i, low), scaled(i + 1, high), bits) | signs);
+  if (scaled_well) {
+    FEWBITS_UNROLL
+    for (int i = 0; i < kGroup; i += 2) {
+      put_field(words, i * bits, 2 * bits, magnitude_codes(scaled(i), scaled(i + 1), bits));
+    }
   }
+  put_signs(words, group);
   const i64 offset = (col >> 3) * bits;
   store_bytes(codes + row * layout.row_bytes() + offset, 2 * bits, layout.row_bytes() - offset, 1,
               words);
@@ -66,14 +87,16 @@ class BlockShare {
         col_(block_col * min(kConfig.scheme.block_cols, layout.cols)),
         height_(min(kConfig.scheme.block_rows, layout.rows - row_)),
         width_(min(kConfig.scheme.block_cols, layout.cols - col_)),
-        first_(member, members, kConfig.scheme.block_rows == 1 ? kWholeAxis : ceil_div(width_, kGroup)),
+        first_(member, members,
+               kConfig.scheme.block_rows == 1 ? kWholeAxis : ceil_div(width_, kGroup)),
         single_group_(single_group) {
     held_ = has(first_) ? load(first_) : Group{};
   }
 
   FEWBITS_INLINE u32 largest_magnitude() const {
     u32 top = 0;
-    for_groups([&](const Cursor&, const Group& group) { top = max(top, group.largest_magnitude()); });
+    for_groups(
+        [&](const Cursor&, const Group& group) { top = max(top, group.largest_magnitude()); });
     return top;
   }
 
@@ -96,8 +119,8 @@ class BlockShare {
     if (!shares_scale(kGroup)) return;
     const Divider divide(scale);
     for_groups([&](const Cursor& at, const Group& group) {
-      store_codes(codes, layout_, row_ + at.row, col_ + kGroup * at.col, group,
-                  [&](int, u32 bits) { return divide(bits); });
+      store_codes(codes, layout_, row_ + at.row, col_ + kGroup * at.col, group, scale == scale,
+                  [&](int i) { return divide(group.bits(i)); });
     });
   }
 

@@ -56,8 +56,8 @@ FEWBITS_INLINE u32 rebias_pair(u32 magnitudes, u32 signs, const Format& format, 
   if (format.max_code != format.nan_code) {
     // NaN and infinity carry into the bit above their exponent, and need all the bits from there.
     const u32 gap = (format.nan_code - format.max_code) << (mantissa - format.mantissa_bits);
-    const u32 carries =
-        (magnitudes + gap * kBothHalves) & kBothHalves << (mantissa + format.exponent_bits);
+    const u32 carries = (magnitudes + gap * kBothHalves) & kBothHalves
+                                                               << (mantissa + format.exponent_bits);
     magnitudes += carries * ((1u << (exponent - format.exponent_bits)) - 1);
   }
   const u32 factor = ((1u << exponent) - 2 - format.bias) << mantissa;
@@ -78,24 +78,28 @@ FEWBITS_INLINE u32 expand_pair(u32 codes, const Format& format, DType dtype) {
 // N consecutive codes of a row, as they lie in memory.
 template <int N>
 struct Codes {
-  // Elements index and index + 4, where index % 8 is below 4: nibbles that are 16 bits apart.
-  FEWBITS_INLINE u32 pair(int index, DType dtype) const {
+  // The exact values of two elements. Nibbles that are 16 bits apart are the cheapest two.
+  FEWBITS_INLINE u32 pair(int low, int high, DType dtype) const {
     const Format format = kConfig.scheme.element;
     const int bits = format.bits;
-    if (is_format(format, 2, 1, 7) && dtype == DType::kBFloat16) {
+    if (bits == 4 && high == low + 4 && low % 8 < 4) {
+      if (dtype == DType::kFloat16) return expand_pair(on_top(high), format, dtype);
       // One multiplication copies each nibble both to the sign and to the magnitude.
-      const u32 word = words[index / 8] >> index % 4 / 2 * 8;
-      const u32 copies =
-          index % 2 ? (word & 0x00f000f0u) * 0x0104u : (word & 0x000f000fu) * 0x1040u;
+      const u32 word = words[low / 8] >> low % 4 / 2 * 8;
+      const u32 copies = low % 2 ? (word & 0x00f000f0u) * 0x0104u : (word & 0x000f000fu) * 0x1040u;
       return rebias_pair(copies & 0x01c001c0u, copies & kBothSigns, format, dtype);
     }
-    const u32 low = field_on_top(words, index * bits, bits);
-    const u32 high = field_on_top(words, (index + 4) * bits, bits);
-    const u32 both = bits == 4   ? high
-                     : bits == 8 ? __byte_perm(words[index / 4], words[index / 4 + 1],
-                                               index % 4 * 0x1010 + 0x4000)
-                                 : __byte_perm(low, high, 0x7632);
-    return expand_pair(both, format, dtype);
+    if (8 % bits != 0) {
+      return expand_pair(__byte_perm(on_top(low), on_top(high), 0x7632), format, dtype);
+    }
+    // One shift serves all the low nibbles of a word, and bytes need none.
+    const auto word = [&](int i) { return words[i * bits / 32] << (i + 1) * bits % 8; };
+    const u32 selector = low * bits / 8 % 4 << 4 | (high * bits / 8 % 4 + 4) << 12;
+    return expand_pair(__byte_perm(word(low), word(high), selector), format, dtype);
+  }
+
+  FEWBITS_INLINE u32 on_top(int i) const {
+    return field_on_top(words, i * code_bits(), code_bits());
   }
 
   u32 words[N * 12 / 32];

@@ -37,6 +37,9 @@ __device__ constexpr Config kConfig = __builtin_bit_cast(Config, ConfigWords{{FE
 }  // namespace fewbits
 
 #define FEWBITS_KERNEL extern "C" __global__ __launch_bounds__(kThreads) void
+// Without the 1, the compiler spills registers to make room for a second thread block.
+#define FEWBITS_LARGE_KERNEL extern "C" __global__ __launch_bounds__(kThreads, 1) void
+#define FEWBITS_NO_UNROLL _Pragma("unroll 1")
 #define FEWBITS_UNROLL _Pragma("unroll")
 #include "ptx.cuh"
 

@@ -4,7 +4,7 @@
 
 namespace fewbits {
 
-FEWBITS_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
+FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   const Matrix matrix = open_matrix(codes, scales, global_scale, rows, cols);
   const int block_rows = kConfig.row_tiles * kTileRows;
   const int block_tokens = kConfig.token_tiles * kTileTokens;
@@ -16,15 +16,21 @@ FEWBITS_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   TileSums sums;
   StepWeights next;
   if (warp() < steps) next.load(matrix, first_row, warp());
+  // The row that this thread finishes. Loading for it now keeps the wait out of the kernel's tail.
+  const Output output{bias, bias_dtype, out, rows};
+  const i64 row = first_row + threadIdx.x % block_rows;
+  const float factor = row_factor(matrix, min(row, rows - 1));
+  const float offset = output.bias_of(min(row, rows - 1));
   for (i64 step = warp(); step < steps; step += kWarps) {
     const StepWeights weights = next;
     if (step + kWarps < steps) next.load(matrix, first_row, step + kWarps);
     const i64 run = (step * kStep + step_run() * kRun) / 8;
-    sums.add_step(weights, [&](int tile, int octet) {
+    const auto input = [&](int tile, int octet) {
       const i64 token = first_token + tile * kTileTokens + tile_line();
       if (token >= tokens || run >= stride) return uint4{0, 0, 0, 0};
       return reinterpret_cast<const uint4*>(x)[token * stride + run + octet];
-    });
+    };
+    sums.add_step(weights, input, [] {});
   }
 
   // [warp][token][row], with four floats of padding so that a warp's stores meet in no bank.
@@ -36,14 +42,14 @@ FEWBITS_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   });
   __syncthreads();
 
-  const Output output{bias, bias_dtype, out, rows};
-  for (int i = threadIdx.x; i < block_rows * block_tokens; i += kThreads) {
-    const i64 row = first_row + i % block_rows, token = first_token + i / block_rows;
-    if (row >= rows || token >= tokens) continue;
+  if (row >= rows) return;
+  for (int t = threadIdx.x / block_rows; t < block_tokens; t += kThreads / block_rows) {
+    if (first_token + t >= tokens) return;
+    const float* of_first_warp = of_warps + t * pitch + threadIdx.x % block_rows;
     float sum = 0;
     FEWBITS_UNROLL
-    for (int w = 0; w < kWarps; ++w) sum += of_warps[w * size + i / block_rows * pitch + i % block_rows];
-    output.store(token, row, fmaf(sum, row_factor(matrix, row), output.bias_of(row)));
+    for (int w = 0; w < kWarps; ++w) sum += of_first_warp[w * size];
+    output.store(first_token + t, row, fmaf(sum, factor, offset));
   }
 }
 

@@ -73,13 +73,14 @@ class Octet {
   FEWBITS_INLINE void load(const Matrix& matrix, i64 row, i64 col) {
     codes_ = matrix.codes_at<8>(row, col);
     FEWBITS_UNROLL
-    for (int i = 0; i < (shares_scale(8) ? 1 : 8); ++i) scales_[i] = matrix.scale_code(row, col + i);
+    for (int i = 0; i < (shares_scale(8) ? 1 : 8); ++i)
+      scales_[i] = matrix.scale_code(row, col + i);
   }
 
   FEWBITS_INLINE void decode(const Matrix& matrix, float* values) const {
     FEWBITS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 pair = codes_.pair(i, DType::kFloat16);  // fp16 holds every format's values
+      const u32 pair = codes_.pair(i, i + 4, DType::kFloat16);  // fp16 holds every format's values
       values[i] = half_to_float(u16(pair)), values[i + 4] = half_to_float(u16(pair >> 16));
     }
     float scale = 0;

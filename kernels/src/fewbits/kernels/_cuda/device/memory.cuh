@@ -90,6 +90,14 @@ struct Values {
     return widen_high(i % 2 ? words[i / 2] : words[i / 2] << 16, kConfig.dtype);
   }
 
+  // The top bytes of values first to first + 3.
+  FEWBITS_INLINE u32 top_bytes(int first) const {
+    if (value_size() == 2) return __byte_perm(words[first / 2], words[first / 2 + 1], 0x7531);
+    const u32* four = words + first;
+    return __byte_perm(__byte_perm(four[0], four[1], 0x73), __byte_perm(four[2], four[3], 0x73),
+                       0x5410);
+  }
+
   // As fp32 bits, in whose order infinity and NaN are on top. Shifts drop the signs.
   FEWBITS_INLINE u32 largest_magnitude() const {
     u32 top = 0;

@@ -5,8 +5,8 @@
 #include "threads.cuh"
 
 // A token is one row of the input.
-#define FEWBITS_LINEAR_PARAMETERS                                                             \
-  const u8 *__restrict__ x, const u8 *__restrict__ codes, const u8 *__restrict__ scales,      \
+#define FEWBITS_LINEAR_PARAMETERS                                                                \
+  const u8 *__restrict__ x, const u8 *__restrict__ codes, const u8 *__restrict__ scales,         \
       const float *__restrict__ global_scale, const u8 *__restrict__ bias, u8 *__restrict__ out, \
       i64 tokens, i64 rows, i64 cols, i64 bias_dtype
 

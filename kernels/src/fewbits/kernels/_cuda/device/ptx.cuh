@@ -1,5 +1,5 @@
-// All inline PTX. The tests' emulator has a portable twin of each function, and compares the machine
-// code of each conversion with that of its counterpart in CUDA's headers.
+// All inline PTX. The tests' emulator has a portable twin of each function, and compares the
+// machine code of each conversion with that of its counterpart in CUDA's headers.
 #pragma once
 
 namespace fewbits {
@@ -41,7 +41,7 @@ FEWBITS_INLINE u32 multiply_pairs(u32 a, u32 b, DType dtype) {
 // Two saturated codes, a byte apart, where the card has the instruction for E<exponent>M<mantissa>.
 FEWBITS_INLINE u32 hardware_codes(float low, float high, u32 exponent, u32 mantissa) {
   u16 codes = 0;
-#define FEWBITS_CONVERT(e, m)        \
+#define FEWBITS_CONVERT(e, m)         \
   if (exponent == e && mantissa == m) \
   asm("cvt.rn.satfinite.e" #e "m" #m "x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low))
 #if __CUDA_ARCH__ >= 890

@@ -12,8 +12,9 @@ FEWBITS_KERNEL encode_odd_blocks(const u8* __restrict__ x, u8* __restrict__ code
     const i64 col = kGroup * at.col;
     Group group;
     group.load(x, at.row * cols + col, cols - col);
-    store_codes(codes, matrix, at.row, col, group, [&](int i, u32 bits) {
-      return Divider(multiplier(matrix.scale_code(at.row, col + i), matrix.global_scale))(bits);
+    store_codes(codes, matrix, at.row, col, group, true, [&](int i) {
+      const float scale = multiplier(matrix.scale_code(at.row, col + i), matrix.global_scale);
+      return scale == scale ? Divider(scale)(group.bits(i)) : 0;
     });
   }
 }

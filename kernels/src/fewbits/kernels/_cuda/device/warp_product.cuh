@@ -1,8 +1,8 @@
 // A warp's share of the linear on tensor cores: tiles of 16 weight rows by tiles of 8 tokens.
 //
 // A sum does not care which column sits at which depth of a tile. So in each step of 128 columns a
-// thread takes a run of 32 codes from each of its rows, exactly as they are stored, and expands them
-// in registers. The input is permuted to match. Weights need no repacking and no shared memory.
+// thread takes a run of 32 codes from each of its rows, exactly as they are stored, and expands
+// them in registers. Weights need no repacking and no shared memory.
 #pragma once
 
 #include "product.cuh"
@@ -11,13 +11,17 @@ namespace fewbits {
 namespace {
 
 constexpr int kRun = 32, kStep = 4 * kRun, kTileRows = 16, kTileTokens = 8;
-constexpr int kMaxRowTiles = 4, kMaxTokenTiles = 16;
+constexpr int kMaxRowTiles = 4, kMaxTokenTiles = 12;
 
 // Which of a tile's eight lines, and which of a step's four runs, this thread serves.
 FEWBITS_INLINE int tile_line() { return lane() / 4; }
 FEWBITS_INLINE int step_run() { return lane() % 4; }
 // The launcher pads the input's rows with zeros to whole runs.
 FEWBITS_INLINE i64 octets_in_token(i64 cols) { return ceil_div(cols, kRun) * (kRun / 8); }
+
+// Each eight columns make four pairs: neighbours, or else (0, 4) to (3, 7). Those are cheaper to
+// make from nibbles, but the input must be permuted to match, which pays only for a few tokens.
+FEWBITS_INLINE bool pairs_neighbours() { return code_bits() != 4 || kConfig.token_tiles > 2; }
 
 // This thread's codes and scales for one step. It has two rows of each tile, 8 apart.
 class StepWeights {
@@ -40,11 +44,12 @@ class StepWeights {
     }
   }
 
-  // Elements index and index + 4 of a row's run, exactly.
-  FEWBITS_INLINE u32 pair(int row, int index) const {
-    const u32 values = codes_[row].pair(index, kConfig.operand);
+  // A pair of weights from an octet of a row's run, exactly.
+  FEWBITS_INLINE u32 pair(int row, int octet, int which) const {
+    const int low = 8 * octet + (pairs_neighbours() ? 2 * which : which);
+    const u32 values = codes_[row].pair(low, low + (pairs_neighbours() ? 1 : 4), kConfig.operand);
     if (kConfig.scaling != Scaling::kOperand) return values;
-    const int half = shares_scale(kRun) ? 0 : index / (kRun / 2);
+    const int half = shares_scale(kRun) ? 0 : octet / 2;
     const u32 both = scale_pair(scales_[row]);
     return multiply_pairs(values, __byte_perm(both, 0, half ? 0x3232 : 0x1010), kConfig.operand);
   }
@@ -65,8 +70,8 @@ class StepWeights {
   u32 scales_[2 * kMaxRowTiles];
 };
 
-// Eight inputs as the pairs (0, 4), (1, 5), (2, 6) and (3, 7). An fp16 input that meets bf16 weights
-// becomes the sum of two bf16 numbers, exactly.
+// Eight inputs as four pairs. An fp16 input that meets bf16 weights becomes the sum of two bf16
+// numbers, exactly.
 struct InputPairs {
   static FEWBITS_INLINE int planes() { return kConfig.dtype == kConfig.operand ? 1 : 2; }
 
@@ -74,7 +79,9 @@ struct InputPairs {
     const u32 words[4] = {octet.x, octet.y, octet.z, octet.w};
     FEWBITS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 pair = __byte_perm(words[i / 2], words[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+      const u32 pair = pairs_neighbours()
+                           ? words[i]
+                           : __byte_perm(words[i / 2], words[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
       pairs[0][i] = pair;
       if (planes() == 1) continue;
       const float low = half_to_float(u16(pair)), high = half_to_float(u16(pair >> 16));
@@ -97,14 +104,19 @@ struct TileSums {
     for_each([&](int r, int t, int i) { values[r][t][i] = 0; });
   }
 
-  // input(token tile, octet) gives that octet of this thread's run of its token.
-  template <class Input>
-  FEWBITS_INLINE void add_step(const StepWeights& weights, const Input& input) {
-    if (kConfig.scaling != Scaling::kEachStep) return multiply(weights, input);
+  // input(token tile, octet) gives that octet of this thread's run of its token. release() is
+  // called once the weights have been read, while a quarter of the products is still to come.
+  template <class Input, class Release>
+  FEWBITS_INLINE void add_step(const StepWeights& weights, const Input& input,
+                               const Release& release) {
+    if (kConfig.scaling != Scaling::kEachStep) return multiply(weights, input, release);
+    float scales[2 * kMaxRowTiles];
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) scales[i] = weights.scale(i);
     TileSums step;
-    step.multiply(weights, input);
+    step.multiply(weights, input, release);
     for_each([&](int r, int t, int i) {
-      values[r][t][i] = fmaf(step.values[r][t][i], weights.scale(2 * r + i / 2), values[r][t][i]);
+      values[r][t][i] = fmaf(step.values[r][t][i], scales[2 * r + i / 2], values[r][t][i]);
     });
   }
 
@@ -122,15 +134,17 @@ struct TileSums {
     return t * kTileTokens + 2 * step_run() + i % 2;
   }
 
-  template <class Input>
-  FEWBITS_INLINE void multiply(const StepWeights& weights, const Input& input) {
+  template <class Input, class Release>
+  FEWBITS_INLINE void multiply(const StepWeights& weights, const Input& input,
+                               const Release& release) {
     FEWBITS_UNROLL
     for (int octet = 0; octet < kRun / 8; ++octet) {
       u32 a[kMaxRowTiles][8];
       FEWBITS_UNROLL
       for (int i = 0; i < 8 * kConfig.row_tiles; ++i) {
-        a[i / 8][i % 8] = weights.pair(i / 8 * 2 + i % 2, 8 * octet + i % 8 / 2);
+        a[i / 8][i % 8] = weights.pair(i / 8 * 2 + i % 2, octet, i % 8 / 2);
       }
+      if (octet == kRun / 8 - 1) release();
       FEWBITS_UNROLL
       for (int t = 0; t < kConfig.token_tiles; ++t) {
         const InputPairs b(input(t, octet));

@@ -1,0 +1,140 @@
+"""Tensors that really live on a device, and how launches fit in with torch's streams and graphs."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from samples import NAMED, assert_same_bits, assert_same_packed, assert_within_bound, weights
+from torch._subclasses import FakeTensorMode
+
+from fewbits.kernels import (
+    E2M1,
+    PackedMatrix,
+    Scheme,
+    backend,
+    decode,
+    dequantize_blocks,
+    encode,
+    packed_linear,
+    quantize_blocks,
+)
+
+
+def on_cpu(packed):
+    return PackedMatrix(*(p.cpu() if isinstance(p, torch.Tensor) else p for p in packed))
+
+
+def every_op(x):
+    results = [decode(encode(x, E2M1), E2M1)]
+    for name in "nvfp4", "fp8-tensor":
+        packed, amax = quantize_blocks(x, Scheme.parse(name), scales="search")
+        results += amax, dequantize_blocks(packed), packed_linear(x, packed, transposed=True)
+        for rows in x[:1], x[:1].float(), x.repeat(16, 1), x.float():
+            results.append(packed_linear(rows, packed))
+    return results
+
+
+def square(device, seed=0):
+    return weights(512, 512, dtype=torch.bfloat16, seed=seed).to(device)
+
+
+def assert_all_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*(tensor.cpu() for tensor in pair))
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+def test_a_layer_sized_weight_matches_the_reference_on_the_cpu(device, scheme):
+    # A GPU needs this many rows before it takes its large tiles.
+    rows = 4500 if device.type == "cuda" else 300
+    weight = weights(rows, 544, dtype=torch.bfloat16)
+    with backend("reference"):
+        expected, _ = quantize_blocks(weight, scheme, scales="search")
+        exact = dequantize_blocks(expected)
+    with backend(device.type):
+        packed, _ = quantize_blocks(weight.to(device), scheme, scales="search")
+        assert_same_packed(on_cpu(packed), expected)
+        assert_same_bits(dequantize_blocks(packed).cpu(), exact)
+        for tokens in 1, 16, 30, 700:
+            for dtype in torch.bfloat16, torch.float16:
+                x = weights(tokens, 544, dtype=dtype)
+                assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+def test_the_reference_gives_the_same_bits_on_a_gpu(gpu, scheme):
+    x = weights(130, 200)
+    with backend("reference"):
+        here, there = (quantize_blocks(t, scheme, scales="search")[0] for t in (x, x.to(gpu)))
+    assert_same_packed(on_cpu(there), here)
+
+
+@pytest.mark.parametrize("shape", [(0, 32), (32, 0)])
+def test_empty_tensors(device, shape):
+    x = torch.ones(shape, device=device)
+    packed, _ = quantize_blocks(x, NAMED[0])
+    assert dequantize_blocks(packed).shape == decode(encode(x, E2M1), E2M1).shape == shape
+    assert torch.equal(packed_linear(x, packed), x @ x.T)
+
+
+def test_fake_cuda_tensors_get_results_on_their_device():
+    with FakeTensorMode():
+        x = torch.empty(64, 64, dtype=torch.bfloat16, device="cuda")
+        packed, amax = quantize_blocks(x, NAMED[0])
+        results = amax, dequantize_blocks(packed), packed_linear(x, packed), encode(x, E2M1)
+    assert {result.device.type for result in results} == {"cuda"}
+
+
+def test_no_op_synchronises(gpu):
+    x = square(gpu)
+    expected = every_op(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = every_op(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_all_same(results, expected)
+
+
+def test_launches_wait_their_turn_on_the_current_stream(gpu):
+    x, later = square(gpu), square(gpu, seed=1)
+    expected = every_op(later)
+    torch.cuda.synchronize(gpu)
+    with torch.cuda.device(gpu), torch.cuda.stream(torch.cuda.Stream(gpu)):
+        torch.cuda._sleep(500_000_000)
+        results = every_op(x.copy_(later))
+    torch.cuda.synchronize(gpu)
+    assert_all_same(results, expected)
+
+
+def test_a_captured_graph_replays_on_new_values(gpu):
+    x, later, graph = square(gpu), square(gpu, seed=1), torch.cuda.CUDAGraph()
+    expected = every_op(later)
+    with torch.cuda.device(gpu):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(gpu)):
+            results = every_op(x)
+        x.copy_(later)
+        graph.replay()
+    assert_all_same(results, expected)
+
+
+def test_a_new_thread_and_another_current_device_change_nothing(gpu):
+    x = square(gpu)
+    expected = every_op(x)
+    with ThreadPoolExecutor() as pool:
+        assert_all_same(pool.submit(every_op, x).result(), expected)
+    other = (gpu.index + 1) % torch.cuda.device_count()
+    with torch.cuda.device(other):
+        assert_all_same(every_op(x), expected)
+        assert torch.cuda.current_device() == other
+
+
+@pytest.mark.parametrize(
+    "call", ["encode(x * torch.nan, E2M1)", "decode((x * 16).to(torch.uint8), E2M1)"]
+)
+def test_what_a_format_cannot_hold_is_a_device_side_assertion(gpu, call):
+    script = f"import torch; from fewbits.kernels import *; x = torch.ones(3, device='{gpu}'); "
+    done = subprocess.run([sys.executable, "-c", f"{script}{call}.cpu()"], capture_output=True)
+    assert b"device-side assert" in done.stderr
