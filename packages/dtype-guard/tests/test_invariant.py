@@ -180,7 +180,9 @@ def test_it_prints_and_names_its_type():
     assert (f"{x:.2f}", x.type()) == ("0.50", "torch.BFloat16Tensor")
 
 
-@pytest.mark.parametrize("value", [3, [1.0], ParallelParameter(torch.ones(1))])
+@pytest.mark.parametrize(
+    "value", [3, [1.0], nn.UninitializedParameter(), ParallelParameter(torch.ones(1))]
+)
 def test_it_wraps_only_plain_tensors(value):
     with pytest.raises(TypeError, match=type(value).__name__):
         DTypeInvariantTensor(value)

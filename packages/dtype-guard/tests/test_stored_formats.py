@@ -89,8 +89,9 @@ before = [dict(vars(kind)) for kind in watched]
 import fewbits.dtype_guard
 assert before == [dict(vars(kind)) for kind in watched]
 assert not torch.nn.modules.module._global_parameter_registration_hooks
-assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
 table = torch.load({str(FIXTURES / "state-dict-v1.pt")!r})["table"]
+fewbits.dtype_guard.DTypeInvariantTensor(table)
+assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
 assert torch.equal(torch.compile(lambda: table * 2, backend="aot_eager")(), table * 2)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -1,24 +1,27 @@
-"""Lets compiled graphs take this package's tensors as inputs, on the releases that refuse them."""
+"""Lets compiled graphs take a plain tensor subclass as an input, on the releases that refuse one.
+
+On a graph's first call, torch 2.13 checks its ops for aliasing. The check hands every type that it
+does not list to that type's ``__torch_dispatch__``, and raises if there is none. torch 2.16 has no
+such list, so this file can go when that is the oldest release supported.
+"""
 
 from __future__ import annotations
 
-import functools
-import importlib
+import sys
+from typing import NoReturn
 
-import torch
-from torch import Tensor
-from torch.torch_version import TorchVersion
+_CHECKING_MODULE = "torch._functorch._aot_autograd.runtime_wrappers"
 
 
-@functools.cache
-def admit_to_compiled_graphs(kind: type[Tensor]) -> None:
-    """Called for a class's first tensor, not on import, because it may load the compiler."""
-    if TorchVersion(torch.__version__) >= "2.16":
-        return
-    if hasattr(importlib.import_module("torch._functorch.config"), "check_custom_op_aliasing"):
-        # That check hands each type it does not list to a __torch_dispatch__, and raises if there
-        # is none. Its module can only be imported by way of torch._dynamo.
-        importlib.import_module("torch._dynamo")
-        wrappers = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
-        if "HANDLED_TYPES" in wrappers:
-            wrappers["HANDLED_TYPES"] = (*wrappers["HANDLED_TYPES"], kind)
+class AdmitWhenCompiled:
+    """A class attribute that seems absent, and adds its class to the list when it is looked for.
+
+    The compiler looks for ``__tensor_flatten__`` on each subclass it meets. Waiting for that means
+    that importing patches nothing, and that making a tensor does not import the compiler.
+    """
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        names = getattr(sys.modules.get(_CHECKING_MODULE), "__dict__", {})
+        if "HANDLED_TYPES" in names and owner not in names["HANDLED_TYPES"]:
+            names["HANDLED_TYPES"] = (*names["HANDLED_TYPES"], owner)
+        raise AttributeError(f"{owner.__name__} is not a wrapper subclass.")

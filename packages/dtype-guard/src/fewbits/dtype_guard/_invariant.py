@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ._compile_support import admit_to_compiled_graphs
+from ._compile_support import AdmitWhenCompiled
 from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
 
 # nanotron's users compare both messages exactly, so neither may name a way out.
@@ -60,16 +60,18 @@ class DTypeInvariantTensor(StoredSubclass):
     ``nn.Buffer`` stays one when it is wrapped.
     """
 
+    __tensor_flatten__ = AdmitWhenCompiled()
+
     def __new__(cls, tensor: Tensor) -> DTypeInvariantTensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"DTypeInvariantTensor wraps a tensor, not {type(tensor).__name__}.")
         kind = type(tensor)
-        if has_own_dispatch(tensor) or nn.Parameter in kind.__mro__[1:]:
+        is_custom = issubclass(kind, nn.Parameter) and kind.__module__ != nn.Parameter.__module__
+        if is_custom or has_own_dispatch(tensor) or nn.parameter.is_lazy(tensor):
             raise TypeError(
                 f"DTypeInvariantTensor wraps a plain tensor, and a {kind.__name__} would lose its "
                 "class. Wrap the values first, or protect it with guard(module, name)."
             )
-        admit_to_compiled_graphs(cls)
         is_parameter = isinstance(tensor, nn.Parameter)
         if tensor.requires_grad and not is_parameter:
             self = tensor.as_subclass(cls)

@@ -29,7 +29,13 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_meta or has_own_dispatch(tensor))
+    if tensor.layout != torch.strided or tensor.is_meta or has_own_dispatch(tensor):
+        return False
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:  # a stand-in without memory, such as a deferred tensor
+        return False
+    return True
 
 
 def values_of(tensor: Tensor) -> Tensor | None:

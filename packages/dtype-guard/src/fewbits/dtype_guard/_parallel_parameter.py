@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compile_support import admit_to_compiled_graphs
 from ._invariant import DTypeInvariantTensor
 from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
 
@@ -70,7 +69,6 @@ class ParallelParameter(StoredSubclass, nn.Parameter):
                     "Derive the class from both, or protect it with guard(module, name)."
                 )
             kind = InvariantParallelParameter
-        admit_to_compiled_graphs(kind)
         self = leaf_of_class(kind, tensor, requires_grad)
         metadata = getattr(tensor, cls.METADATA_ATTRIBUTE_NAME, {})
         setattr(self, cls.METADATA_ATTRIBUTE_NAME, dict(metadata))

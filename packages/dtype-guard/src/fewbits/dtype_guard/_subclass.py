@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._compile_support import admit_to_compiled_graphs
-
 PICKLE_VERSION = 1
 
 T = TypeVar("T", bound=Tensor)
@@ -65,7 +63,6 @@ def _unpickle(version: int, *arguments: Any) -> Tensor:
     kind, values, requires_grad = arguments
     if not (isinstance(kind, type) and issubclass(kind, StoredSubclass)):
         raise ValueError(f"This file is damaged: {kind!r} is not a dtype-guard tensor class.")
-    admit_to_compiled_graphs(kind)
     return leaf_of_class(kind, values, requires_grad)
 
 
