@@ -1,0 +1,69 @@
+"""Shrinks any of transformers' default configurations until its model builds in a moment."""
+
+import copy
+
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+MODEL_TYPES = list(MODEL_MAPPING_NAMES)
+
+_DEPTHS = """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth
+    num_decoder_layers num_encoder_layers"""
+_WIDTHS = "hidden_size d_model n_embd embed_dim emb_dim dim embedding_size hidden_dim"
+_INNER_WIDTHS = """intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_inner
+    moe_intermediate_size shared_expert_intermediate_size mlp_dim ffn_hidden_size
+    expert_ffn_hidden_size intermediate_size_mlp"""
+_HEADS = """num_attention_heads num_key_value_heads n_head n_heads num_heads
+    encoder_attention_heads decoder_attention_heads"""
+_EXPERTS = "num_experts num_local_experts n_routed_experts moe_num_experts"
+_VOCABULARIES = "vocab_size vocab_size_per_layer_input entity_vocab_size"
+
+
+def _limits(*groups):
+    return {name: limit for names, limit in groups for name in names.split()}
+
+
+_NARROW = _limits((_WIDTHS, 64), (_INNER_WIDTHS, 48), (_HEADS, 4), ("head_dim d_kv", 16))
+_FEW = _limits((_EXPERTS, 8), (_VOCABULARIES, 320), ("max_position_embeddings", 512))
+_SHALLOW = _limits((_DEPTHS, 2))
+
+# Not every configuration survives every cut, so these are tried in turn.
+CUTS = [
+    _NARROW | _FEW | _SHALLOW,
+    _NARROW | _FEW,
+    _limits((_INNER_WIDTHS, 48)) | _FEW | _SHALLOW,
+    _limits((_INNER_WIDTHS, 48)) | _FEW,
+    _SHALLOW,
+    {},
+]
+
+
+def _shrink(config, limits):
+    for name, value in list(vars(config).items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            _shrink(value, limits)
+        elif type(value) is int and value > limits.get(name, value):
+            setattr(config, name, limits[name])
+        elif (
+            type(value) is int
+            and name.endswith(("_token_id", "pad_index"))
+            and "vocab_size" in limits
+        ):
+            setattr(config, name, min(value, 1))
+    return config
+
+
+def builder(model_type, auto_class=transformers.AutoModel, most_parameters=150_000_000):
+    """A function that builds the smallest working model of this type, or None if there is none."""
+    for limits in CUTS:
+        try:
+            config = _shrink(CONFIG_MAPPING[model_type](), limits)
+            with torch.device("meta"):
+                size = auto_class.from_config(copy.deepcopy(config)).num_parameters()
+        except Exception:  # a default configuration can be incomplete in any way
+            continue
+        if size <= most_parameters:
+            return lambda config=config: auto_class.from_config(copy.deepcopy(config))
+    return None

@@ -1,0 +1,48 @@
+"""Proves, without drawing, that ``trunc_normal_`` with wide limits rejects no sample.
+
+It looks at its samples to decide whether to draw again, which would make us draw them while
+recording. Usually its limits are dozens of deviations away, where no sample can fall.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._history import Bounds, Version
+from ._operators import Op, aten
+from ._tensor import cell_of
+
+ALL_FALSE = Bounds(torch.bool, 0, 0)
+
+# Box-Muller on a uniform of 53 bits gives at most sqrt(2 * 53 * ln 2) = 8.6 deviations.
+_MOST_DEVIATIONS = 9
+
+
+def bounds_of_normal(dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) -> Bounds | None:
+    if not dtype.is_floating_point:
+        return None
+    limits, reach = torch.finfo(dtype), _MOST_DEVIATIONS * std
+    reach += 8 * limits.eps * (abs(mean) + reach) + limits.tiny  # rounding
+    return Bounds(dtype, mean - reach, mean + reach) if abs(mean) + reach < limits.max else None
+
+
+def _known(value: Any) -> Bounds | None:
+    cell = cell_of(value) if isinstance(value, Tensor) else None
+    if cell is None or not isinstance(cell.contents, Version) or value.is_neg():
+        return None
+    bounds = cell.contents.step.bounds
+    return bounds if bounds and bounds.dtype == value.dtype else None
+
+
+def is_all_false(op: Op, args: tuple[Any, ...]) -> bool:
+    if op is aten.lt.Scalar or op is aten.gt.Scalar:
+        bounds = _known(args[0])
+        if bounds is None or isinstance(args[1], complex):
+            return False
+        return bool(args[1] < bounds.low if op is aten.lt.Scalar else args[1] > bounds.high)
+    if op is aten.bitwise_or.Tensor or op is aten.any.default:
+        return all(_known(arg) == ALL_FALSE for arg in args)
+    return False

@@ -1,0 +1,150 @@
+"""Makes the real tensors, one at a time, without touching the module."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from ._discovery import Holding, cells_of, inner_names, leaves_of
+from ._history import Cell, Version
+from ._memory import BareKernels, Layout, as_bytes, storage_of
+from ._replay import Replay
+from ._subclasses import eager_class
+from ._tensor import cell_of, has_own_dispatch, set_class, slots_of
+
+Transform = Callable[[str, Tensor], Tensor]
+_BASE: Any = torch._C.TensorBase
+
+
+def _age(holding: Holding) -> tuple[int, int]:
+    """Tensors with a common source come together, so that it is computed once and freed soon."""
+    steps = [c.contents.step for c in cells_of(holding.tensor) if isinstance(c.contents, Version)]
+    return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
+
+
+class Builder:
+    def __init__(
+        self, holdings: list[Holding], device: torch.device | None, transform: Transform | None
+    ) -> None:
+        self._device, self._transform = device, transform
+        self._uses = Counter(cell for holding in holdings for cell in cells_of(holding.tensor))
+        self._replay = Replay(c.contents for c in self._uses if isinstance(c.contents, Version))
+        self._memory: dict[Cell, UntypedStorage] = {}
+        self._transformed: dict[tuple[Cell, Layout], Tensor] = {}
+        # The memory that results still use. Deferred aliases elsewhere must come to share it.
+        self.kept: dict[Cell, UntypedStorage] = {}
+        self.results = [(holding, self._build(holding)) for holding in sorted(holdings, key=_age)]
+
+    def _build(self, holding: Holding) -> Tensor:
+        cells = cells_of(holding.tensor)
+        result = self._real(holding.tensor)
+        if self._transform and holding.is_parameter and not nn.parameter.is_lazy(result):
+            result = self._transformed_once(self._transform, holding, result)
+        with BareKernels():
+            used = [storage_of(leaf) for leaf in leaves_of(result) if leaf.layout == torch.strided]
+        for cell in cells:
+            if any(storage is self._memory[cell] for storage in used):
+                self.kept[cell] = self._memory[cell]
+            self._uses[cell] -= 1
+            if not self._uses[cell]:
+                del self._memory[cell]
+        return result
+
+    def _storage(self, cell: Cell) -> UntypedStorage:
+        if cell not in self._memory:
+            storage = cell.contents
+            if isinstance(storage, Version):
+                storage = self._replay.take(storage)
+            if self._device is not None:
+                storage = storage_of(as_bytes(storage).to(self._device))
+            self._memory[cell] = storage
+        return self._memory[cell]
+
+    def _real(self, tensor: Any) -> Tensor:
+        if names := inner_names(tensor):
+            parts, context = tensor.__tensor_flatten__()
+            inner = {name: getattr(tensor, name) for name in parts}
+            inner.update({name: self._real(inner[name]) for name in names})
+            real: Tensor = tensor.__tensor_unflatten__(
+                inner, context, tensor.shape, tensor.stride()
+            )
+            vars(real).update({k: v for k, v in vars(tensor).items() if k not in vars(real)})
+            return real.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        cell = cell_of(tensor)
+        if cell is None:
+            return tensor if self._device is None else tensor.to(self._device)  # type: ignore[no-any-return]
+        with BareKernels():
+            real = Layout.of(tensor).over(self._storage(cell))
+            return dressed_as(tensor, real, tensor.requires_grad and tensor.is_leaf)
+
+    def _transformed_once(self, transform: Transform, holding: Holding, real: Tensor) -> Tensor:
+        """Two parameters over the same bytes are one tensor: a write must not hit it twice."""
+        cell = cell_of(holding.tensor)
+        if cell is None:
+            return _as_parameter(real, _call(transform, holding.name, real))
+        with BareKernels():
+            key = cell, Layout.of(holding.tensor)
+        if key in self._transformed:
+            return _as_parameter(real, self._transformed[key].detach())
+        result = self._transformed[key] = _as_parameter(real, _call(transform, holding.name, real))
+        return result
+
+
+def dressed_as(model: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
+    """A new leaf with the model's eager class and attributes."""
+    tensor: Tensor = _BASE._make_subclass(eager_class(type(model)), values, requires_grad)
+    vars(tensor).update(vars(model))
+    for slot in slots_of(model):
+        setattr(tensor, slot, getattr(model, slot))
+    return tensor
+
+
+def _call(transform: Transform, name: str, real: Tensor) -> Tensor:
+    with torch.no_grad():
+        result = transform(name, real)
+    if not isinstance(result, Tensor):
+        raise TypeError(
+            f"materialize_module: transform must return a tensor, but for {name!r} it returned "
+            f"{type(result).__name__}."
+        )
+    if cells_of(result):
+        raise ValueError(
+            f"materialize_module: for {name!r}, transform returned a tensor that is still "
+            "deferred. Compute the result from the tensor that transform is given."
+        )
+    return result
+
+
+def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
+    if result is real:
+        return real
+    was_chosen = isinstance(result, nn.Parameter)
+    distributed: Any = sys.modules.get("torch.distributed.tensor")
+    is_dtensor = distributed is not None and isinstance(result, distributed.DTensor)
+    is_opaque = has_own_dispatch(type(result))
+    trainable = (result.is_floating_point() or result.is_complex()) and (
+        is_dtensor or not is_opaque
+    )
+    requires_grad = result.requires_grad if was_chosen else real.requires_grad and trainable
+    if is_opaque:
+        parameter: Tensor = nn.Parameter(result, requires_grad)
+    else:
+        with BareKernels():
+            values = result.detach()
+            # A slice would keep the whole tensor alive.
+            if values.layout == torch.strided and values.nbytes < storage_of(values).nbytes():
+                values = values.clone()
+            is_plain = type(result) is Tensor and not has_own_dispatch(type(real))
+            parameter = dressed_as(real if is_plain else result, values, requires_grad)
+        if type(parameter) is Tensor:
+            set_class(parameter, nn.Parameter)
+        elif not isinstance(parameter, nn.Parameter):
+            vars(parameter)["_is_param"] = True
+    for source in result, *([] if has_own_dispatch(type(real)) else [real]):
+        vars(parameter).update({k: v for k, v in vars(source).items() if k not in vars(parameter)})
+    return parameter

@@ -1,0 +1,153 @@
+"""The step that runs one of torch's operators again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ._history import Cell, Step, Version, constant
+from ._memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
+from ._operators import Kwargs, Op, facts_of, substitute, tensors_in
+from ._randomness import Reservation, SavedState
+from ._tensor import cell_of
+
+
+class Operand(NamedTuple):
+    """A tensor argument. Slots count the written storages, and then those that are only read."""
+
+    slot: int
+    layout: Layout
+
+
+class Written(NamedTuple):
+    """A storage that the op writes to, or of which it needs only the size."""
+
+    edit: int | None  # its place among the step's edits; None if the old contents do not matter
+    nbytes: int
+    device: torch.device
+
+
+class Call(Step):
+    """Its outputs are the storages that the op writes to, and then those of its new tensors."""
+
+    __slots__ = ("arguments", "default_dtype", "draw", "grad", "op", "results", "written")
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, cells: list[Cell]) -> None:
+        """``cells`` are those that the op writes to. None may be resident."""
+        facts = facts_of(op)
+        edits: list[Version] = []
+        reads: list[Version] = []
+        self.written: list[Written] = []
+        for cell in cells:
+            if facts.overwrites and _is_replaced(cell, args):
+                self.written.append(Written(None, cell.nbytes, cell.device))
+            else:
+                self.written.append(Written(len(edits), cell.nbytes, cell.device))
+                edits.append(cell.version)
+
+        def capture(tensor: Tensor) -> Operand:
+            cell, layout = cell_of(tensor), Layout.of(tensor)
+            if cell in cells:
+                return Operand(cells.index(cell), layout)
+            contents = storage_of(tensor) if cell is None else cell.contents
+            if not isinstance(contents, Version):
+                contents, layout = snapshot(contents, layout)
+                contents = constant(contents)
+            reads.append(contents)
+            return Operand(len(self.written) + len(reads) - 1, layout)
+
+        if facts.is_templated:
+            layout = Layout.of(args[0])
+            self.written.append(Written(None, layout.end, device_of(args[0])))
+            args = (Operand(len(cells), layout), *args[1:])
+        self.arguments: tuple[Any, Kwargs] = substitute(Tensor, capture, (args, kwargs))
+        super().__init__(edits, reads)
+        self.op = op
+        self.default_dtype, self.grad = torch.get_default_dtype(), torch.is_grad_enabled()
+        self.draw: Reservation | SavedState | None = None
+        self.results: list[Layout] = []
+
+    def invoke(
+        self,
+        edits: list[UntypedStorage],
+        reads: list[UntypedStorage],
+        generator: torch.Generator | None,
+    ) -> tuple[list[UntypedStorage], Any, list[Tensor]]:
+        """Returns the written storages, what the op returned, and the tensors that it was given."""
+        written = [
+            allocate(nbytes, device) if edit is None else edits[edit]
+            for edit, nbytes, device in self.written
+        ]
+        slots = written + reads
+        args, kwargs = substitute(
+            Operand, lambda it: it.layout.over(slots[it.slot]), self.arguments
+        )
+        if generator is not None:
+            kwargs["generator"] = generator
+        with self._settings():
+            return written, self.op(*args, **kwargs), list(tensors_in((args, kwargs)))
+
+    def run(
+        self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
+    ) -> Mapping[int, UntypedStorage]:
+        generator = self.draw and self.draw.generator()
+        try:
+            written, returned, given = self.invoke(edits, reads, generator)
+        except (RuntimeError, IndexError) as error:
+            raise type(error)(
+                f"{self.op}, deferred by init_meta_context, failed: {error}"
+            ) from error
+        if isinstance(self.draw, Reservation) and not self.draw.was_used_up(generator):
+            raise self._differs("drew more or fewer random numbers than were set aside for it")
+        outputs = dict(enumerate(written))
+        taken = written + reads
+        fresh = new_tensors(returned, given)
+        for output, (tensor, layout) in enumerate(
+            zip(fresh, self.results, strict=True), len(written)
+        ):
+            if output in wanted:
+                if not layout.reads_like(Layout.of(tensor)):
+                    raise self._differs(f"was expected to give {layout}, not {Layout.of(tensor)}")
+                outputs[output] = unshared(storage_of(tensor), taken)
+        return outputs
+
+    def _differs(self, problem: str) -> RuntimeError:
+        return RuntimeError(
+            f"init_meta_context: {self.op} {problem}, so the result would differ from the eager "
+            "model. Compute this value outside the context."
+        )
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        # The default dtype belongs to the whole process, so it is touched only where it matters.
+        current = torch.get_default_dtype()
+        switch = current != self.default_dtype and not facts_of(self.op).overwrites
+        if switch:
+            torch.set_default_dtype(self.default_dtype)
+        try:
+            with torch.set_grad_enabled(self.grad):
+                yield
+        finally:
+            if switch:
+                torch.set_default_dtype(current)
+
+
+def _is_replaced(cell: Cell, args: tuple[Any, ...]) -> bool:
+    reads_itself = any(cell_of(tensor) is cell for tensor in tensors_in(args[1:]))
+    return not reads_itself and Layout.of(args[0]).covers(cell.nbytes)
+
+
+def new_tensors(returned: Any, given: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(returned) if not any(tensor is it for it in given)]
+
+
+def unshared(storage: UntypedStorage, taken: list[UntypedStorage]) -> UntypedStorage:
+    """A few kernels return an input's memory, or one tensor twice, without saying so."""
+    if any(storage is other for other in taken):
+        storage = copy_of(storage)
+    taken.append(storage)
+    return storage

@@ -1,0 +1,138 @@
+"""init_meta_context, and the two routes by which an op reaches the recorder."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from . import _callers, _shortcuts, _subclasses
+from ._memory import BareKernels
+from ._operators import Kwargs, Op, facts_of, tensors_in
+from ._recorder import Recorder
+from ._tensor import cell_of, has_own_dispatch
+
+_COMPOSITE: Any = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+_thread = _Thread()
+
+
+def is_open() -> bool:
+    return _thread.recorder is not None
+
+
+def init_meta_context() -> contextlib.AbstractContextManager[None]:
+    """Inside, new tensors take no memory: what is done to them is recorded, to be run later.
+
+    They report the ``meta`` device, except to torch and to the methods of modules, which see what
+    they would see in an eager build. On any exit, random generators are where such a build would
+    have left them. The context can be nested and entered again, and affects only its own thread.
+    """
+    return _Context()
+
+
+class _Context(contextlib.ContextDecorator, contextlib.AbstractContextManager[None]):
+    def __init__(self) -> None:
+        self._entries: list[contextlib.AbstractContextManager[None]] = []
+
+    def _recreate_cm(self) -> _Context:
+        return _Context()
+
+    def __enter__(self) -> None:
+        entry = _recording(sys._getframe(1))
+        entry.__enter__()
+        self._entries.append(entry)
+
+    def __exit__(self, *error: Any) -> None:
+        self._entries.pop().__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _recording(opener: FrameType) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _callers.thread, "opener", _callers.thread.opener)
+        _callers.thread.opener = opener
+        if _thread.recorder is None:
+            recorder = _thread.recorder = Recorder(in_context=True)
+            stack.callback(recorder.settle)
+            stack.callback(setattr, _thread, "recorder", None)
+            stack.enter_context(_subclasses.replaced_constructors())
+            stack.enter_context(_EagerRoutes())
+            stack.enter_context(_RecordingMode(recorder))
+        yield
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Inside, it is as if no context were open."""
+    recorder, _thread.recorder = _thread.recorder, None
+    try:
+        if recorder is not None:
+            recorder.settle()
+        with _disable_current_modes():
+            yield
+    finally:
+        _thread.recorder = recorder
+
+
+class _EagerRoutes(TorchFunctionMode):
+    """While a dispatch mode is active, torch counts even real tensors as observed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_open():
+            return _shortcuts.call_as_eager(func, args, kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+class _RecordingMode(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes a second
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(self._recorder, self, func, args, kwargs or {})
+
+
+def dispatch_outside(func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """An op on a deferred tensor that no context caught: a later cast, say."""
+    recorder = Recorder(in_context=False)
+    try:
+        return _dispatch(recorder, contextlib.nullcontext(), func, args, kwargs or {})
+    finally:
+        recorder.settle()
+
+
+def _dispatch(recorder: Recorder, mode: Any, op: Op, args: Any, kwargs: Kwargs) -> Any:
+    tensors = list(tensors_in((args, kwargs)))
+    if any(has_own_dispatch(type(tensor)) for tensor in tensors):
+        return NotImplemented  # DTensor and its like first unwrap themselves, and come back
+    if facts_of(op).is_composite:  # these arrive whole under inference_mode
+        with mode, torch._C.DisableTorchFunction():
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+    with BareKernels():
+        return recorder.record(op, args, kwargs, tensors)
+
+
+def real_value(tensor: Tensor, *, shared: bool = False) -> Tensor:
+    """Computes a tensor now, to be read at once or, if ``shared``, to be its memory from now on."""
+    if cell_of(tensor) is None:
+        return tensor.detach()
+    recorder = _thread.recorder or Recorder(in_context=False)
+    return recorder.shared_value(tensor) if shared else recorder.value(tensor)

@@ -1,0 +1,147 @@
+"""Finds every tensor that a module holds, registered or not."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ._history import Cell
+from ._tensor import cell_of
+
+# How many objects that are neither modules nor containers may lie between a module and a tensor.
+# Without a limit, a logger or a trainer would lead to every model in the process.
+_MOST_OBJECTS = 3
+
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType, functools.partial)
+_DEAD_ENDS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FrameType)
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass
+class Holding:
+    """One tensor, under the first name that leads to it."""
+
+    name: str
+    tensor: Tensor
+    # Where it is a parameter or buffer, as (module, attribute).
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def is_parameter(self) -> bool:
+        return any(name in module._parameters for module, name in self.places)
+
+    @property
+    def is_persistent(self) -> bool:
+        return any(name not in module._non_persistent_buffers_set for module, name in self.places)
+
+
+def inner_names(tensor: Tensor) -> list[str]:
+    """The attributes in which a wrapper, such as DTensor, keeps its tensors."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return []
+    return [
+        name for name in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, name), Tensor)
+    ]
+
+
+def leaves_of(tensor: Tensor) -> list[Tensor]:
+    inner = [leaf for name in inner_names(tensor) for leaf in leaves_of(getattr(tensor, name))]
+    return inner or [tensor]
+
+
+def cells_of(tensor: Tensor) -> list[Cell]:
+    """Empty for a real tensor."""
+    return [cell for cell in map(cell_of, leaves_of(tensor)) if cell is not None]
+
+
+class Inventory:
+    """Breadth first, and the registered tensors before the rest, so that names are the usual."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._holdings: dict[int, Holding] = {}
+        self._seen: dict[int, tuple[object, int]] = {}
+        self._pending: deque[tuple[str, Any, int]] = deque()
+        self.generators: list[torch.Generator] = []
+        self._add_module("", root)
+        while self._pending:
+            self._visit(*self._pending.popleft())
+        self.holdings = list(self._holdings.values())
+
+    def _add_module(self, prefix: str, root: nn.Module) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            if not self._is_new(module, 0):
+                continue
+            path = f"{path}." if path else ""
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    self._add_tensor(path + name, tensor).places.append((module, name))
+            self._pending.extend(
+                (path + name, value, 0)
+                for name, value in vars(module).items()
+                if name not in _REGISTRIES and not _is_dead_end(value)
+            )
+
+    def _add_tensor(self, name: str, tensor: Tensor) -> Holding:
+        if id(tensor) not in self._holdings:
+            self._holdings[id(tensor)] = Holding(name, tensor)
+            inner = inner_names(tensor)
+            with torch._C.DisableTorchFunction():
+                attached = {**vars(tensor), "grad": tensor.grad if tensor.is_leaf else None}
+            self._pending.extend(
+                (f"{name}.{key}", value, 1) for key, value in attached.items() if key not in inner
+            )
+        return self._holdings[id(tensor)]
+
+    def _is_new(self, value: object, distance: int) -> bool:
+        if id(value) in self._seen and self._seen[id(value)][1] <= distance:
+            return False
+        self._seen[id(value)] = value, distance
+        return True
+
+    def _visit(self, name: str, value: Any, distance: int) -> None:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            self._add_tensor(name, value)
+        elif issubclass(kind, torch.Generator):
+            self.generators.append(value)
+        elif issubclass(kind, nn.Module):
+            # A way back to a parent must not bring in all the other layers.
+            if id(value) not in self._seen:
+                if any(part is self._root for part in value.modules()):
+                    self._is_new(value, 0)
+                else:
+                    self._add_module(name, value)
+        elif not _is_dead_end(value) and self._is_new(value, distance):
+            distance += not issubclass(kind, _CONTAINERS)
+            if distance <= _MOST_OBJECTS and not _is_fsdp_state(kind):
+                self._pending.extend((name, part, distance) for part in _parts(value))
+
+
+def _is_dead_end(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, _DEAD_ENDS) or (kind in _EMPTIABLE and not value)
+
+
+_EMPTIABLE = {type(nn.Module()._forward_hooks), dict, set, list, tuple}
+
+
+def _is_fsdp_state(kind: type) -> bool:
+    """It leads to the other layers, and it picks up its own parameters when it first runs."""
+    return str(kind.__module__).startswith("torch.distributed.")
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) is types.FunctionType:  # but not its globals
+        parts = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    else:
+        parts = gc.get_referents(value)
+    return [part for part in parts if not _is_dead_end(part)]

@@ -1,0 +1,80 @@
+"""Predicts an op's results from its meta kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._memory import CPU, META, Layout, allocate, device_of
+from ._operators import Kwargs, Op, aten, facts_of, substitute, tensors_in
+
+_GENERIC_KERNEL: Any = torch._C.DispatchKey.CompositeExplicitAutograd
+
+
+def result_device(kwargs: Kwargs, tensors: list[Tensor]) -> torch.device:
+    device: torch.device | None = kwargs.get("device")
+    if device is None:
+        return next((found for found in map(device_of, tensors) if found != CPU), CPU)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    return torch.empty(0, device=device).device  # "cuda" means the current one
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    layout = Layout.of(tensor)
+    return layout.over(allocate(layout.end, META))
+
+
+def is_predictable(op: Op, args: Any) -> bool:
+    """Whether the meta kernel gives the real strides. Later draws and sums depend on them."""
+    facts = facts_of(op)
+    if facts.is_predictable or (facts.is_pointwise and facts.written):
+        return True
+    return facts.is_pointwise and all(map(_is_row_major, tensors_in(args)))
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    steps = zip(tensor.stride(), tensor.shape, strict=True)
+    strides = [stride for stride, size in steps if size > 1]
+    return strides == sorted(strides, reverse=True)
+
+
+def predict(op: Op, args: Any, kwargs: Kwargs) -> tuple[Any, list[Tensor]]:
+    """Returns what the op gave on meta tensors, and those tensors."""
+    args, kwargs = substitute(Tensor, on_meta, (args, kwargs))
+    given = list(tensors_in((args, kwargs)))
+    if facts_of(op).takes_device:
+        kwargs["device"] = META
+        kwargs.pop("pin_memory", None)
+    if op is aten.empty_like.default:  # its meta kernel, in Python, orders strides differently
+        return op._op_dk(_GENERIC_KERNEL, *args, **kwargs), given
+    return op(*args, **kwargs), given
+
+
+def _draw_into(allocation: Op, fill: Op, parameter_count: int = 0) -> Callable[..., Any]:
+    def split(make: Callable[..., Tensor], args: Any, kwargs: Kwargs) -> Any:
+        options = {name: value for name, value in kwargs.items() if name != "generator"}
+        tensor = make(allocation, *args[parameter_count:], **options)
+        return tensor, fill, args[:parameter_count], kwargs.get("generator")
+
+    return split
+
+
+# torch itself makes these as an allocation and a fill, and a fill can be given our generator.
+SEPARATE_DRAWS = {
+    getattr(packet, overload): _draw_into(allocation, fill)
+    for packet, allocation, fill in [
+        (aten.rand, aten.empty.memory_format, aten.uniform_.default),
+        (aten.randn, aten.empty.memory_format, aten.normal_.default),
+        (aten.rand_like, aten.empty_like.default, aten.uniform_.default),
+        (aten.randn_like, aten.empty_like.default, aten.normal_.default),
+    ]
+    for overload in ("default", "generator")
+    if overload in packet.overloads()
+}
+SEPARATE_DRAWS[aten.normal.float_float] = _draw_into(
+    aten.empty.memory_format, aten.normal_.default, parameter_count=2
+)

@@ -1,0 +1,170 @@
+"""Loads a checkpoint by recording it: each stored tensor is a copy that is not made yet.
+
+A copy over a whole storage drops the steps before it, which is how initialisation is skipped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._checkpoint import Entry
+from ._discovery import Holding, cells_of
+from ._history import Cell, Source, Version
+from ._memory import CPU, BareKernels, Layout, as_bytes, copy_of, device_of, storage_of
+from ._tensor import cell_of, defer
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHERS = {
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_DTYPES = _FLOATS | _OTHERS
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+class Loading:
+    """Matches a checkpoint to a module. Nothing changes until ``applied`` is entered."""
+
+    def __init__(self, module: nn.Module, holdings: list[Holding], entries: dict[str, Entry]):
+        state = module.state_dict(keep_vars=True)
+        held = {id(holding.tensor) for holding in holdings}
+        matched = [name for name in state if name in entries and id(state[name]) in held]
+        if not matched:
+            raise ValueError(
+                f"materialize_module: the checkpoint has none of the module's tensors. It has "
+                f"{listed(entries, 3) or 'none'}, and the module has {listed(state, 3) or 'none'}."
+            )
+        self._pairs: dict[int, tuple[Tensor, Entry]] = {}
+        for tensor, entry in ((state[name], entries[name]) for name in matched):
+            if cells_of(tensor):
+                _check(tensor, entry)
+                _, first = self._pairs.setdefault(id(tensor), (tensor, entry))
+                if first is not entry:
+                    _check_tie(first, entry)
+        loaded = {cell for tensor, _ in self._pairs.values() for cell in cells_of(tensor)}
+        self._notes = {
+            "Not in the checkpoint, and so initialised": [
+                holding.name
+                for holding in holdings
+                if holding.is_persistent
+                and cells_of(holding.tensor)
+                and id(holding.tensor) not in self._pairs
+                and not self._is_loaded_through_alias(holding.tensor, loaded)
+            ],
+            "Not loaded, because they are real already": [
+                name for name in matched if id(state[name]) not in self._pairs
+            ],
+            "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),
+        }
+
+    def _is_loaded_through_alias(self, tensor: Tensor, loaded: set[Cell]) -> bool:
+        cell = cell_of(tensor)
+        if cell not in loaded:
+            return False
+        with BareKernels():
+            aliases = [other for other, _ in self._pairs.values() if cell_of(other) is cell]
+            return any(Layout.of(other).covers(storage_of(other).nbytes()) for other in aliases)
+
+    @property
+    def report(self) -> str:
+        return " ".join(f"{what}: {listed(names)}." for what, names in self._notes.items() if names)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """On an error, undoes the load. On success, the caller must have computed every cell."""
+        with contextlib.ExitStack() as undo:
+            for tensor, entry in self._pairs.values():
+                for cell in cells_of(tensor):
+                    _back_up(cell, undo)
+                _load(tensor, entry)
+            yield
+            undo.pop_all()
+
+
+def _back_up(cell: Cell, undo: contextlib.ExitStack) -> None:
+    undo.callback(setattr, cell, "contents", cell.contents)
+    if not isinstance(cell.contents, Version):
+        with BareKernels():
+            undo.callback(as_bytes(cell.contents).copy_, as_bytes(copy_of(cell.contents)))
+
+
+def _check(tensor: Tensor, entry: Entry) -> None:
+    subject = f"materialize_module: {entry.name!r}"
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{subject} has no shape yet. Run its lazy module once in the context.")
+    if entry.shape != tuple(tensor.shape):
+        raise ValueError(
+            f"{subject} has shape {entry.shape} in '{entry.path}', but {tuple(tensor.shape)} in "
+            "the module."
+        )
+    # Integers and 8-bit floats in a checkpoint are usually codes, which mean nothing unscaled.
+    is_plain_cast = entry.dtype in _FLOATS and tensor.dtype in _FLOATS.values()
+    if not is_plain_cast and _DTYPES.get(entry.dtype) != tensor.dtype:
+        raise ValueError(
+            f"{subject} is {entry.dtype} in '{entry.path}', but {tensor.dtype} in the module. "
+            "Only float64, float32, float16 and bfloat16 are cast to one another."
+        )
+
+
+def _check_tie(first: Entry, second: Entry) -> None:
+    with BareKernels():
+        is_same = first.dtype == second.dtype and torch.equal(
+            *(as_bytes(storage_of(entry.read())) for entry in (first, second))
+        )
+    if not is_same:
+        raise ValueError(
+            f"materialize_module: {first.name!r} and {second.name!r} are tied in the module, but "
+            "differ in the checkpoint. Build the module without the tie."
+        )
+
+
+def _read(entry: Entry, dtype: torch.dtype) -> torch.UntypedStorage:
+    stored = entry.read()
+    value = stored.to(dtype)
+    narrows = value is not stored and torch.finfo(dtype).max < torch.finfo(stored.dtype).max
+    may_overflow = narrows and value.numel() and not all(map(torch.isfinite, value.aminmax()))
+    if may_overflow and not torch.equal(value.isinf(), stored.isinf()):
+        raise ValueError(
+            f"materialize_module: {entry.name!r} in '{entry.path}' holds values too large for "
+            f"{dtype}. Give the module a wider dtype."
+        )
+    # safetensors' own memory cannot be resized, which FSDP and quantizers expect.
+    return storage_of(value.clone() if value is stored else value)
+
+
+def _load(tensor: Tensor, entry: Entry) -> None:
+    dtype = tensor.dtype
+    with BareKernels():
+        layout = Layout.of(torch.empty(entry.shape, dtype=dtype, device="meta"))
+        version = Version(Source(lambda: _read(entry, dtype)))
+        cell = cell_of(tensor)
+        is_whole = cell and cell.nbytes == layout.end and layout.reads_like(Layout.of(tensor))
+        if cell and is_whole and not cell.is_resident and device_of(tensor) == CPU:
+            cell.contents = version
+            return
+        stored = defer(version, layout, layout.end, CPU)
+    distributed: Any = sys.modules.get("torch.distributed.tensor")
+    with torch.no_grad():
+        if distributed and isinstance(tensor, distributed.DTensor):
+            mesh, placements = tensor.device_mesh, tensor.placements
+            stored = distributed.distribute_tensor(stored, mesh, placements, src_data_rank=None)
+            tensor, stored = tensor.to_local(), stored.to_local()
+        tensor.detach().copy_(stored)

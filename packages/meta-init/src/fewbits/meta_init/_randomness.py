@@ -1,0 +1,175 @@
+"""Reserves random numbers for draws that are not made yet.
+
+Moving a generator past a large draw takes milliseconds, too long to do for every weight. Instead
+the generator gets a stand-in: a fresh state that we recognise, and that means "so many words after
+that real state". Reseeding, ``fork_rng`` and ``set_state`` therefore need no special care.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import random
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _mersenne as mersenne
+from ._memory import CPU, device_of
+from ._mersenne import BLOCK, STATE_BYTES, WORDS
+
+# A context skips this many words for real, in about 15 ms, before it turns to stand-ins.
+EXACT_WORDS = 1 << 22
+
+# Kernels fill this many elements at a time. Shorter runs of normals take another route.
+VECTOR = 16
+
+
+class Stream:
+    """The numbers that follow one real state of a CPU generator."""
+
+    __slots__ = ("_latest", "start")
+
+    def __init__(self, start: bytes) -> None:
+        self.start = start
+        self._latest = 0, start
+
+    def state_at(self, offset: int) -> bytes:
+        known, state = self._latest
+        if known > offset:
+            known, state = 0, self.start
+        if known < offset:
+            state = mersenne.advanced(state, offset - known)
+            self.remember(offset, state)
+        return state
+
+    def remember(self, offset: int, state: bytes) -> None:
+        self._latest = offset, state
+
+
+class Reservation(NamedTuple):
+    """The words of a stream that belong to one draw."""
+
+    stream: Stream
+    offset: int
+    words: int
+
+    def generator(self) -> torch.Generator:
+        return mersenne.generator_in(self.stream.state_at(self.offset))
+
+    def was_used_up(self, generator: torch.Generator) -> bool:
+        state, end = mersenne.state_of(generator), self.offset + self.words
+        moved = mersenne.index_in_block(state) - mersenne.index_in_block(self.stream.start)
+        if (moved - end) % BLOCK:
+            return False
+        self.stream.remember(end, state)
+        return True
+
+
+class SavedState(NamedTuple):
+    """Where a draw began that was made once already, because its length cannot be foreseen."""
+
+    device: torch.device
+    state: Tensor
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device).set_state(self.state)
+
+
+# Never emptied: a caller may keep a stand-in, and bring it back in a later context.
+_STAND_INS: dict[bytes, tuple[Stream, int]] = {}
+_LOCK = threading.Lock()
+
+
+def _fingerprint(state: bytes) -> bytes:
+    return hashlib.blake2b(state[: WORDS.stop], digest_size=16).digest()
+
+
+def _stand_in(stream: Stream, offset: int) -> bytes:
+    words = random.Random(stream.start + b"%d" % offset).getstate()[1][:BLOCK]
+    state = stream.start[: WORDS.start] + struct.pack(f"={BLOCK}Q", *words)
+    _STAND_INS.setdefault(_fingerprint(state), (stream, offset))
+    return state.ljust(STATE_BYTES, b"\0")
+
+
+def _real_state(state: bytes) -> Tensor | None:
+    place = _STAND_INS.get(_fingerprint(state))
+    return place and mersenne.tensor_of(place[0].state_at(place[1]))
+
+
+def settle(generator: torch.Generator) -> None:
+    """Replaces a stand-in with the state that it stands for."""
+    if _STAND_INS and generator.device == CPU:
+        with _LOCK:
+            state = _real_state(mersenne.state_of(generator))
+            if state is not None:
+                generator.set_state(state)
+
+
+def settle_saved_state(tensor: Tensor) -> None:
+    """The same for a real tensor, if it came from ``get_state()``."""
+    found = tensor.dtype, tensor.layout, device_of(tensor), tensor.numel()
+    if found == (torch.uint8, torch.strided, CPU, STATE_BYTES) and tensor.is_contiguous():
+        state = _real_state(mersenne.bytes_of(tensor))
+        if state is not None:
+            tensor.view(-1).copy_(state)
+
+
+class Ledger:
+    """Hands out reservations, and knows which generators are still owed their real state."""
+
+    def __init__(self) -> None:
+        self._exact_words = EXACT_WORDS
+        self._owed: dict[int, torch.Generator] = {}
+
+    def reserve(self, generator: torch.Generator, words: int) -> Reservation:
+        with _LOCK:
+            state = mersenne.state_of(generator)
+            stream, offset = _STAND_INS.get(_fingerprint(state)) or (Stream(state), 0)
+            if offset == 0 and words <= self._exact_words:
+                self._exact_words -= words
+                mersenne.discard(generator, words)
+            else:
+                generator.set_state(mersenne.tensor_of(_stand_in(stream, offset + words)))
+                # Each op sees a new Python object for the same generator.
+                self._owed[generator._cdata] = generator  # type: ignore[attr-defined]
+        return Reservation(stream, offset, words)
+
+    def settle(self) -> None:
+        for generator in self._owed.values():
+            settle(generator)
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    generators = getattr(torch.get_device_module(device), "default_generators", None)
+    return generators[device.index] if generators else None
+
+
+def words_drawn(fill: Callable[..., Any], tensor: Tensor, *parameters: float) -> int | None:
+    """How far ``uniform_`` or ``normal_`` moves the generator, if that is all that it does."""
+    vectors, rest = divmod(tensor.numel(), VECTOR)
+    short = _measure(fill, tensor.dtype, min(vectors, 1) * VECTOR + rest, *parameters)
+    if vectors <= 1 or short is None:
+        return short
+    longer = _measure(fill, tensor.dtype, 2 * VECTOR + rest, *parameters)
+    return longer and short + (vectors - 1) * (longer - short)
+
+
+@functools.lru_cache(maxsize=1024)
+def _measure(
+    fill: Callable[..., Any], dtype: torch.dtype, count: int, *parameters: float
+) -> int | None:
+    """Asks the kernel, since the answer depends on the dtype and on torch's version."""
+    generator = torch.Generator(CPU)
+    before = mersenne.state_of(generator)
+    fill(torch.empty(count, dtype=dtype, device=CPU), *parameters, generator=generator)
+    after = mersenne.state_of(generator)
+    if len(after) != STATE_BYTES or after[WORDS.stop :] != before[WORDS.stop :]:
+        return None
+    return mersenne.index_in_block(after)

@@ -1,0 +1,274 @@
+"""Decides for each op whether to record it, to run it once and record it, or only to run it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _randomness as randomness
+from ._aliasing import ALIASING_OPS, adopt_layout, change_layout, make_view
+from ._bounds import ALL_FALSE, bounds_of_normal, is_all_false
+from ._call import Call, new_tensors, unshared
+from ._history import Cell, RefusedError, Version, constant, unwritten, zeros
+from ._inference import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
+from ._memory import CPU, META, BareKernels, Layout, device_of, snapshot, storage_of
+from ._operators import Facts, Kwargs, Op, aten, facts_of, substitute, tensors_in, written_tensors
+from ._replay import RecentValues, Replay
+from ._tensor import cell_of, defer, defer_value, resident
+
+# A result this small costs less to keep than the steps behind it cost to run again.
+_KEPT_BYTES = 1024
+
+
+class Recorder:
+    """All methods but ``settle`` expect to run inside ``BareKernels``."""
+
+    def __init__(self, *, in_context: bool) -> None:
+        self._in_context = in_context
+        self._ledger = randomness.Ledger()
+        self._recent = RecentValues()
+
+    def settle(self) -> None:
+        self._recent.clear()
+        with BareKernels():
+            self._ledger.settle()
+
+    def value(self, tensor: Tensor) -> Tensor:
+        cell = cell_of(tensor)
+        if cell is None:
+            return tensor
+        contents, layout = cell.contents, Layout.of(tensor)
+        if isinstance(contents, Version):
+            contents, layout = snapshot(Replay([contents], self._recent).read(contents), layout)
+        return layout.over(contents)
+
+    def shared_value(self, tensor: Tensor) -> Tensor:
+        cell = cell_of(tensor)
+        if cell is not None and isinstance(cell.contents, Version):
+            cell.contents = Replay([cell.contents], self._recent).take(cell.contents)
+        return self.value(tensor)
+
+    def record(self, op: Op, args: Any, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+        facts = facts_of(op)
+        deferred = [tensor for tensor in tensors if cell_of(tensor) is not None]
+        if op in ALIASING_OPS:
+            return ALIASING_OPS[op](self.shared_value, *args, **kwargs)
+        if facts.is_view or facts.changes_layout:
+            if not tensors or cell_of(tensors[0]) is None:
+                return op(*args, **kwargs)
+            return (make_view if facts.is_view else change_layout)(op, args, kwargs)
+
+        written = written_tensors(facts, args, kwargs)
+        device = result_device(kwargs, written or tensors)
+        if any(map(cell_of, written)) and any(map(_is_meta, tensors)):
+            raise RuntimeError(
+                f"init_meta_context: {op} would write a plain meta tensor, which has no values, into "
+                "a deferred one. Make that tensor without device='meta' or device=weight.device."
+            )
+        if device == META:
+            args, kwargs = substitute(Tensor, _meta_if_deferred, (args, kwargs))
+            return op(*args, **kwargs)
+        cells = list(dict.fromkeys(map(cell_of, written)))
+        if not self._can_defer(facts, kwargs, tensors, deferred, cells):
+            keep_real = not (deferred and self._in_context)
+            return self._run(op, args, kwargs, written, keep_real=keep_real)
+        if op in SEPARATE_DRAWS:
+            tensor, fill, parameters, generator = SEPARATE_DRAWS[op](self._make, args, kwargs)
+            return self.record(fill, (tensor, *parameters), {"generator": generator}, [tensor])
+        return self._defer(op, args, kwargs, written, [cell for cell in cells if cell], device)
+
+    def _make(self, op: Op, *args: Any, **kwargs: Any) -> Any:
+        return self.record(op, args, kwargs, [arg for arg in args if isinstance(arg, Tensor)])
+
+    def _can_defer(
+        self,
+        facts: Facts,
+        kwargs: Kwargs,
+        tensors: list[Tensor],
+        deferred: list[Tensor],
+        cells: list[Cell | None],
+    ) -> bool:
+        if not facts.is_pure or any(cell is None or cell.is_resident for cell in cells):
+            return False
+        if kwargs.get("layout") not in (None, torch.strided):
+            return False
+        if facts.is_templated and len(tensors) == 1 and _is_meta(tensors[0]):
+            return True  # to_empty() on a module that was built on the real meta device
+        if not all(_is_dense(tensor) and not _is_meta(tensor) for tensor in tensors):
+            return False
+        # What is computed from real tensors stays real. Outside a context, one of them is enough.
+        if self._in_context or cells:
+            return bool(deferred) or not tensors
+        return len(deferred) == len(tensors)
+
+    def _defer(
+        self,
+        op: Op,
+        args: Any,
+        kwargs: Kwargs,
+        written: list[Tensor],
+        cells: list[Cell],
+        device: Any,
+    ) -> Any:
+        facts = facts_of(op)
+        if facts.is_random:
+            return self._defer_draw(op, args, kwargs, written, cells, device)
+        if not is_predictable(op, args):
+            # What follows from a refused value is refused too, and needs only a shape.
+            with contextlib.suppress(RefusedError):
+                return self._run_and_record(op, args, kwargs, written, cells, None)
+        try:
+            returned, given = predict(op, args, kwargs)
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            # Either the meta kernel falls short, or the real one has the same complaint.
+            return self._run_and_record(op, args, kwargs, written, cells, None)
+        if facts.allocates or is_all_false(op, args):
+            nbytes = storage_of(returned).nbytes()
+            version = (unwritten if facts.allocates else zeros)(nbytes, device)
+            version.step.bounds = None if facts.allocates else ALL_FALSE
+            return defer(version, Layout.of(returned), nbytes, device)
+        call = Call(op, args, kwargs, cells)
+        return _publish(call, (args, kwargs), cells, returned, given, device)
+
+    def _defer_draw(
+        self,
+        op: Op,
+        args: Any,
+        kwargs: Kwargs,
+        written: list[Tensor],
+        cells: list[Cell],
+        device: Any,
+    ) -> Any:
+        generator = kwargs.get("generator") or randomness.default_generator(device)
+        if generator is None or not facts_of(op).takes_generator:
+            return self._run(op, args, kwargs, written, keep_real=False)
+        kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
+        words = _foreseeable_words(op, args) if device == generator.device == CPU else None
+        if words is None:
+            return self._run_and_record(op, args, kwargs, written, cells, generator)
+        call = Call(op, args, kwargs, cells)
+        call.draw = self._ledger.reserve(generator, words)
+        if op is aten.normal_.default and not call.edits and not args[0].is_neg():
+            call.bounds = bounds_of_normal(args[0].dtype, *args[1:])
+        cells[0].contents = Version(call)
+        return args[0]
+
+    def _run_and_record(
+        self,
+        op: Op,
+        args: Any,
+        kwargs: Kwargs,
+        written: list[Tensor],
+        cells: list[Cell],
+        generator: torch.Generator | None,
+    ) -> Any:
+        """For an op of which only a real run tells the layout, the answer or the numbers drawn."""
+        call = Call(op, args, kwargs, cells)
+        if generator is not None:
+            randomness.settle(generator)
+            call.draw = randomness.SavedState(generator.device, generator.get_state())
+        edits, reads = Replay(call.edits + call.reads, self._recent).inputs(call)
+        storages, returned, given = call.invoke(edits, reads, generator)
+        fresh = new_tensors(returned, given)
+        if not all(map(_is_dense, fresh)):  # sparse or quantized, and so kept as they are
+            return substitute(Tensor, Tensor.clone, returned)
+        taken = storages + reads
+        storages = storages + [unshared(storage_of(tensor), taken) for tensor in fresh]
+        versions = [Version(call, output) for output in range(len(storages))]
+        for output, storage in enumerate(storages):
+            if storage.nbytes() <= _KEPT_BYTES:
+                versions[output] = constant(storage)
+            else:
+                self._recent.offer(versions[output], storage)
+        return _publish(call, (args, kwargs), cells, returned, given, None, versions)
+
+    def _run(
+        self, op: Op, args: Any, kwargs: Kwargs, written: list[Tensor], keep_real: bool
+    ) -> Any:
+        """Runs an op as an eager build would. Whatever it writes to becomes resident."""
+        facts = facts_of(op)
+        if facts.is_random or not facts.is_pure:
+            for generator in torch.default_generator, *args, *kwargs.values():
+                if isinstance(generator, torch.Generator):
+                    randomness.settle(generator)
+        for tensor in written:
+            self.shared_value(tensor)
+        originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def unwrap(tensor: Tensor) -> Tensor:
+            value = self.value(tensor) if facts.is_pure else self.shared_value(tensor)
+            originals[id(value)] = value, tensor
+            return value
+
+        def wrap(value: Tensor) -> Tensor:
+            if id(value) in originals:
+                return originals[id(value)][1]
+            if keep_real or not _is_dense(value) or _is_meta(value):
+                return value
+            return defer_value(value) if facts.is_pure else resident(value)
+
+        real_args, real_kwargs = substitute(Tensor, unwrap, (args, kwargs))
+        returned = op(*real_args, **real_kwargs)
+        for value, tensor in originals.values():
+            if value is not tensor and any(tensor is it for it in written):
+                adopt_layout(tensor, value)
+        return substitute(Tensor, wrap, returned)
+
+
+def _publish(
+    call: Call,
+    arguments: Any,
+    cells: list[Cell],
+    returned: Any,
+    given: list[Tensor],
+    device: torch.device | None,
+    versions: list[Version] | None = None,
+) -> Any:
+    """Turns what a meta or real run returned into deferred tensors, and updates written cells."""
+
+    def version(output: int) -> Version:
+        return versions[output] if versions else Version(call, output)
+
+    originals = dict(zip(map(id, given), tensors_in(arguments), strict=True))
+    for output, cell in enumerate(cells):
+        cell.contents = version(output)
+    for value in given if cells else ():
+        if cell_of(originals[id(value)]) in cells:
+            adopt_layout(originals[id(value)], value)
+
+    def wrap(value: Tensor) -> Tensor:
+        if id(value) in originals:
+            return originals[id(value)]
+        layout, output = Layout.of(value), len(call.written) + len(call.results)
+        call.results.append(layout)
+        nbytes = layout.end if device else storage_of(value).nbytes()
+        return defer(version(output), layout, nbytes, device or value.device)
+
+    return substitute(Tensor, wrap, returned)
+
+
+def _foreseeable_words(op: Op, args: Any) -> int | None:
+    if op is aten.normal_.default:
+        # Otherwise normals are made in pairs, and a spare one stays in the generator.
+        if args[0].numel() < randomness.VECTOR or not args[0].is_contiguous():
+            return None
+    elif op is not aten.uniform_.default:
+        return None
+    return randomness.words_drawn(op, *args)
+
+
+def _is_meta(tensor: Tensor) -> bool:
+    return device_of(tensor) == META
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor()
+    )
+
+
+def _meta_if_deferred(tensor: Tensor) -> Tensor:
+    return tensor if cell_of(tensor) is None else on_meta(tensor)

@@ -1,0 +1,96 @@
+"""Computes versions, running only the steps behind them and freeing each value after its last use."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import UntypedStorage
+
+from ._history import Step, Version
+from ._memory import copy_of
+
+_RECENT_COUNT, _RECENT_BYTES, _RECENT_LARGEST = 64, 8 << 20, 6
+
+
+class RecentValues(dict[Version, UntypedStorage]):
+    """The last few values computed, so that a loop that looks at its results stays linear."""
+
+    def offer(self, version: Version, storage: UntypedStorage) -> None:
+        self.pop(version, None)
+        self[version] = storage
+        sizes = [kept.nbytes() for kept in self.values()]
+        excess = sum(sizes) - max(_RECENT_BYTES, _RECENT_LARGEST * max(sizes))
+        for oldest, size in zip(list(self), sizes, strict=True):
+            if excess <= 0 and len(self) <= _RECENT_COUNT:
+                break
+            del self[oldest]
+            excess -= size
+
+
+class Replay:
+    """A plan to deliver each target once for each time that it is listed."""
+
+    def __init__(self, targets: Iterable[Version], recent: RecentValues | None = None) -> None:
+        self._recent = recent
+        self._values: dict[Version, UntypedStorage] = {}
+        self._uses: Counter[Version] = Counter()
+        self._wanted: dict[Step, list[int]] = {}
+        pending = list(targets)
+        while pending:
+            version = pending.pop()
+            self._uses[version] += 1
+            if self._uses[version] > 1:
+                continue
+            if recent is not None and version in recent:
+                self._values[version] = recent[version]
+                continue
+            if version.step not in self._wanted:
+                pending += version.step.edits + version.step.reads
+            self._wanted.setdefault(version.step, []).append(version.output)
+
+    def take(self, version: Version) -> UntypedStorage:
+        """Memory that is the caller's alone."""
+        self._compute([version])
+        return self._use(version, to_edit=True)
+
+    def read(self, version: Version) -> UntypedStorage:
+        """Memory on loan: the next value to be computed may be made in it."""
+        self._compute([version])
+        return self._use(version, to_edit=False)
+
+    def inputs(self, step: Step) -> tuple[list[UntypedStorage], list[UntypedStorage]]:
+        self._compute([*step.edits, *step.reads])
+        # Edits come first, so that a version that is also read gets copied.
+        edits = [self._use(version, to_edit=True) for version in step.edits]
+        return edits, [self._use(version, to_edit=False) for version in step.reads]
+
+    def _compute(self, pending: list[Version]) -> None:
+        due: dict[Step, list[int]] = {}
+        while pending:
+            version = pending.pop()
+            if version not in self._values and version.step in self._wanted:
+                due[version.step] = self._wanted.pop(version.step)
+                pending += version.step.edits + version.step.reads
+        for step in sorted(due, key=lambda step: step.serial):
+            self._run(step, due[step])
+
+    def _run(self, step: Step, wanted: list[int]) -> None:
+        outputs = step.run(*self.inputs(step), wanted)
+        for output in wanted:
+            self._values[Version(step, output)] = outputs[output]
+            if self._recent is not None:
+                self._recent.offer(Version(step, output), outputs[output])
+
+    def _use(self, version: Version, *, to_edit: bool) -> UntypedStorage:
+        self._uses[version] -= 1
+        is_last = self._uses[version] == 0
+        storage = self._values.pop(version) if is_last else self._values[version]
+        if to_edit and not is_last:
+            return copy_of(storage)
+        if self._recent is not None:
+            if to_edit:
+                self._recent.pop(version, None)
+            else:
+                self._recent.offer(version, storage)
+        return storage

@@ -1,0 +1,153 @@
+"""Lets a deferred tensor be an instance of any subclass of Tensor or Parameter.
+
+The functions that make a subclass instance bypass every hook that torch offers, and refuse a
+tensor that already has a class. So they are replaced while a context is open, by versions that
+differ only for deferred tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _context
+from ._memory import BareKernels
+from ._shortcuts import call_as_eager
+from ._tensor import DeferredTensor, cell_of, has_own_dispatch, resident, set_class
+
+_C: Any = torch._C
+_BASE: Any = _C.TensorBase
+
+
+def eager_class(kind: type[Tensor]) -> type[Tensor]:
+    return kind._eager_class if issubclass(kind, DeferredTensor) else kind
+
+
+@functools.cache
+def deferred_class(kind: type[Tensor]) -> type[Tensor]:
+    if issubclass(kind, DeferredTensor):
+        return kind
+    if kind is Tensor:
+        return DeferredTensor
+
+    def construct(_: type, *args: Any, **kwargs: Any) -> Tensor:
+        with replaced_constructors():
+            tensor = kind.__new__(kind, *args, **kwargs)
+        if type(tensor) is kind:  # made from real data, so Python will not initialise it
+            tensor.__init__(*args, **kwargs)  # type: ignore[misc]
+        return tensor
+
+    def deep_copy(self: Tensor, memo: dict[int, Any]) -> Any:
+        with replaced_constructors():
+            return super(derived, self).__deepcopy__(memo)
+
+    namespace = {
+        "_eager_class": kind,
+        "__new__": construct,
+        "__deepcopy__": deep_copy,
+        "__torch_function__": vars(DeferredTensor)["__torch_function__"],
+        "__reduce_ex__": DeferredTensor.__reduce_ex__,
+        "__module__": kind.__module__,
+    }
+    # The class's own methods come first, and reach ours where they would reach Tensor's.
+    derived: Any = type(kind)(kind.__name__, (kind, DeferredTensor), namespace)  # type: ignore[misc]
+    return derived  # type: ignore[no-any-return]
+
+
+def _overrides_functions(kind: type[Tensor]) -> bool:
+    return kind is not Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+def call_function(kind: type[Tensor], func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Gives each class the ``__torch_function__`` calls that it would get in an eager build."""
+    eager_types = tuple(filter(_overrides_functions, map(eager_class, types)))
+    if _overrides_functions(kind):
+        with replaced_constructors():
+            return kind.__torch_function__(func, eager_types, args, kwargs)
+    if eager_types:
+        return NotImplemented
+    with _C.DisableTorchFunctionSubclass():
+        return call_as_eager(func, args, kwargs)
+
+
+def _shared_value(tensor: Tensor) -> Tensor:
+    with BareKernels():
+        return _context.real_value(tensor, shared=True)
+
+
+def _make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if cell_of(data) is None or has_own_dispatch(cls):
+        real = data if cell_of(data) is None else _shared_value(data)
+        return _BASE._make_subclass(eager_class(cls), real, *args, **kwargs)
+    with BareKernels():
+        return _BASE._make_subclass(deferred_class(cls), data, *args, **kwargs)
+
+
+def _reclassed(fresh: Tensor, cls: Any) -> Tensor:
+    if has_own_dispatch(cls):
+        return _make_subclass(cls, fresh)  # type: ignore[no-any-return]
+    set_class(fresh, eager_class(cls) if cell_of(fresh) is None else deferred_class(cls))
+    return fresh
+
+
+def as_subclass(self: Tensor, cls: Any) -> Any:
+    if cell_of(self) is None:
+        return _BASE.as_subclass(self, eager_class(cls))
+    with _C.DisableTorchFunction():
+        return _reclassed(torch.ops.aten.alias.default(self), cls)
+
+
+def _new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    involved = _context.is_open() or any(isinstance(arg, DeferredTensor) for arg in args)
+    if cls is Tensor or not involved:
+        return _BASE.__new__(cls, *args, **kwargs)
+    return _reclassed(_BASE.__new__(Tensor, *args, **kwargs), cls)
+
+
+def set_data(self: Tensor, value: Tensor) -> None:
+    """Never lets a real tensor take a hollow storage, nor a deferred one lose its record."""
+    if isinstance(value, Tensor) and cell_of(value) and not isinstance(self, DeferredTensor):
+        value = _shared_value(value)
+    _BASE.data.__set__(self, value)
+    regain_record(self)
+
+
+def regain_record(tensor: Tensor) -> None:
+    """Gives a resident cell to a deferred tensor that was pointed at real memory."""
+    if isinstance(tensor, DeferredTensor) and cell_of(tensor) is None:
+        with BareKernels():
+            _BASE.data.__set__(tensor, resident(tensor))
+
+
+_REPLACEMENTS = {
+    "_make_subclass": staticmethod(_make_subclass),
+    "as_subclass": as_subclass,
+    "__new__": staticmethod(_new),
+    "data": property(_BASE.data.__get__, set_data),
+}
+_lock = threading.Lock()
+_users = 0
+
+
+@contextlib.contextmanager
+def replaced_constructors() -> Iterator[None]:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            for name, replacement in _REPLACEMENTS.items():
+                setattr(Tensor, name, replacement)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                for name in _REPLACEMENTS:
+                    delattr(Tensor, name)  # Tensor inherits all four
