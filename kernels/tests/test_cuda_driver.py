@@ -1,4 +1,4 @@
-"""The launcher's calls, through the real cuda.bindings and NVRTC, to a stand-in for the driver."""
+"""The launcher's calls, through the real cuda.bindings, to a stand-in for the driver."""
 
 import os
 import subprocess
@@ -12,9 +12,10 @@ from cuda_emulator import HERE
 from cuda_tools import toolkit_file
 from runner import build_with
 
-from fewbits.kernels import _backends, _cuda, _reference
+from fewbits.kernels import E4M3, _backends, _cuda, _reference
 from fewbits.kernels._cuda import compiler, driver
-from fewbits.kernels._cuda.launch import Card
+from fewbits.kernels._cuda.launch import Card, Config
+from fewbits.kernels._descriptor import describe_format
 
 LAUNCHES = """
 import ctypes, sys, threading, types
@@ -50,11 +51,14 @@ thread.join()
 
 
 @pytest.mark.cuda_tools
-def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path):
+def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path, monkeypatch):
     library, headers = tmp_path / "libcuda.so.1", toolkit_file("include/cuda.h").parent
     flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-isystem", headers
     build_with("g++", *flags, HERE / "libcuda.cpp", "-o", library)
-    environment = os.environ | {"FEWBITS_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    # NVRTC itself asks more of a driver than the stand-in has, so the child must find this entry.
+    monkeypatch.setenv("FEWBITS_CACHE_DIR", str(tmp_path))
+    compiler.cubin("elementwise.cu", Config(describe_format(E4M3), 90, torch.float32, True))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", LAUNCHES, library]
     obstacle, x, *calls = subprocess.check_output(command, text=True, env=environment).splitlines()
     assert obstacle == "None"

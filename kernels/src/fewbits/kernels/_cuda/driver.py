@@ -13,7 +13,7 @@ from .compiler import bindings, call
 from .launch import THREADS, Argument, Card, Config, Kernel, Launch
 
 OLDEST_ARCH = 80
-_OLDEST_NVRTC = 12, 1
+_OLDEST_NVRTC = 12, 6
 
 
 @functools.cache
