@@ -1,13 +1,21 @@
-"""dtype-guard on transformers' models, alone and together with fp-quant."""
+"""dtype-guard on transformers' models, alone and together with fp-quant and meta-init."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import transformers as hf
 
-from fewbits.dtype_guard import audit, guard, init_on_device_and_dtype
+from fewbits.dtype_guard import (
+    DTypeInvariantTensor,
+    ParallelParameter,
+    audit,
+    guard,
+    init_on_device_and_dtype,
+)
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize_model, save
+from fewbits.meta_init import init_meta_context, materialize_module
 
 BF16 = torch.bfloat16
 TOKENS = torch.tensor([[5, 17, 3, 42, 8]])
@@ -109,3 +117,29 @@ def test_a_guarded_weight_keeps_its_logical_dtype_when_it_is_quantized():
     assert (type(clone.weight), clone.bias.dtype) == (QuantizedTensor, torch.float16)
     assert clone.weight.dtype == torch.float32
     assert torch.equal(clone.weight.dequantize(), values)
+
+
+class FilledAfterRegistering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        weight, table = torch.empty(4), torch.zeros(4)
+        self.weight, self.table = ParallelParameter(weight), torch.nn.Buffer(table)
+        self.weight.mark_as_sharded([0, 1], (), [8])
+        weight.normal_()
+        table[1] = 3
+        self.gain = DTypeInvariantTensor(torch.nn.Parameter(torch.rand(4)))
+        self.llama = small_llama(tie_word_embeddings=True)
+
+
+def test_the_context_builds_the_same_model_bitwise_when_it_is_deferred():
+    models = []
+    for deferral in contextlib.nullcontext, init_meta_context:
+        torch.manual_seed(0)
+        with deferral(), init_on_device_and_dtype(dtype=BF16):
+            models.append(FilledAfterRegistering())
+    eager, deferred = models[0], materialize_module(models[1])
+    torch.testing.assert_close(deferred.state_dict(), eager.state_dict(), rtol=0, atol=0)
+    assert deferred.table.tolist() == [0, 3, 0, 0]
+    assert deferred.weight.is_sharded
+    assert deferred.llama.lm_head.weight is deferred.llama.model.embed_tokens.weight
+    assert deferred.half().gain.dtype == torch.float32

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from models import COPIERS, FREQUENCIES, assert_same
@@ -105,6 +107,15 @@ def test_rewrapping_copies_the_metadata():
     second = ParallelParameter(first)
     second.mark_as_tied("w", [0], None, nn.Module())
     assert (second.is_sharded, first.is_tied) == (True, False)
+
+
+def test_a_subclass_keeps_its_class_and_cannot_drop_invariance():
+    class Mine(ParallelParameter):
+        pass
+
+    assert type(copy.deepcopy(Mine(torch.ones(1)))) is Mine
+    with pytest.raises(TypeError, match="A Mine would let this DTypeInvariantTensor be cast"):
+        Mine(DTypeInvariantTensor(torch.ones(1)))
 
 
 def test_a_tie_knows_its_full_name():

@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._invariant import DTypeInvariantTensor
-from ._late_writes import LateWrites, values_of
+from ._late_writes import LateWrites, source_of
 from ._module_guard import ModuleGuard, all_guarded_tensors, guard_of, install_guard
 from ._parallel_parameter import ParallelParameter
 from ._subclass import restore_class
@@ -92,7 +92,7 @@ class _Placement:
         # torch knows when a parameter can change in place, which keeps its ties, and how.
         holder = nn.Module()
         holder._parameters[name] = parameter  # type: ignore[assignment]
-        kind, attributes, source = type(parameter), dict(vars(parameter)), values_of(parameter)
+        kind, attributes, source = type(parameter), dict(vars(parameter)), source_of(parameter)
         holder._apply(lambda t: converted if t is parameter else self._convert(t, keep_dtype))
         placed = holder.get_parameter(name)
         restore_class(placed, kind, attributes)
@@ -112,7 +112,7 @@ class _Placement:
             placed = self._convert(buffer, keep_dtype)
             if placed is not buffer:
                 copies[buffer] = placed
-                self.late_writes.watch(f"{type(module).__name__}.{name}", values_of(buffer), placed)
+                self.late_writes.watch(f"{type(module).__name__}.{name}", source_of(buffer), placed)
         return placed
 
 

@@ -6,12 +6,10 @@ both names share memory. A conversion parts them, and would leave ``self.w`` uni
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._subclass import has_own_dispatch
+from ._subclass import has_own_dispatch, restore_class
 
 
 def _is_held_elsewhere(tensor: Tensor) -> bool:
@@ -28,47 +26,68 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    if tensor.layout != torch.strided or tensor.is_meta or has_own_dispatch(tensor):
-        return False
+def _has_memory(tensor: Tensor) -> bool:
+    """False for a stand-in whose values are computed later, as in deferred construction."""
     try:
         tensor.untyped_storage()
-    except RuntimeError:  # a stand-in without memory, such as a deferred tensor
+    except RuntimeError:
         return False
     return True
 
 
-def values_of(tensor: Tensor) -> Tensor | None:
-    """A plain tensor on the same memory, if it has values that can be compared."""
-    if torch.nn.parameter.is_lazy(tensor) or not _is_readable(tensor):
+def source_of(tensor: Tensor) -> Tensor | None:
+    """An alias that sees what is written to the tensor's present memory, where that is possible."""
+    if nn.parameter.is_lazy(tensor) or has_own_dispatch(tensor) or tensor.layout != torch.strided:
         return None
-    return tensor.data
+    return None if tensor.is_meta and _has_memory(tensor) else tensor.detach()
 
 
-@dataclass
 class _Pair:
-    name: str
-    source: Tensor
-    registered: Tensor
-    # Values, not version counters: those miss writes through .data and NumPy.
-    at_registration: Tensor
+    """Finds writes by the values, because version counters miss those through .data and NumPy."""
+
+    def __init__(self, name: str, source: Tensor, registered: Tensor) -> None:
+        self.name, self.source, self.registered = name, source, registered
+        self._remember()
+
+    def _remember(self) -> None:
+        self._values = self.registered.data.clone()
+
+    def _was_written(self, tensor: Tensor) -> bool:
+        return not tensor.is_meta and not _same_bits(tensor.data.to(self._values), self._values)
 
     def settle(self) -> None:
-        before, registered = self.at_registration, values_of(self.registered)
-        if registered is None or _same_bits(self.source.to(before), before):
+        if not self._was_written(self.source):
             return
-        if not _same_bits(registered.to(before), before):
+        if self._was_written(self.registered):
             raise RuntimeError(
                 f"init_on_device_and_dtype: {self.name} is a converted copy of the tensor that was "
                 "registered, and both were written to afterwards. "
                 "Fill the tensor before registering it, or write only through the module."
             )
-        registered.copy_(self.source)
+        self.registered.data.copy_(self.source)
+
+
+class _DeferredPair(_Pair):
+    """Finds writes by version counters, because reading the values would compute them."""
+
+    def _remember(self) -> None:
+        if isinstance(parameter := self.registered, nn.Parameter):
+            # A parameter converted in place still shares its source's counter; .data has a new one.
+            kind, attributes = type(parameter), dict(vars(parameter))
+            torch.utils.swap_tensors(
+                parameter, nn.Parameter(parameter.data, parameter.requires_grad)
+            )
+            restore_class(parameter, kind, attributes)
+        self._versions = {id(t): t._version for t in (self.source, self.registered)}
+
+    def _was_written(self, tensor: Tensor) -> bool:
+        return tensor._version != self._versions[id(tensor)]
 
 
 class LateWrites:
     def __init__(self) -> None:
         self._pairs: list[_Pair] = []
+        self._deferred_pairs: list[_Pair] = []
 
     def watch(self, name: str, source: Tensor | None, registered: Tensor) -> None:
         # Sources that nobody can write to any more are let go, so that they do not pile up.
@@ -78,10 +97,14 @@ class LateWrites:
                 self._pairs.append(pair)
             else:
                 pair.settle()
-        values = values_of(registered)
-        if source is not None and values is not None and _is_held_elsewhere(source):
-            self._pairs.append(_Pair(name, source, registered, values.clone()))
+        if source is None:
+            return
+        if _has_memory(source) and _has_memory(registered):
+            if not registered.is_meta and _is_held_elsewhere(source):
+                self._pairs.append(_Pair(name, source, registered))
+        elif not (source.is_inference() or registered.is_inference()):  # they count no writes
+            self._deferred_pairs.append(_DeferredPair(name, source, registered))
 
     def settle(self) -> None:
-        for pair in self._pairs:
+        for pair in self._pairs + self._deferred_pairs:
             pair.settle()

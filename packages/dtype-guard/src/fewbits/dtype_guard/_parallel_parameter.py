@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ._invariant import DTypeInvariantTensor
-from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
+from ._subclass import StoredSubclass, has_own_dispatch
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class ParallelParameter(StoredSubclass, nn.Parameter):
                     "Derive the class from both, or protect it with guard(module, name)."
                 )
             kind = InvariantParallelParameter
-        self = leaf_of_class(kind, tensor, requires_grad)
+        self = cast(ParallelParameter, nn.Parameter(Tensor.detach(tensor), requires_grad))
+        self.__class__ = kind
         metadata = getattr(tensor, cls.METADATA_ATTRIBUTE_NAME, {})
         setattr(self, cls.METADATA_ATTRIBUTE_NAME, dict(metadata))
         return self
