@@ -5,7 +5,8 @@ FEWBITS_TORCH chooses the torch requirement, and FEWBITS_TORCH_INDEX the index t
 
 from __future__ import annotations
 
-import functools
+import atexit
+import contextlib
 import os
 import re
 import shutil
@@ -16,22 +17,27 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-PACKAGES = {"kernels": ROOT / "kernels", "fp-quant": ROOT / "packages" / "fp-quant"}
+PACKAGES = {path.name: path for path in [ROOT / "kernels", *sorted(ROOT.glob("packages/*/"))]}
+NEED_KERNELS = {"fp-quant"}
 FP_QUANT = PACKAGES["fp-quant"]
 TORCH = "torch==2.13.0"
+GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 TRANSFORMERS = "transformers>=5,<6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
+INTEGRATION = TRANSFORMERS, "lightning"
 NATIVE = {"FEWBITS_REQUIRE_NATIVE": "1"}
 
-nox.options.sessions = ["lint", "typecheck", "tests", "integration", "sanitize", "build"]
+nox.needs_version = ">=2026.10.20"
+nox.options.sessions = ["lint", "typecheck", "tests", "cuda", "integration", "sanitize", "build"]
+nox.options.allow_parallel = True
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 
-def install_torch(session: nox.Session) -> None:
-    requirement = os.environ.get("FEWBITS_TORCH", TORCH)
+def install_torch(session: nox.Session, requirement: str | None = None) -> None:
+    requirement = requirement or os.environ.get("FEWBITS_TORCH", TORCH)
     if index := os.environ.get("FEWBITS_TORCH_INDEX"):
         session.install(requirement, "--index-url", index)
         return
@@ -47,37 +53,52 @@ def install_torch(session: nox.Session) -> None:
     session.install(requirement)
 
 
-@functools.cache
-def wheel_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="fewbits-wheels-")
+# Sessions that run in parallel are child processes, and find their parent's wheels by this name.
+if "FEWBITS_WHEELS" not in os.environ:
+    os.environ["FEWBITS_WHEELS"] = tempfile.mkdtemp(prefix="fewbits-wheels-")
+    atexit.register(shutil.rmtree, os.environ["FEWBITS_WHEELS"])
 
 
 def wheel(session: nox.Session, package: str) -> str:
-    """Built once for all the sessions of a run."""
-    folder = Path(wheel_folder().name, package)
-    if not any(folder.glob("*.whl")):
-        build = "python", "-m", "pip", "wheel", "--no-deps", "-w", folder, PACKAGES[package]
+    """Built once for all the sessions of a run, unless two want it at the same moment."""
+    folder = Path(os.environ["FEWBITS_WHEELS"], package)
+    if not folder.exists():
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        build = "python", "-m", "pip", "wheel", "--no-deps", "-w", draft, PACKAGES[package]
         session.run(*build, silent=True)
+        with contextlib.suppress(OSError):
+            draft.rename(folder)
     return str(next(folder.glob("*.whl")))
 
 
-def install(session: nox.Session, package: str, *others: str, extras: str = "") -> None:
-    """Installs torch, the package as it is now, what it declares, and the others."""
-    install_torch(session)
-    wheels = [wheel(session, name) for name in dict.fromkeys(["kernels", package])]
-    session.install("--force-reinstall", "--no-deps", *wheels)
-    session.install(*wheels[:-1], wheels[-1] + extras, *others)
+def install(
+    session: nox.Session,
+    packages: list[str],
+    *others: str,
+    extras: str = "",
+    torch: str | None = None,
+) -> None:
+    """Installs torch, the packages as they are now, what they declare, and the others."""
+    install_torch(session, torch)
+    needed = ["kernels"] if NEED_KERNELS & set(packages) and "kernels" not in packages else []
+    wheels = {name: wheel(session, name) for name in needed + packages}
+    session.install("--force-reinstall", "--no-deps", *wheels.values())
+    session.install(*(wheels[name] + extras for name in packages), *others)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, and clang-format on all C++."""
+    """ruff on all Python, clang-format on all C++ and CUDA, and actionlint on the workflow."""
     session.install("ruff==0.17.8", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    native = [*PACKAGES["kernels"].glob("csrc/**/*"), *PACKAGES["kernels"].glob("tests/native/*")]
-    sources = [path.relative_to(ROOT) for path in native if path.suffix in (".h", ".cpp")]
+    native = [path for top in ("csrc", "src", "tests") for path in ROOT.glob(f"kernels/{top}/**/*")]
+    sources = [path for path in native if path.suffix in (".h", ".cpp", ".cuh", ".cu")]
     session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
+    if shutil.which("actionlint") or os.environ.get("CI"):
+        session.run("actionlint", external=True)
+    else:
+        session.warn("actionlint is not installed, so the workflow was not checked.")
 
 
 @nox.session
@@ -85,29 +106,59 @@ def typecheck(session: nox.Session) -> None:
     """Strict mypy on the packages' source."""
     install_torch(session)
     session.install("mypy==2.5.0", "numpy", "safetensors", "types-tqdm")
-    session.run("mypy", "-p", "fewbits.kernels", "-p", "fewbits.fp_quant")
+    session.run("mypy", *(f"--package=fewbits.{name.replace('-', '_')}" for name in PACKAGES))
 
 
 @nox.session
 @nox.parametrize("package", list(PACKAGES), ids=list(PACKAGES))
 def tests(session: nox.Session, package: str) -> None:
     """One package's tests, beside nothing but what it declares."""
-    install(session, package, extras="[test]")
+    install(session, [package], extras="[test]")
     session.chdir(PACKAGES[package])
-    session.run("pytest", "-q", *session.posargs)
+    session.run("pytest", "-q", "-m", "not cuda_tools", *session.posargs)
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """What can be shown of the CUDA kernels without a GPU: their machine code, and emulation."""
+    install(session, ["kernels"], extras="[test,test-cuda]")
+    session.chdir(PACKAGES["kernels"])
+    session.run("pytest", "-q", "-m", "cuda_tools", *session.posargs)
+
+
+@nox.session(allow_parallel=False)
+@nox.parametrize("torch", GPU_TORCH, ids=GPU_TORCH)
+def gpu(session: nox.Session, torch: str) -> None:
+    """Every package on one GPU and on all, compute-sanitizer and the benchmark, into build/gpu."""
+    if not shutil.which("nvidia-smi"):
+        session.error("Found no GPU: nvidia-smi is not on the PATH.")
+    install(session, list(PACKAGES), *INTEGRATION, extras="[test]", torch=f"torch=={torch}")
+    major = session.run("python", "-c", "import torch; print(torch.version.cuda)", silent=True)
+    if found := re.search(r"^(\d+)\.\d+$", str(major), re.MULTILINE):
+        session.install(f"{wheel(session, 'kernels')}[cuda{found[1]}]")
+    out = ROOT / "build" / "gpu"
+    shutil.rmtree(out / torch, ignore_errors=True)
+    options = "--installed", "--gpus", "1", "all", "--minutes=40", "--out", out / torch
+    try:
+        session.run("python", ROOT / "scripts" / "gpu_check.py", *options, *session.posargs)
+    finally:
+        tables = [path.read_text().splitlines(True) for path in sorted(out.glob("*/results.md"))]
+        if tables:
+            rows = [row for table in tables for row in table[2:]]
+            (out / "results.md").write_text("".join(tables[0][:2] + rows))
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """The packages together, on real models and against peers."""
-    install(session, "fp-quant", TRANSFORMERS, TORCHAO, extras="[test]")
+    install(session, list(PACKAGES), *INTEGRATION, TORCHAO, extras="[test]")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
 
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
     """The kernels' tests under AddressSanitizer and UBSan, for every instruction set."""
-    install(session, "kernels", extras="[test]")
+    install(session, ["kernels"], extras="[test]")
     session.chdir(PACKAGES["kernels"])
     builds = "--builds=sanitized,sanitized_qemu"
     session.run("pytest", "-q", builds, "-k", "sanitized", *session.posargs)
@@ -134,19 +185,19 @@ def build(session: nox.Session) -> None:
             session.error(f"Expected {warnings} notices of the reference back end in:\n{output}")
 
 
-@nox.session
+@nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """Measures fp-quant beside its peers. The first run compiles ggml for this processor."""
-    install(session, "fp-quant", TRANSFORMERS, *PEERS, "matplotlib")
+    install(session, ["fp-quant"], TRANSFORMERS, *PEERS, "matplotlib")
     ggml = "--no-binary=llama-cpp-python", "--no-cache-dir", "llama-cpp-python==0.3.38"
     session.install(*ggml, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"})
     script = FP_QUANT / "benchmarks" / "run.py"
     session.run("python", script, *session.posargs, env={"PYTHONPATH": str(FP_QUANT / "examples")})
 
 
-@nox.session
+@nox.session(allow_parallel=False)
 def demo(session: nox.Session) -> None:
     """SmolLM2 answers in bf16 and in NVFP4."""
-    install(session, "fp-quant", TRANSFORMERS)
+    install(session, ["fp-quant"], TRANSFORMERS)
     session.run("python", "-m", "fewbits.kernels")
     session.run("python", FP_QUANT / "examples" / "demo.py", *session.posargs)

@@ -1,10 +1,12 @@
 """Real and randomly initialised transformers models, against their own dequantized twins."""
 
 import copy
+import os
 
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub import try_to_load_from_cache
 
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize, quantize_model, save
 
@@ -27,6 +29,7 @@ def build(name, **options):
 
 def assert_runs_like_its_twin(model, **inputs):
     twin = dequantize_model(copy.deepcopy(model))
+    inputs = {name: value.to(model.device) for name, value in inputs.items()}
     with torch.no_grad():
         expected = twin(**inputs).logits
     for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
@@ -36,8 +39,8 @@ def assert_runs_like_its_twin(model, **inputs):
 
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp6", "fp8-block"])
-def test_decoders_run_and_load_onto_the_meta_device(name, scheme, tmp_path):
-    model = build(name)
+def test_decoders_run_and_load_onto_the_meta_device(name, scheme, device, tmp_path):
+    model = build(name).to(device)
     report = quantize_model(model, scheme)
     assert len(report.layers) >= 8
     assert "lm_head.weight" in report.skipped
@@ -45,13 +48,14 @@ def test_decoders_run_and_load_onto_the_meta_device(name, scheme, tmp_path):
     save(model, tmp_path / "model")
     with torch.device("meta"):
         empty = build(name)
-    assert torch.equal(load(empty, tmp_path / "model")(TOKENS).logits, model(TOKENS).logits)
+    loaded, tokens = load(empty, tmp_path / "model").to(device), TOKENS.to(device)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
-def test_experts_are_quantized_and_routers_are_not(name, implementation, monkeypatch):
-    model = build(name, experts_implementation=implementation)
+def test_experts_are_quantized_and_routers_are_not(name, implementation, device, monkeypatch):
+    model = build(name, experts_implementation=implementation).to(device)
     quantize_model(model, "mxfp4")
     quantized = {n for n, p in model.named_parameters() if isinstance(p, QuantizedTensor)}
     in_the_mlp = {n.rpartition("mlp.")[2] for n in quantized if ".mlp." in n}
@@ -59,7 +63,7 @@ def test_experts_are_quantized_and_routers_are_not(name, implementation, monkeyp
     assert_runs_like_its_twin(model, input_ids=TOKENS)
     if implementation != "batched_mm":  # which gathers a copy of the weights for each token
         monkeypatch.setattr(QuantizedTensor, "dequantize", None)
-        model(TOKENS).logits.sum().backward()
+        model(TOKENS.to(device)).logits.sum().backward()
 
 
 def test_llama4s_experts_have_blocks_along_their_inputs():
@@ -80,14 +84,14 @@ def test_a_wrapped_models_classifier_is_left_alone():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_decoders_compile_and_give_their_twins_gradients(name):
-    model = build(name)
+def test_decoders_compile_and_give_their_twins_gradients(name, device):
+    model = build(name).to(device)
     quantize_model(model, "nvfp4")
     gradients = []
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for each in dequantize_model(copy.deepcopy(model)), model, compiled:
-        loss = each(TOKENS, use_cache=False).logits.square().mean()
+        loss = each(TOKENS.to(device), use_cache=False).logits.square().mean()
         gradients.append(torch.autograd.grad(loss, each.get_input_embeddings().weight))
     torch.testing.assert_close(gradients[1], gradients[0])
     torch.testing.assert_close(gradients[2], gradients[0])
@@ -115,11 +119,13 @@ def test_t5_translates():
     assert answer == "Das Haus ist wunderbar."
 
 
-def test_smollm2_answers_in_nvfp4():
-    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
+def test_smollm2_answers_in_nvfp4(device):
+    if os.environ.get("HF_HUB_OFFLINE") and not try_to_load_from_cache(SMOLLM, "config.json"):
+        pytest.skip("the model hub is switched off, and SmolLM2 is not in its cache")
+    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).to(device)
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM)
     report = quantize_model(model, "nvfp4")
     assert report.packed_nbytes == report.original_nbytes * 4.5 / 16 + 4 * 210
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=12)[0])
+    assert "Paris" in tokenizer.decode(model.generate(**prompt.to(device), max_new_tokens=12)[0])

@@ -6,11 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import NAMED, assert_same_bits, assert_same_packed, assert_within_bound, weights
+from samples import (
+    DTYPES,
+    NAMED,
+    assert_same_bits,
+    assert_same_packed,
+    assert_within_bound,
+    weights,
+)
 from torch._subclasses import FakeTensorMode
 
 from fewbits.kernels import (
     E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E4M7,
+    E5M2,
+    E8M0,
     PackedMatrix,
     Scheme,
     backend,
@@ -61,6 +74,38 @@ def test_a_layer_sized_weight_matches_the_reference_on_the_cpu(device, scheme):
             for dtype in torch.bfloat16, torch.float16:
                 x = weights(tokens, 544, dtype=dtype)
                 assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
+
+
+@pytest.mark.parametrize("fmt", [E2M1, E2M3, E3M2, E4M3, E5M2, E4M7, E8M0], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_16_bit_input_and_its_neighbours_match_the_reference(device, fmt, dtype):
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
+    x = bits.view(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
+    if dtype == torch.float32:  # every midpoint of these formats is among fp16's numbers
+        x = torch.cat([x.float().nextafter(x.float() * factor) for factor in (0, 1, 2)])
+    x = x[~x.isnan()]
+    with backend("reference"):
+        codes = encode(x, fmt)
+        values = decode(codes, fmt, dtype=dtype)
+    assert_same_bits(encode(x.to(device), fmt).cpu(), codes)
+    assert_same_bits(decode(codes.to(device), fmt, dtype=dtype).cpu(), values)
+
+
+@pytest.mark.parametrize("cols", [288, 301])
+def test_every_kernel_in_one_short_run(device, cols):
+    """compute-sanitizer runs this one."""
+    weight = weights(4500 if device.type == "cuda" else 500, cols, dtype=torch.bfloat16)
+    there = weight.to(device)
+    codes = encode(there, E4M3)
+    assert torch.equal(
+        decode(codes, E4M3).cpu(), weight.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    )
+    for name in "nvfp4", "fp8-block", "e2m3:1x7:fp32", "e4m3-nan:2048xall:fp32":
+        packed, _ = quantize_blocks(there, Scheme.parse(name), scales="search")
+        exact = dequantize_blocks(packed).cpu()
+        assert (exact - weight).abs().max() <= weight.abs().max() / 4
+        for x in weight[:1], weight[:19], weight[:500], weight[:3].float():
+            assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
 
 
 @pytest.mark.parametrize("scheme", NAMED, ids=str)

@@ -22,3 +22,8 @@ def grad_mode(request):
     """Ops reach a tensor subclass by a different route in each mode."""
     with request.param():
         yield
+
+
+@pytest.fixture(params=["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))])
+def device(request):
+    return torch.device(request.param)

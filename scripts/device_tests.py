@@ -1,0 +1,55 @@
+"""A pytest plug-in that keeps the tests of one kind of device, and needs nothing but pytest."""
+
+from __future__ import annotations
+
+import collections
+import importlib.util
+import re
+import sys
+from collections.abc import Generator
+from typing import Any
+from unittest import mock
+
+import pytest
+
+# A test that takes a device has the device in its id. The reference path stands in for a GPU's.
+_IDS = {"cuda": r"[\[-]cuda:\d", "cpu": r"\[(.*-)?(cpu|reference)[\]-]"}
+# So small a file is kept in one process: the tests of very large tensors must not run at once.
+_SMALL_FILE = 8
+
+if importlib.util.find_spec("hypothesis") is None:
+    stand_in = mock.MagicMock()
+    stand_in.given = lambda *_, **__: pytest.mark.skip("hypothesis is not installed")
+    stand_in.settings.return_value = stand_in.example.return_value = lambda test: test
+    sys.modules |= {"hypothesis": stand_in, "hypothesis.strategies": stand_in.strategies}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device-type", choices=list(_IDS), default="cuda")
+    parser.addoption("--shard", default="0/1", help="INDEX/COUNT: this process's share")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    absent = re.search(r"ModuleNotFoundError: No module named '(\w+)", str(report.longrepr))
+    if (
+        report.failed
+        and absent
+        and absent[1] != "fewbits"
+        and not importlib.util.find_spec(absent[1])
+    ):
+        report.outcome = "skipped"
+        report.longrepr = str(collector.path), 0, f"{absent[1]} is not installed"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    index, count = map(int, config.getoption("shard").split("/"))
+    chosen = [item for item in items if re.search(_IDS[config.getoption("device_type")], item.name)]
+    sizes = collections.Counter(item.path for item in chosen)
+    items[:] = [
+        item
+        for place, item in enumerate(chosen)
+        if (place % count if sizes[item.path] > _SMALL_FILE else 0) == index
+    ]
