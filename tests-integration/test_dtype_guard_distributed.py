@@ -136,6 +136,8 @@ def test_the_forward_pass_matches_one_process_bitwise(scenario, results, control
 
 @pytest.mark.parametrize("scenario", TRAINING)
 def test_a_guarded_gradient_is_the_fp32_mean_over_ranks_bitwise(scenario, results, controls):
+    if torch.__version__ < "2.8" and scenario.__name__.startswith("fsdp"):
+        pytest.skip("torch 2.7's FSDP2 sums gradients over gloo, guarded or not")
     mean = sum(control["gradient"] for control in controls) / RANKS
     for result in results:
         torch.testing.assert_close(result[scenario.__name__]["gradient"], mean, rtol=0, atol=0)

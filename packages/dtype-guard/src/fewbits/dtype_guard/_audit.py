@@ -103,9 +103,10 @@ def _fsdp_dtype(root: nn.Module, slot: Slot) -> torch.dtype | None:
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
-                for info in (parameter._module_info for parameter in group.fsdp_params):
+                for parameter in group.fsdp_params:
+                    info = parameter._module_info
                     if info.module is slot.owner and info.param_name == slot.attribute:
-                        dtype: torch.dtype | None = group.mp_policy.param_dtype
+                        dtype: torch.dtype | None = parameter.mp_policy.param_dtype
                         return dtype
     return None
 
