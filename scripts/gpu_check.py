@@ -115,7 +115,7 @@ class Check:
     def sanitize(self) -> None:
         tests = self.pytest(SUITES["kernels"] / "test_devices.py", "-k", "every_kernel")
         if self.options.rehearse:
-            return self.step("sanitizer's tests", tests)
+            return self.step("tests-for-the-sanitizer", tests)
         if not (program := shutil.which("compute-sanitizer")):
             return self.record(1, "compute-sanitizer", False, "it is not on the PATH")
         for tool in SANITIZERS:

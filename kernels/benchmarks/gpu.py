@@ -141,6 +141,8 @@ def main() -> None:
     print("| Work | Microseconds | Peer | Ratio | Target | |\n" + "| --- " * 6 + "|")
     for figures in bench.streaming(), bench.linear("nvfp4"), bench.linear("mxfp4"):
         for figure in figures:
+            if not bench.on_gpu:
+                figure = figure._replace(target=None)
             print(figure.row(), flush=True)
 
 

@@ -19,6 +19,8 @@ from fewbits.kernels import _backends, _cpu, _cuda, _native_library, backend
 from fewbits.kernels._native_library import Isa
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+# Planned for a single multiprocessor, small tensors take the large tiles and the strided loops.
+GPU_TARGETS = GPUS + [f"{gpu}-tiny" for gpu in GPUS[:1]]
 
 settings.register_profile(
     "seeded",
@@ -50,7 +52,7 @@ def pytest_generate_tests(metafunc):
         return
     library = _native_library.load()
     installed = (Isa.SCALAR,) if isinstance(library, str) else library.supported
-    targets = {"reference": [None], "installed": installed, "gpu": GPUS}
+    targets = {"reference": [None], "installed": installed, "gpu": GPU_TARGETS}
     targets["emulated"] = list(cuda_emulator.CARDS)
     targets |= {name: build.isas for name, build in BUILDS.items()}
     names = metafunc.config.getoption("builds").split(",")
@@ -104,14 +106,22 @@ def library():
     return library
 
 
+def with_kernels(name):
+    """On a GPU that fell back to the reference, tests would pass and prove nothing."""
+    device = torch.device(name)
+    if device.type == "cuda" and (obstacle := _cuda.driver.obstacle(device)):
+        unavailable(obstacle)
+    return device
+
+
 @pytest.fixture(params=["cpu", *GPUS])
 def device(request):
-    return torch.device(request.param)
+    return with_kernels(request.param)
 
 
 @pytest.fixture(params=GPUS or [pytest.param(None, marks=pytest.mark.skip("needs a GPU"))])
 def gpu(request):
-    return torch.device(request.param)
+    return with_kernels(request.param)
 
 
 @pytest.fixture
@@ -143,8 +153,11 @@ def path(request, runners, monkeypatch):
         monkeypatch.setattr(_native_library, "load", lambda: capped)
     elif name == "gpu":
         request.getfixturevalue("poisoned_outputs")
-        request.getfixturevalue("reroute")
-        monkeypatch.setattr(_backends, "_cpu", GpuRelay(torch.device(target)))
+        device = with_kernels(target.removesuffix("-tiny"))
+        card = _cuda.driver.card_of(device)
+        card = card._replace(multiprocessors=1) if target.endswith("-tiny") else card
+        request.getfixturevalue("reroute")(card, _cuda.driver.run)
+        monkeypatch.setattr(_backends, "_cpu", GpuRelay(device))
     elif name == "emulated":
         request.getfixturevalue("poisoned_outputs")
         request.getfixturevalue("reroute")(cuda_emulator.CARDS[target], runners(name).run)

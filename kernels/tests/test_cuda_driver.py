@@ -18,7 +18,7 @@ from fewbits.kernels._cuda.launch import Card, Config
 from fewbits.kernels._descriptor import describe_format
 
 LAUNCHES = """
-import ctypes, sys, threading, types
+import ctypes, sys, threading
 ctypes.CDLL(sys.argv[1])
 import torch
 from fewbits.kernels import E4M3
@@ -31,7 +31,7 @@ def say(*words):
     print(*words, flush=True)
 
 streams = {0: 0, 1: 1 << 45}
-torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=streams[device.index])
+torch._C._cuda_getCurrentRawStream = streams.get
 driver.card_of = lambda device: Card(90, 132)
 say(driver.obstacle(torch.device("cuda:0")))
 x = torch.ones(1)

@@ -24,8 +24,11 @@ from fewbits.kernels import (
     E4M7,
     E5M2,
     E8M0,
+    BoundLinear,
     PackedMatrix,
     Scheme,
+    _cpu,
+    _cuda,
     backend,
     decode,
     dequantize_blocks,
@@ -163,6 +166,51 @@ def test_a_captured_graph_replays_on_new_values(gpu):
         x.copy_(later)
         graph.replay()
     assert_all_same(results, expected)
+
+
+COLD_CAPTURE = """
+import sys, torch
+from fewbits.kernels import *
+torch.cuda.set_device(sys.argv[1])
+x, graph = torch.ones(32, 32, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = packed_linear(x[:2], quantize_blocks(x, Scheme.parse("mxfp4"))[0])
+graph.replay()
+print(out.unique().tolist())
+"""
+
+
+def test_a_graph_can_capture_the_very_first_use(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWBITS_CACHE_DIR", str(tmp_path))
+    assert subprocess.check_output([sys.executable, "-c", COLD_CAPTURE, str(gpu)]) == b"[32.0]\n"
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_input_gradient_is_within_the_bound(device, scheme, dtype):
+    packed, _ = quantize_blocks(weights(70, 96).to(device), scheme)
+    x, grad = weights(5, 96, dtype=dtype).to(device).requires_grad_(), weights(5, 70, dtype=dtype)
+    packed_linear(x, packed).backward(grad.to(device))
+    assert_within_bound(x.grad.cpu(), grad, dequantize_blocks(packed).T.cpu())
+
+
+def test_a_backward_pass_on_another_thread_keeps_the_forced_back_end(device, monkeypatch):
+    x = weights(2, 32).to(device).requires_grad_()
+    with backend("reference"):
+        packed, _ = quantize_blocks(x, NAMED[0])
+        loss, expected = packed_linear(x, packed).sum(), dequantize_blocks(packed).sum(0)
+    for other in _cpu, _cuda:
+        monkeypatch.setattr(other, "dequantize", None)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(loss.backward).result()
+    torch.testing.assert_close(x.grad[0], expected)
+
+
+def test_the_bound_linear_gives_the_same_bits(gpu):
+    x = square(gpu)
+    packed, _ = quantize_blocks(x, NAMED[0])
+    assert_all_same([BoundLinear(packed)(x[:3], x[0])], [packed_linear(x[:3], packed, x[0])])
+    assert BoundLinear(packed)(x.cpu()) is None
 
 
 def test_a_new_thread_and_another_current_device_change_nothing(gpu):

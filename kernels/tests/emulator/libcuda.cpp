@@ -11,6 +11,7 @@
 namespace {
 
 thread_local std::vector<CUcontext> contexts;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 template <class Handle>
 Handle handle(long number) {
@@ -57,8 +58,14 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (std::memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
   *module = handle<CUmodule>(long(contexts.back()));
   std::printf("load in context %ld\n", long(contexts.back()));
@@ -85,6 +92,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, uns
     return CUDA_ERROR_INVALID_HANDLE;
   if (grid == 0 || grid_y * grid_z * threads_y * threads_z != 1 || extra)
     return CUDA_ERROR_INVALID_VALUE;
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_ILLEGAL_STATE;
   std::printf("launch %u x %u with %u on stream %ld:", grid, threads, shared, long(stream));
   for (int i = 0; i < 4; ++i) std::printf(" %lld", *static_cast<long long*>(parameters[i]));
   std::printf("\n");

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
+from ._backends import forced_backend
 
 
 class _Linear(torch.autograd.Function):
@@ -24,6 +25,7 @@ class _Linear(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, bias, ctx.transposed, ctx.scheme, ctx.cols, *tensors = inputs
         ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.backend = forced_backend.get()
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
@@ -31,9 +33,13 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_x = linear(
-                grad, None, not ctx.transposed, ctx.scheme, ctx.cols, *ctx.saved_tensors
-            )
+            weight = ctx.scheme, ctx.cols, *ctx.saved_tensors
+            # A GPU's backward pass runs on another thread, which has not seen the choice.
+            token = forced_backend.set(forced_backend.get() or ctx.backend)
+            try:
+                grad_x = linear(grad, None, not ctx.transposed, *weight)
+            finally:
+                forced_backend.reset(token)
         if ctx.needs_input_grad[1]:
             leading = tuple(range(grad.ndim))
             grad_bias = grad[None].sum(leading, dtype=torch.float32).to(ctx.bias_dtype)

@@ -36,7 +36,10 @@ forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=N
 
 @contextlib.contextmanager
 def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
-    """Within the block, this thread's ops run on the named back end or raise RuntimeError."""
+    """Within the block, this thread's ops run on the named back end or raise RuntimeError.
+
+    So do their backward passes, whenever they run.
+    """
     if name not in ("reference", "cpu", "cuda"):
         raise ValueError(f"backend: the name must be 'reference', 'cpu' or 'cuda', not {name!r}.")
     if name == "cuda" and not torch.cuda.is_available():

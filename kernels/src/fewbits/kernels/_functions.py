@@ -28,14 +28,17 @@ def encode(x: Tensor, fmt: FloatFormat) -> Tensor:
 
     Ties go to the even code. Values past the largest saturate, infinity included. Zero keeps its
     sign. NaN stays NaN, or raises ValueError if the format has none. E8M0 stores zero and negative
-    values as NaN.
+    values as NaN. On a GPU the error is a device-side assertion, like that of a bad index.
     """
     codes: Tensor = _ops.encode(x.detach(), _format_name("encode", fmt))
     return codes
 
 
 def decode(codes: Tensor, fmt: FloatFormat, *, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The value of each code: exact in fp32, and otherwise rounded once to ``dtype``."""
+    """The value of each code: exact in fp32, and otherwise rounded once to ``dtype``.
+
+    A code with too many bits raises ValueError, or on a GPU a device-side assertion.
+    """
     values: Tensor = _ops.decode(codes, _format_name("decode", fmt), dtype)
     return values
 

@@ -13,15 +13,13 @@ import torch
 from torch import Tensor
 
 from ._backends import backend_for
-from ._cuda.products import PIECE as CUDA_PIECE
 from ._formats import KERNEL_DTYPES, parse_format
 from ._packed import PackedMatrix
 from ._scheme import parse_scheme
+from ._transposed import transposed_sums
 
 library = torch.library.Library("fewbits", "DEF")
 _PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_scale"
-# Elements of the weight that the transposed product expands at once.
-_TRANSPOSED_PIECE = 1 << 20
 
 
 def _define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
@@ -159,13 +157,7 @@ def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatr
         bias = None if bias is None else bias.contiguous()
         backend_for(x).linear(x.contiguous(), packed, bias, out)
         return out
-    flat = x.reshape(-1, packed.rows)
-    sums = flat.new_zeros((flat.shape[0], packed.cols), dtype=torch.float32)
-    step = max((CUDA_PIECE if x.is_cuda else _TRANSPOSED_PIECE) // packed.cols, 1)
-    for start in range(0, packed.rows, step):
-        stop = min(start + step, packed.rows)
-        weight = _dequantize(torch.float32, packed.slice_rows(start, stop))
-        sums.addmm_(flat[:, start:stop].float(), weight)
+    sums = transposed_sums(backend_for(x), x.reshape(-1, packed.rows), packed)
     return out.copy_((sums if bias is None else sums.add_(bias)).view(out.shape))
 
 

@@ -66,17 +66,24 @@ def _module(index: int, file: str, config: Config) -> Any:
 @functools.cache
 def _function(index: int, kernel: Kernel, config: Config, shared_bytes: int) -> Any:
     api = _api()
-    module = _module(index, kernel.file, config)
-    function = call(api.cuModuleGetFunction, module, kernel.name.encode())
-    limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    call(api.cuFuncSetAttribute, function, limit, shared_bytes)
+    # The first use may come while a graph is being captured, which forbids much of the driver.
+    relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = call(api.cuThreadExchangeStreamCaptureMode, relaxed)
+    try:
+        module = _module(index, kernel.file, config)
+        function = call(api.cuModuleGetFunction, module, kernel.name.encode())
+        limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(api.cuFuncSetAttribute, function, limit, shared_bytes)
+    finally:
+        call(api.cuThreadExchangeStreamCaptureMode, mode)
     return function
 
 
 def run(launch: Launch, device: torch.device, *arguments: Argument) -> None:
     api, (kernel, config, grid, shared_bytes) = _api(), launch
     values = tuple(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
-    stream = api.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    # torch.cuda.current_stream would take as long as the launch.
+    stream = api.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
     # The tensors' device need not be the current one, and a new thread has no context at all.
     call(api.cuCtxPushCurrent, _context(device.index))
     try:

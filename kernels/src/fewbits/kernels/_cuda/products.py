@@ -30,8 +30,8 @@ from .streaming import dequantize
 # As in device/warp_product.cuh.
 _RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
 _MOST_FP32_TOKENS = 16
-# Weights that are expanded at once where torch's fp32 product is used.
-PIECE = 1 << 22
+# Weights that are expanded at once where torch's product is used.
+PIECE = 1 << 23
 _SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11}
 
 
@@ -60,7 +60,8 @@ def _linear_in_pieces(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out:
             out[:, rows] = F.linear(wide, weight, None if bias is None else bias[rows].float())
 
 
-def _holds_scaled_weights(operand: torch.dtype, scheme: Scheme) -> bool:
+def holds_scaled_weights(operand: torch.dtype, scheme: Scheme) -> bool:
+    """Whether every element times every block scale is exact in this 16-bit dtype."""
     element, scale = scheme.element, scheme.scale
     if not isinstance(scale, FloatFormat):
         return False
@@ -84,7 +85,7 @@ def _exact_operand(
             continue
         if width >= cols:
             return operand, Scaling.EACH_ROW
-        if width % (_RUN // 2) == 0 and _holds_scaled_weights(operand, scheme):
+        if width % (_RUN // 2) == 0 and holds_scaled_weights(operand, scheme):
             return operand, Scaling.OPERAND
         if width % _STEP == 0:
             return operand, Scaling.EACH_STEP

@@ -15,7 +15,7 @@ FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
 
   TileSums sums;
   StepWeights next;
-  if (warp() < steps) next.load(matrix, first_row, warp());
+  next.load(matrix, first_row, warp());
   // The row that this thread finishes. Loading for it now keeps the wait out of the kernel's tail.
   const Output output{bias, bias_dtype, out, rows};
   const i64 row = first_row + threadIdx.x % block_rows;
@@ -23,11 +23,11 @@ FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   const float offset = output.bias_of(min(row, rows - 1));
   for (i64 step = warp(); step < steps; step += kWarps) {
     const StepWeights weights = next;
-    if (step + kWarps < steps) next.load(matrix, first_row, step + kWarps);
+    next.load(matrix, first_row, step + kWarps);  // past the last step, zeros are loaded
     const i64 run = (step * kStep + step_run() * kRun) / 8;
     const auto input = [&](int tile, int octet) {
-      const i64 token = first_token + tile * kTileTokens + tile_line();
-      if (token >= tokens || run >= stride) return uint4{0, 0, 0, 0};
+      const i64 token = min(first_token + tile * kTileTokens + tile_line(), tokens - 1);
+      if (run >= stride) return uint4{0, 0, 0, 0};
       return reinterpret_cast<const uint4*>(x)[token * stride + run + octet];
     };
     sums.add_step(weights, input, [] {});
