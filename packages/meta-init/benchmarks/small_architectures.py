@@ -1,6 +1,7 @@
 """Shrinks any of transformers' default configurations until its model builds in a moment."""
 
 import copy
+import itertools
 
 import torch
 import transformers
@@ -40,10 +41,27 @@ CUTS = [
 ]
 
 
-def _shrink(config, limits):
+# Some default configurations leave a size open that their model needs.
+_OPEN_SIZES = {
+    "head_dim": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": 320,
+    "prediction_length": 4,
+    "context_length": 4,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+}
+
+
+def _shrink(config, limits, open_sizes):
     for name, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value, limits)
+            _shrink(value, limits, open_sizes)
+        elif value is None and name in open_sizes:
+            setattr(config, name, open_sizes[name])
         elif type(value) is int and value > limits.get(name, value):
             setattr(config, name, limits[name])
         elif (
@@ -55,11 +73,11 @@ def _shrink(config, limits):
     return config
 
 
-def builder(model_type, auto_class=transformers.AutoModel, most_parameters=150_000_000):
+def builder(model_type, auto_class=transformers.AutoModel, most_parameters=400_000_000):
     """A function that builds the smallest working model of this type, or None if there is none."""
-    for limits in CUTS:
+    for open_sizes, limits in itertools.product([{}, _OPEN_SIZES], CUTS):
         try:
-            config = _shrink(CONFIG_MAPPING[model_type](), limits)
+            config = _shrink(CONFIG_MAPPING[model_type](), limits, open_sizes)
             with torch.device("meta"):
                 size = auto_class.from_config(copy.deepcopy(config)).num_parameters()
         except Exception:  # a default configuration can be incomplete in any way

@@ -40,7 +40,9 @@ def sharded(state, tmp_path):
     weight_map = {name: f"part-{at % 2}.safetensors" for at, name in enumerate(state)}
     for shard in set(weight_map.values()):
         save_file({n: t for n, t in state.items() if weight_map[n] == shard}, tmp_path / shard)
-    text = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=1, ensure_ascii=False)
+    text = json.dumps(
+        {"metadata": {"loss": float("nan")}, "weight_map": weight_map}, indent=1, ensure_ascii=False
+    )
     (tmp_path / INDEX).write_text(text, "utf-8")
     return tmp_path
 
@@ -232,3 +234,15 @@ def test_an_index_past_the_limit(sharded):
     with (sharded / INDEX).open("wb") as file:
         file.truncate(101 << 20)
     assert_refused(sharded, "at most 100 MiB")
+
+
+def test_each_name_of_a_state_dict_hook_is_loaded_or_reported(tmp_path):
+    def rename(module, state, prefix, metadata):
+        state["kernel"], state["bias"] = state.pop("weight"), -state["bias"]
+
+    model = deferred(nn.Linear, 2, 2)
+    model.register_state_dict_post_hook(rename)
+    save_file({"kernel": torch.eye(2), "bias": torch.ones(2)}, tmp_path / "a.safetensors")
+    with pytest.warns(UserWarning, match=r"initialised: bias\. .* made by a hook .*: bias"):
+        materialize_module(model, checkpoint=tmp_path)
+    assert torch.equal(model.weight, torch.eye(2))

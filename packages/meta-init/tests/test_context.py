@@ -1,6 +1,7 @@
 """Lightning's interface, and what the context must leave alone."""
 
 import copy
+import importlib
 import io
 import pickle
 import subprocess
@@ -192,6 +193,30 @@ def test_a_model_that_was_never_materialized_still_computes_the_right_output():
     assert torch.equal(deferred(mlp)(x), eager(mlp)(x))
 
 
+def test_a_constant_of_a_module_that_is_first_imported_inside_is_real(tmp_path, monkeypatch):
+    source = "import torch; MEAN = torch.tensor([1.0]) + torch.rand(1); NET = torch.nn.Linear(2, 2)"
+    (tmp_path / "lazily_imported.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    imported = deferred(importlib.import_module, "lazily_imported")
+    assert type(imported.MEAN) is torch.Tensor
+    assert 1 + eager(torch.rand, 1) == imported.MEAN
+    assert is_on_meta_device(imported.NET)
+
+
+def test_the_compiler_can_be_first_imported_inside():
+    program = """
+import torch
+from fewbits.meta_init import init_meta_context
+with init_meta_context():
+    import torch._dynamo
+function = lambda x: torch.Tensor._make_subclass(torch.Tensor, x).data + 1
+can_trace = torch.__version__ >= "2.13"  # 2.7 never traces _make_subclass
+print(torch.compile(function, backend="eager", fullgraph=can_trace)(torch.ones(1)).item())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "2.0\n", result.stderr
+
+
 def test_importing_patches_nothing_and_a_build_needs_no_numpy():
     program = """
 import sys
@@ -202,6 +227,9 @@ from fewbits.meta_init import init_meta_context, materialize_module
 assert before == (dict(vars(torch.Tensor)), dict(vars(torch.nn.Module)))
 with init_meta_context():
     model = torch.nn.Sequential(torch.nn.Linear(10**6, 10**6), torch.nn.Linear(2, 2))
+    model[0].weight.data.mul_(0.5)
+    model[1].inv_freq = 1 / 1e4 ** (torch.arange(0, 128, 2).float() / 128)
+assert "torch._dynamo" not in sys.modules, "importing it takes seconds"
 print(materialize_module(model[1]).weight.device)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

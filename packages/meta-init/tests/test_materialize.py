@@ -280,7 +280,7 @@ def test_plain_meta_tensors_are_refused_by_name():
 
 @pytest.mark.parametrize("function", [materialize_module, is_on_meta_device])
 def test_only_modules_are_accepted(function):
-    with pytest.raises(TypeError, match="expected an nn.Module, not Tensor"):
+    with pytest.raises(TypeError, match=r"expected an nn\.Module, not Tensor"):
         function(torch.ones(1))
 
 
@@ -291,3 +291,10 @@ def test_a_tensor_that_a_profiler_watches_is_refused_before_anything_changes():
         with pytest.raises(RuntimeError, match=r"weak reference to '2\.bias'"):
             materialize_module(model)
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_transform_may_keep_what_it_is_given():
+    seen = {}
+    model = materialize_module(deferred(mlp), transform=seen.setdefault)
+    assert type(seen["1.bias"]) is nn.Parameter
+    assert seen["1.bias"].data_ptr() == model[1].bias.data_ptr()

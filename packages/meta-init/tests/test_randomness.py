@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support import Built, deferred, eager, elements_drawn, mlp
 from torch import nn
 
+from fewbits.meta_init import _fill, _randomness, init_meta_context, materialize_module
 from fewbits.meta_init import _mersenne as mersenne
-from fewbits.meta_init import _randomness, init_meta_context, materialize_module
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES += [torch.complex64, torch.complex128]
@@ -116,7 +116,7 @@ def test_a_stand_in_used_outside_gives_numbers_that_no_model_has(monkeypatch):
 
 
 def test_a_kernel_that_draws_another_amount_is_an_error(monkeypatch):
-    monkeypatch.setattr(_randomness, "words_drawn", lambda *args: 7)
+    monkeypatch.setattr(_fill, "_words_drawn", lambda *args: 7)
     with pytest.raises(RuntimeError, match=r"aten\.uniform_.*more or fewer random numbers"):
         materialize_module(deferred(mlp))
 

@@ -182,6 +182,7 @@ def legacy_constructors(self):
 def deep_copies(self):
     self.first = Built(ties_buffers_and_attributes)
     self.second = copy.deepcopy(self.first)
+    self.shallow = copy.copy(self.first.head.bias), copy.copy(self.first.plain)
     self.first.plain.add_(self.second.plain.flip(0))
 
 
@@ -222,6 +223,20 @@ def reseeding(self):
     self.f = torch.randn(20)
     torch.set_rng_state(self.state.clone())
     self.g = torch.rand(3)
+    self.derived = (
+        torch.get_rng_state()[24:40].float(),
+        torch.tensor(torch.get_rng_state().tolist()),
+    )
+
+
+@case
+def another_number_of_threads(self):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        self.total = torch.rand(10**6).sum()
+    finally:
+        torch.set_num_threads(threads)
 
 
 @case
@@ -385,6 +400,7 @@ def test_sparse_tensors_are_real_at_once():
     def constructor(self):
         dense = torch.rand(300)
         self.a = torch.sparse_coo_tensor(torch.arange(300)[None], dense, check_invariants=False)
+        dense.mul_(2)
         self.b = torch.eye(3).to_sparse()
         self.c = self.b @ torch.rand(3, 2)
 
@@ -424,8 +440,10 @@ def test_fused_attention_may_give_shapes_but_not_values():
 
 
 def test_a_function_that_reads_memory_directly_is_named():
-    with init_meta_context(), pytest.raises(RuntimeError, match="sparse_coo_tensor reads"):
-        torch.sparse_coo_tensor(torch.arange(3)[None], torch.ones(3), check_invariants=True)
+    with init_meta_context():
+        packed = nn.utils.rnn.pack_sequence([torch.ones(2, 3)])
+        with pytest.raises(RuntimeError, match="gru reads a tensor's memory directly"):
+            nn.GRU(3, 3)(packed)
 
 
 def test_a_plain_meta_tensor_cannot_be_written_into_a_deferred_one():

@@ -88,6 +88,17 @@ def test_a_parameter_subclass_can_be_made_after_the_context():
     assert torch.equal(model.weight, eager(nn.Linear, 3, 3).weight)
 
 
+def test_a_subclasses_own_methods_work_after_the_context():
+    class Cloning(nn.Parameter):
+        def twin(self):
+            return torch.Tensor._make_subclass(Cloning, self.data * 2)
+
+    model = deferred(Built, lambda self: setattr(self, "weight", Cloning(torch.ones(2))))
+    model.twin = model.weight.twin()
+    assert type(materialize_module(model).twin) is Cloning
+    assert model.twin.tolist() == [2, 2]
+
+
 def test_slots_survive():
     def constructor(self):
         self.weight = torch.Tensor._make_subclass(Slotted, torch.rand(3), True)

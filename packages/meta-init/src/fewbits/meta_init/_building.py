@@ -23,7 +23,7 @@ _BASE: Any = torch._C.TensorBase
 
 def _age(holding: Holding) -> tuple[int, int]:
     """Tensors with a common source come together, so that it is computed once and freed soon."""
-    steps = [c.contents.step for c in cells_of(holding.tensor) if isinstance(c.contents, Version)]
+    steps = [c.contents.step for c in holding.cells if isinstance(c.contents, Version)]
     return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
 
 
@@ -32,7 +32,7 @@ class Builder:
         self, holdings: list[Holding], device: torch.device | None, transform: Transform | None
     ) -> None:
         self._device, self._transform = device, transform
-        self._uses = Counter(cell for holding in holdings for cell in cells_of(holding.tensor))
+        self._uses = Counter(cell for holding in holdings for cell in holding.cells)
         self._replay = Replay(c.contents for c in self._uses if isinstance(c.contents, Version))
         self._memory: dict[Cell, UntypedStorage] = {}
         self._transformed: dict[tuple[Cell, Layout], Tensor] = {}
@@ -41,7 +41,7 @@ class Builder:
         self.results = [(holding, self._build(holding)) for holding in sorted(holdings, key=_age)]
 
     def _build(self, holding: Holding) -> Tensor:
-        cells = cells_of(holding.tensor)
+        cells = holding.cells
         result = self._real(holding.tensor)
         if self._transform and holding.is_parameter and not nn.parameter.is_lazy(result):
             result = self._transformed_once(self._transform, holding, result)
@@ -121,8 +121,10 @@ def _call(transform: Transform, name: str, real: Tensor) -> Tensor:
 
 
 def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
+    """Always a new object, since installing empties it and transform may keep what it saw."""
     if result is real:
-        return real
+        with BareKernels():
+            return dressed_as(real, real, real.requires_grad)
     was_chosen = isinstance(result, nn.Parameter)
     distributed: Any = sys.modules.get("torch.distributed.tensor")
     is_dtensor = distributed is not None and isinstance(result, distributed.DTensor)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._history import Cell, Step, Version, constant
+from ._aliasing import adopt_layout
+from ._history import Cell, RefusedError, Step, Version, constant
 from ._memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
 from ._operators import Kwargs, Op, facts_of, substitute, tensors_in
-from ._randomness import Reservation, SavedState
-from ._tensor import cell_of
+from ._randomness import SavedState
+from ._tensor import cell_of, defer
 
 
 class Operand(NamedTuple):
@@ -31,10 +31,30 @@ class Written(NamedTuple):
     device: torch.device
 
 
+class Settings(NamedTuple):
+    """torch's own state, where it decides a result's dtype or the order of a sum."""
+
+    default_dtype: torch.dtype
+    threads: int
+    grad_enabled: bool
+
+    @classmethod
+    def current(cls) -> Settings:
+        return cls(torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled())
+
+    def restore(self) -> None:
+        # Other threads see the first two, so they are set only if they differ.
+        if self.default_dtype != torch.get_default_dtype():
+            torch.set_default_dtype(self.default_dtype)
+        if self.threads != torch.get_num_threads():
+            torch.set_num_threads(self.threads)
+        torch.set_grad_enabled(self.grad_enabled)
+
+
 class Call(Step):
     """Its outputs are the storages that the op writes to, and then those of its new tensors."""
 
-    __slots__ = ("arguments", "default_dtype", "draw", "grad", "op", "results", "written")
+    __slots__ = ("arguments", "draw", "op", "results", "settings", "written")
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, cells: list[Cell]) -> None:
         """``cells`` are those that the op writes to. None may be resident."""
@@ -67,8 +87,8 @@ class Call(Step):
         self.arguments: tuple[Any, Kwargs] = substitute(Tensor, capture, (args, kwargs))
         super().__init__(edits, reads)
         self.op = op
-        self.default_dtype, self.grad = torch.get_default_dtype(), torch.is_grad_enabled()
-        self.draw: Reservation | SavedState | None = None
+        self.settings = None if facts.overwrites else Settings.current()
+        self.draw: SavedState | None = None
         self.results: list[Layout] = []
 
     def invoke(
@@ -88,21 +108,23 @@ class Call(Step):
         )
         if generator is not None:
             kwargs["generator"] = generator
-        with self._settings():
+        callers = Settings.current()
+        try:
+            (self.settings or callers).restore()
             return written, self.op(*args, **kwargs), list(tensors_in((args, kwargs)))
+        finally:
+            callers.restore()
 
     def run(
         self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
     ) -> Mapping[int, UntypedStorage]:
-        generator = self.draw and self.draw.generator()
+        generator = self.draw.generator() if self.draw else None
         try:
             written, returned, given = self.invoke(edits, reads, generator)
         except (RuntimeError, IndexError) as error:
             raise type(error)(
                 f"{self.op}, deferred by init_meta_context, failed: {error}"
             ) from error
-        if isinstance(self.draw, Reservation) and not self.draw.was_used_up(generator):
-            raise self._differs("drew more or fewer random numbers than were set aside for it")
         outputs = dict(enumerate(written))
         taken = written + reads
         fresh = new_tensors(returned, given)
@@ -111,29 +133,12 @@ class Call(Step):
         ):
             if output in wanted:
                 if not layout.reads_like(Layout.of(tensor)):
-                    raise self._differs(f"was expected to give {layout}, not {Layout.of(tensor)}")
+                    raise RefusedError(
+                        f"init_meta_context: {self.op} was expected to give {layout}, not "
+                        f"{Layout.of(tensor)}. Compute this value outside the context."
+                    )
                 outputs[output] = unshared(storage_of(tensor), taken)
         return outputs
-
-    def _differs(self, problem: str) -> RuntimeError:
-        return RuntimeError(
-            f"init_meta_context: {self.op} {problem}, so the result would differ from the eager "
-            "model. Compute this value outside the context."
-        )
-
-    @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
-        # The default dtype belongs to the whole process, so it is touched only where it matters.
-        current = torch.get_default_dtype()
-        switch = current != self.default_dtype and not facts_of(self.op).overwrites
-        if switch:
-            torch.set_default_dtype(self.default_dtype)
-        try:
-            with torch.set_grad_enabled(self.grad):
-                yield
-        finally:
-            if switch:
-                torch.set_default_dtype(current)
 
 
 def _is_replaced(cell: Cell, args: tuple[Any, ...]) -> bool:
@@ -151,3 +156,35 @@ def unshared(storage: UntypedStorage, taken: list[UntypedStorage]) -> UntypedSto
         storage = copy_of(storage)
     taken.append(storage)
     return storage
+
+
+def publish(
+    call: Call,
+    arguments: Any,
+    cells: list[Cell],
+    returned: Any,
+    given: list[Tensor],
+    device: torch.device | None,
+    versions: list[Version] | None = None,
+) -> Any:
+    """Turns what a meta or real run returned into deferred tensors, and updates written cells."""
+
+    def version(output: int) -> Version:
+        return versions[output] if versions else Version(call, output)
+
+    originals = dict(zip(map(id, given), tensors_in(arguments), strict=True))
+    for output, cell in enumerate(cells):
+        cell.contents = version(output)
+    for value in given if cells else ():
+        if cell_of(originals[id(value)]) in cells:
+            adopt_layout(originals[id(value)], value)
+
+    def wrap(value: Tensor) -> Tensor:
+        if id(value) in originals:
+            return originals[id(value)]
+        layout, output = Layout.of(value), len(call.written) + len(call.results)
+        call.results.append(layout)
+        nbytes = layout.end if device else storage_of(value).nbytes()
+        return defer(version(output), layout, nbytes, device or value.device)
+
+    return substitute(Tensor, wrap, returned)

@@ -6,6 +6,7 @@ would show. The second must see ``meta``. Only the call stack tells them apart.
 
 from __future__ import annotations
 
+import sys
 import threading
 from types import FrameType
 
@@ -27,14 +28,25 @@ def module_name(frame: FrameType) -> str:
 
 def is_model_code(caller: FrameType) -> bool:
     """True for torch's own code, and for whatever a method of an ``nn.Module`` runs."""
-    if module_name(caller).startswith("torch."):
-        return True
-    frame: FrameType | None = caller
-    while frame is not None and frame is not thread.opener:
-        if _is_module_method(frame):
-            return True
-        frame = frame.f_back
+    return module_name(caller).startswith("torch.") or any(map(_is_module_method, _stack(caller)))
+
+
+def is_importing() -> bool:
+    """Whether this is the top level of a lazy import, whose constants outlive the context."""
+    frames = _stack(sys._getframe(1))
+    for depth, frame in enumerate(frames):
+        if frame.f_code.co_name == "_call_with_frames_removed":  # importlib's
+            return not any(map(_is_module_method, frames[:depth]))
     return False
+
+
+def _stack(innermost: FrameType) -> list[FrameType]:
+    frames, opener = [], thread.opener
+    frame: FrameType | None = innermost
+    while frame is not None and frame is not opener:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def _is_module_method(frame: FrameType) -> bool:

@@ -99,8 +99,9 @@ def _open_file(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{key!r} has two different values")
+        found[key] = value
     return found
 
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from . import _callers, _shortcuts, _subclasses
 from ._memory import BareKernels
 from ._operators import Kwargs, Op, facts_of, tensors_in
+from ._randomness import settle_saved_state
 from ._recorder import Recorder
 from ._tensor import cell_of, has_own_dispatch
 
@@ -92,14 +93,21 @@ class _EagerRoutes(TorchFunctionMode):
     """While a dispatch mode is active, torch counts even real tensors as observed."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_open():
+        if not is_open():
+            return func(*args, **kwargs or {})
+        for arg in args:
+            if type(arg) is Tensor:  # a real one, perhaps from get_rng_state()
+                with BareKernels():
+                    settle_saved_state(arg)
+        if any(map(_subclasses.overrides_functions, types)):
             return _shortcuts.call_as_eager(func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():  # or DeferredTensor would do it all again
+            return _shortcuts.call_as_eager(func, args, kwargs or {})
 
 
 class _RecordingMode(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._recorder = recorder
 
     @classmethod

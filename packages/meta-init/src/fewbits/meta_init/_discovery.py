@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._history import Cell
-from ._tensor import cell_of
+from ._tensor import cell_of, has_own_dispatch
 
 # How many objects that are neither modules nor containers may lie between a module and a tensor.
 # Without a limit, a logger or a trainer would lead to every model in the process.
@@ -34,6 +34,10 @@ class Holding:
     # Where it is a parameter or buffer, as (module, attribute).
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
 
+    @functools.cached_property
+    def cells(self) -> list[Cell]:
+        return cells_of(self.tensor)
+
     @property
     def is_parameter(self) -> bool:
         return any(name in module._parameters for module, name in self.places)
@@ -45,7 +49,7 @@ class Holding:
 
 def inner_names(tensor: Tensor) -> list[str]:
     """The attributes in which a wrapper, such as DTensor, keeps its tensors."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not has_own_dispatch(type(tensor)) or not is_traceable_wrapper_subclass(tensor):
         return []
     return [
         name for name in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, name), Tensor)

@@ -34,7 +34,7 @@ class Version(NamedTuple):
 
 
 class Step:
-    """Makes storages. It may change those of ``edits`` in place, and only read those of ``reads``."""
+    """Makes storages. It may change its ``edits`` in place, but not its ``reads``."""
 
     __slots__ = ("bounds", "edits", "origin", "reads", "serial")
 
@@ -60,7 +60,7 @@ class Source(Step):
         super().__init__()
         self._make = make
 
-    def run(self, *_: object) -> Mapping[int, UntypedStorage]:  # type: ignore[override]
+    def run(self, *_: object) -> Mapping[int, UntypedStorage]:
         return {0: self._make()}
 
 

@@ -35,16 +35,22 @@ class _LostGraph(torch.autograd.Function):
         )
 
 
+def _is_swappable(tensor: Tensor) -> bool:
+    try:
+        _C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
 def require_swappable(holdings: list[Holding]) -> None:
     torch.clear_autocast_cache()  # which watches weights as the profiler does
     for holding in holdings:
-        try:
-            _C._swap_tensor_impl(holding.tensor, holding.tensor)
-        except RuntimeError as error:
+        if not _is_swappable(holding.tensor):
             raise RuntimeError(
-                f"materialize_module: native code holds a weak reference to {holding.name!r}, so it "
-                "cannot be changed in place. If a profiler saw the tensor, stop the profiler first."
-            ) from error
+                f"materialize_module: native code holds a weak reference to {holding.name!r}, so "
+                "it cannot be changed in place. If a profiler saw it, stop the profiler first."
+            )
 
 
 def install(results: list[tuple[Holding, Tensor]]) -> None:
@@ -58,8 +64,8 @@ def install(results: list[tuple[Holding, Tensor]]) -> None:
         for holding, real in derived:
             _become(holding, _with_graph(holding.name, real, bases[id(holding)]))
         for tensor, gradient in gradients:
-            if gradient is not None and gradient.shape == tensor.shape:
-                tensor.grad = gradient.to(tensor.dtype)
+            if gradient is not None and tensor.requires_grad and gradient.shape == tensor.shape:
+                tensor.grad = gradient.to(tensor)
     for module in {module for holding, _ in results for module, _ in holding.places}:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -80,7 +86,7 @@ def _with_graph(name: str, real: Tensor, base: Tensor | None) -> Tensor:
             tracked = base.as_strided(layout.shape, layout.strides, layout.offset)
         else:
             anchor = torch.zeros((), requires_grad=True)
-            tracked = _LostGraph.apply(anchor, [real], name)
+            tracked = _LostGraph.apply(anchor, [real], name)  # type: ignore[no-untyped-call]
     set_class(tracked, type(real))
     vars(tracked).update(vars(real))
     return tracked
@@ -88,8 +94,9 @@ def _with_graph(name: str, real: Tensor, base: Tensor | None) -> Tensor:
 
 def _become(holding: Holding, real: Tensor) -> None:
     tensor, kind = holding.tensor, type(holding.tensor)
-    if real.is_leaf:
-        real = _unwatched_twin(real)
+    if not _is_swappable(real):  # a profiler saw transform make it
+        with BareKernels():
+            real = dressed_as(real, real, real.requires_grad)
     hooks = {name: getattr(tensor, name) for name in _HOOKS}
     try:
         set_class(tensor, type(real))
@@ -107,12 +114,6 @@ def _become(holding: Holding, real: Tensor) -> None:
     for name, registered in hooks.items():
         if registered and tensor.requires_grad:
             setattr(tensor, name, registered)
-
-
-def _unwatched_twin(real: Tensor) -> Tensor:
-    """A profiler that saw ``transform`` run holds a weak reference to its result."""
-    with BareKernels():
-        return dressed_as(real, real, real.requires_grad)
 
 
 def replace(holding: Holding, successor: Tensor) -> None:

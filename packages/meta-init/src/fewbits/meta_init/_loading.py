@@ -43,10 +43,10 @@ def listed(names: Iterable[str], most: int = 20) -> str:
 class Loading:
     """Matches a checkpoint to a module. Nothing changes until ``applied`` is entered."""
 
-    def __init__(self, module: nn.Module, holdings: list[Holding], entries: dict[str, Entry]):
+    def __init__(self, module: nn.Module, deferred: list[Holding], entries: dict[str, Entry]):
         state = module.state_dict(keep_vars=True)
-        held = {id(holding.tensor) for holding in holdings}
-        matched = [name for name in state if name in entries and id(state[name]) in held]
+        loadable = {id(holding.tensor) for holding in deferred}
+        matched = [name for name in state if name in entries]
         if not matched:
             raise ValueError(
                 f"materialize_module: the checkpoint has none of the module's tensors. It has "
@@ -54,7 +54,7 @@ class Loading:
             )
         self._pairs: dict[int, tuple[Tensor, Entry]] = {}
         for tensor, entry in ((state[name], entries[name]) for name in matched):
-            if cells_of(tensor):
+            if id(tensor) in loadable:
                 _check(tensor, entry)
                 _, first = self._pairs.setdefault(id(tensor), (tensor, entry))
                 if first is not entry:
@@ -63,13 +63,12 @@ class Loading:
         self._notes = {
             "Not in the checkpoint, and so initialised": [
                 holding.name
-                for holding in holdings
+                for holding in deferred
                 if holding.is_persistent
-                and cells_of(holding.tensor)
                 and id(holding.tensor) not in self._pairs
                 and not self._is_loaded_through_alias(holding.tensor, loaded)
             ],
-            "Not loaded, because they are real already": [
+            "Not loaded, because they are made by a hook or are real already": [
                 name for name in matched if id(state[name]) not in self._pairs
             ],
             "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import _context, _randomness
 from ._building import Builder, Transform
 from ._checkpoint import open_checkpoint
-from ._discovery import Holding, Inventory, cells_of, leaves_of
+from ._discovery import Holding, Inventory, leaves_of
 from ._history import Unwritten, Version
 from ._inference import result_device
 from ._installing import SUCCESSOR, install, replace, require_swappable
@@ -28,7 +28,7 @@ def is_on_meta_device(module: nn.Module) -> bool:
     """Whether any tensor of the module is deferred, or any parameter or buffer is a meta tensor."""
     _require_module("is_on_meta_device", module)
     holdings = Inventory(module).holdings
-    return any(cells_of(holding.tensor) or _has_no_record(holding) for holding in holdings)
+    return any(holding.cells or _has_no_record(holding) for holding in holdings)
 
 
 def materialize_module(
@@ -65,14 +65,14 @@ def materialize_module(
         _refuse_plain_meta(inventory.holdings)
         for holding in inventory.holdings:
             regain_record(holding.tensor)  # in case its class's own `data` setter bypassed ours
-        deferred = [holding for holding in inventory.holdings if cells_of(holding.tensor)]
+        deferred = [holding for holding in inventory.holdings if holding.cells]
         replaced = [holding for holding in deferred if SUCCESSOR in vars(holding.tensor)]
         deferred = [holding for holding in deferred if SUCCESSOR not in vars(holding.tensor)]
         _refuse_foreign_mesh(deferred, target)
         require_swappable(deferred)
         notes = []
         if checkpoint is not None:
-            loading = Loading(module, inventory.holdings, open_checkpoint(checkpoint, stack))
+            loading = Loading(module, deferred, open_checkpoint(checkpoint, stack))
             stack.enter_context(loading.applied())
             notes.append(loading.report)
         notes.append(_report_unwritten(deferred))
@@ -132,15 +132,15 @@ def _refuse_foreign_mesh(holdings: list[Holding], target: torch.device | None) -
             )
 
 
-def _is_unwritten(tensor: Tensor) -> bool:
+def _is_unwritten(holding: Holding) -> bool:
     return any(
         cell.nbytes and isinstance(cell.contents, Version) and type(cell.contents.step) is Unwritten
-        for cell in cells_of(tensor)
+        for cell in holding.cells
     )
 
 
 def _report_unwritten(holdings: list[Holding]) -> str:
-    names = [held.name for held in holdings if held.places and _is_unwritten(held.tensor)]
+    names = [held.name for held in holdings if held.places and _is_unwritten(held)]
     return f"Never initialised, and so filled with zeros: {listed(names)}." if names else ""
 
 

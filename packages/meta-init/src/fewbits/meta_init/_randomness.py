@@ -7,13 +7,11 @@ that real state". Reseeding, ``fork_rng`` and ``set_state`` therefore need no sp
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import random
 import struct
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +22,6 @@ from ._mersenne import BLOCK, STATE_BYTES, WORDS
 
 # A context skips this many words for real, in about 15 ms, before it turns to stand-ins.
 EXACT_WORDS = 1 << 22
-
-# Kernels fill this many elements at a time. Shorter runs of normals take another route.
-VECTOR = 16
 
 
 class Stream:
@@ -149,27 +144,3 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         return torch.default_generator
     generators = getattr(torch.get_device_module(device), "default_generators", None)
     return generators[device.index] if generators else None
-
-
-def words_drawn(fill: Callable[..., Any], tensor: Tensor, *parameters: float) -> int | None:
-    """How far ``uniform_`` or ``normal_`` moves the generator, if that is all that it does."""
-    vectors, rest = divmod(tensor.numel(), VECTOR)
-    short = _measure(fill, tensor.dtype, min(vectors, 1) * VECTOR + rest, *parameters)
-    if vectors <= 1 or short is None:
-        return short
-    longer = _measure(fill, tensor.dtype, 2 * VECTOR + rest, *parameters)
-    return longer and short + (vectors - 1) * (longer - short)
-
-
-@functools.lru_cache(maxsize=1024)
-def _measure(
-    fill: Callable[..., Any], dtype: torch.dtype, count: int, *parameters: float
-) -> int | None:
-    """Asks the kernel, since the answer depends on the dtype and on torch's version."""
-    generator = torch.Generator(CPU)
-    before = mersenne.state_of(generator)
-    fill(torch.empty(count, dtype=dtype, device=CPU), *parameters, generator=generator)
-    after = mersenne.state_of(generator)
-    if len(after) != STATE_BYTES or after[WORDS.stop :] != before[WORDS.stop :]:
-        return None
-    return mersenne.index_in_block(after)

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from . import _randomness as randomness
 from ._aliasing import ALIASING_OPS, adopt_layout, change_layout, make_view
-from ._bounds import ALL_FALSE, bounds_of_normal, is_all_false
-from ._call import Call, new_tensors, unshared
+from ._bounds import ALL_FALSE, is_all_false
+from ._call import Call, new_tensors, publish, unshared
+from ._callers import is_importing
+from ._fill import record_fill
 from ._history import Cell, RefusedError, Version, constant, unwritten, zeros
 from ._inference import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
-from ._memory import CPU, META, BareKernels, Layout, device_of, snapshot, storage_of
-from ._operators import Facts, Kwargs, Op, aten, facts_of, substitute, tensors_in, written_tensors
+from ._memory import META, BareKernels, Layout, device_of, snapshot, storage_of
+from ._operators import Facts, Kwargs, Op, facts_of, substitute, written_tensors
 from ._replay import RecentValues, Replay
 from ._tensor import cell_of, defer, defer_value, resident
 
@@ -53,7 +55,11 @@ class Recorder:
 
     def record(self, op: Op, args: Any, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
         facts = facts_of(op)
+        if facts.is_random and record_fill(self._ledger, op, args, kwargs):
+            return args[0]
         deferred = [tensor for tensor in tensors if cell_of(tensor) is not None]
+        if not deferred and not facts.written and is_importing():
+            return self._run(op, args, kwargs, [], keep_real=True)
         if op in ALIASING_OPS:
             return ALIASING_OPS[op](self.shared_value, *args, **kwargs)
         if facts.is_view or facts.changes_layout:
@@ -65,9 +71,11 @@ class Recorder:
         device = result_device(kwargs, written or tensors)
         if any(map(cell_of, written)) and any(map(_is_meta, tensors)):
             raise RuntimeError(
-                f"init_meta_context: {op} would write a plain meta tensor, which has no values, into "
-                "a deferred one. Make that tensor without device='meta' or device=weight.device."
+                f"init_meta_context: {op} would write a plain meta tensor, which has no values, "
+                "into a deferred one. Make it without device='meta' or device=weight.device."
             )
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": device}  # the current GPU may be another one later
         if device == META:
             args, kwargs = substitute(Tensor, _meta_if_deferred, (args, kwargs))
             return op(*args, **kwargs)
@@ -131,7 +139,7 @@ class Recorder:
             version.step.bounds = None if facts.allocates else ALL_FALSE
             return defer(version, Layout.of(returned), nbytes, device)
         call = Call(op, args, kwargs, cells)
-        return _publish(call, (args, kwargs), cells, returned, given, device)
+        return publish(call, (args, kwargs), cells, returned, given, device)
 
     def _defer_draw(
         self,
@@ -146,15 +154,7 @@ class Recorder:
         if generator is None or not facts_of(op).takes_generator:
             return self._run(op, args, kwargs, written, keep_real=False)
         kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
-        words = _foreseeable_words(op, args) if device == generator.device == CPU else None
-        if words is None:
-            return self._run_and_record(op, args, kwargs, written, cells, generator)
-        call = Call(op, args, kwargs, cells)
-        call.draw = self._ledger.reserve(generator, words)
-        if op is aten.normal_.default and not call.edits and not args[0].is_neg():
-            call.bounds = bounds_of_normal(args[0].dtype, *args[1:])
-        cells[0].contents = Version(call)
-        return args[0]
+        return self._run_and_record(op, args, kwargs, written, cells, generator)
 
     def _run_and_record(
         self,
@@ -183,7 +183,7 @@ class Recorder:
                 versions[output] = constant(storage)
             else:
                 self._recent.offer(versions[output], storage)
-        return _publish(call, (args, kwargs), cells, returned, given, None, versions)
+        return publish(call, (args, kwargs), cells, returned, given, None, versions)
 
     def _run(
         self, op: Op, args: Any, kwargs: Kwargs, written: list[Tensor], keep_real: bool
@@ -216,48 +216,6 @@ class Recorder:
             if value is not tensor and any(tensor is it for it in written):
                 adopt_layout(tensor, value)
         return substitute(Tensor, wrap, returned)
-
-
-def _publish(
-    call: Call,
-    arguments: Any,
-    cells: list[Cell],
-    returned: Any,
-    given: list[Tensor],
-    device: torch.device | None,
-    versions: list[Version] | None = None,
-) -> Any:
-    """Turns what a meta or real run returned into deferred tensors, and updates written cells."""
-
-    def version(output: int) -> Version:
-        return versions[output] if versions else Version(call, output)
-
-    originals = dict(zip(map(id, given), tensors_in(arguments), strict=True))
-    for output, cell in enumerate(cells):
-        cell.contents = version(output)
-    for value in given if cells else ():
-        if cell_of(originals[id(value)]) in cells:
-            adopt_layout(originals[id(value)], value)
-
-    def wrap(value: Tensor) -> Tensor:
-        if id(value) in originals:
-            return originals[id(value)]
-        layout, output = Layout.of(value), len(call.written) + len(call.results)
-        call.results.append(layout)
-        nbytes = layout.end if device else storage_of(value).nbytes()
-        return defer(version(output), layout, nbytes, device or value.device)
-
-    return substitute(Tensor, wrap, returned)
-
-
-def _foreseeable_words(op: Op, args: Any) -> int | None:
-    if op is aten.normal_.default:
-        # Otherwise normals are made in pairs, and a spare one stays in the generator.
-        if args[0].numel() < randomness.VECTOR or not args[0].is_contiguous():
-            return None
-    elif op is not aten.uniform_.default:
-        return None
-    return randomness.words_drawn(op, *args)
 
 
 def _is_meta(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Computes versions, running only the steps behind them and freeing each value after its last use."""
+"""Computes versions. Runs only the steps behind them, and frees each value after its last use."""
 
 from __future__ import annotations
 

@@ -26,6 +26,11 @@ _SPECTRAL = {
     _linalg.matrix_rank,
     torch.nuclear_norm,
 }
+# These read their arguments' memory directly, and keep it.
+_SPARSE = {
+    getattr(torch, f"sparse_{layout}_tensor")
+    for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
+}
 _NORMS = {_linalg.norm, _linalg.matrix_norm, torch.norm, Tensor.norm}
 _PRODUCTS = {torch.matmul, _linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
@@ -43,23 +48,36 @@ def call_as_eager(func: Any, args: Any, kwargs: Kwargs) -> Any:
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not needs_grad and not any(has_own_dispatch(type(tensor)) for tensor in tensors):
             return _run_unobserved(func, args, kwargs)
+    elif func in _SPARSE:
+        with BareKernels():
+            args, kwargs = substitute(Tensor, _shared_if_constant, (args, kwargs))
+        with _disable_current_modes():
+            return _call_naming_failures(func, args, kwargs)
     elif func in _PRODUCTS:
         args, kwargs = _with_equal_batches(args, kwargs)
     elif func in _SPLITS:  # reads its indices' memory directly
         args = args[0], *substitute(Tensor, lambda indices: indices.tolist(), args[1:])
-    try:
-        result = func(*args, **kwargs)
-    except RuntimeError as error:
-        if not any(phrase in str(error) for phrase in _NO_MEMORY):
-            raise
-        raise RuntimeError(
-            f"{getattr(func, '__name__', func)} reads a tensor's memory directly, and a tensor that "
-            "init_meta_context deferred has none. Run it after materialize_module."
-        ) from error
+    result = _call_naming_failures(func, args, kwargs)
     is_attention = func is F.multi_head_attention_forward
     if is_attention and not (kwargs.get("training", True) or result[0].requires_grad):
         return substitute(Tensor, _refused, result)
     return result
+
+
+def _call_naming_failures(func: Any, args: Any, kwargs: Kwargs) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if not any(phrase in str(error) for phrase in _NO_MEMORY):
+            raise
+        raise RuntimeError(
+            f"{getattr(func, '__name__', func)} reads a tensor's memory directly, and a tensor "
+            "that init_meta_context deferred has none. Run it after materialize_module."
+        ) from error
+
+
+def _shared_if_constant(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else _context.real_value(tensor, shared=True)
 
 
 def _is_spectral_norm(func: Any, args: Any, kwargs: Kwargs) -> bool:

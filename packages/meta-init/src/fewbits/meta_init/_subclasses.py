@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +19,7 @@ import torch
 from torch import Tensor
 
 from . import _context
+from ._callers import module_name
 from ._memory import BareKernels
 from ._shortcuts import call_as_eager
 from ._tensor import DeferredTensor, cell_of, has_own_dispatch, resident, set_class
@@ -43,14 +46,17 @@ def deferred_class(kind: type[Tensor]) -> type[Tensor]:
             tensor.__init__(*args, **kwargs)  # type: ignore[misc]
         return tensor
 
-    def deep_copy(self: Tensor, memo: dict[int, Any]) -> Any:
-        with replaced_constructors():
-            return super(derived, self).__deepcopy__(memo)
-
+    # Its own methods may make instances too, and may be called after the context has closed.
+    methods = {
+        name: replaced_constructors()(method)
+        for base in kind.__mro__[: kind.__mro__.index(Tensor)]
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and getattr(kind, name) is method
+    }
     namespace = {
+        **methods,
         "_eager_class": kind,
         "__new__": construct,
-        "__deepcopy__": deep_copy,
         "__torch_function__": vars(DeferredTensor)["__torch_function__"],
         "__reduce_ex__": DeferredTensor.__reduce_ex__,
         "__module__": kind.__module__,
@@ -60,14 +66,16 @@ def deferred_class(kind: type[Tensor]) -> type[Tensor]:
     return derived  # type: ignore[no-any-return]
 
 
-def _overrides_functions(kind: type[Tensor]) -> bool:
+@functools.cache
+def overrides_functions(kind: type[Tensor]) -> bool:
+    kind = eager_class(kind)
     return kind is not Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
 
 
 def call_function(kind: type[Tensor], func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Gives each class the ``__torch_function__`` calls that it would get in an eager build."""
-    eager_types = tuple(filter(_overrides_functions, map(eager_class, types)))
-    if _overrides_functions(kind):
+    eager_types = tuple(filter(overrides_functions, map(eager_class, types)))
+    if overrides_functions(kind):
         with replaced_constructors():
             return kind.__torch_function__(func, eager_types, args, kwargs)
     if eager_types:
@@ -125,11 +133,30 @@ def regain_record(tensor: Tensor) -> None:
             _BASE.data.__set__(tensor, resident(tensor))
 
 
+class _Replacement:
+    """Hides from torch's compiler, which keeps tables of Tensor's methods for good."""
+
+    def __init__(self, name: str, ours: Any) -> None:
+        self._ours, self._original = ours, vars(_BASE)[name]
+        if name == "__new__":
+            self._original = staticmethod(self._original)
+
+    def __get__(self, instance: Tensor | None, owner: type) -> Any:
+        hidden = instance is None and module_name(sys._getframe(1)).startswith(_TABULATORS)
+        return (self._original if hidden else self._ours).__get__(instance, owner)
+
+
+class _DataReplacement(_Replacement):
+    def __set__(self, instance: Tensor, value: Tensor) -> None:
+        set_data(instance, value)
+
+
+_TABULATORS = "torch._dynamo", "torch.overrides"
 _REPLACEMENTS = {
-    "_make_subclass": staticmethod(_make_subclass),
-    "as_subclass": as_subclass,
-    "__new__": staticmethod(_new),
-    "data": property(_BASE.data.__get__, set_data),
+    "_make_subclass": _Replacement("_make_subclass", staticmethod(_make_subclass)),
+    "as_subclass": _Replacement("as_subclass", as_subclass),
+    "__new__": _Replacement("__new__", staticmethod(_new)),
+    "data": _DataReplacement("data", property(_BASE.data.__get__, set_data)),
 }
 _lock = threading.Lock()
 _users = 0

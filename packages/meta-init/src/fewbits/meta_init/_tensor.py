@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
@@ -80,12 +81,14 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _recorder() -> Any:
+@functools.cache
+def _context() -> Any:
     from . import _context  # which imports this module
 
     return _context
 
 
+@functools.cache
 def _subclasses() -> Any:
     from . import _subclasses  # which imports this module
 
@@ -107,7 +110,7 @@ def _on_value(name: str, *, shares_memory: bool = False) -> Callable[..., Any]:
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         with BareKernels():
-            value = _recorder().real_value(self, shared=shares_memory)
+            value = _context().real_value(self, shared=shares_memory)
             return getattr(value.requires_grad_(self.requires_grad), name)(*args, **kwargs)
 
     return method
@@ -125,14 +128,14 @@ class _InstanceDispatch:
     whether a tensor is an ordinary one, and must get the answer of an eager build."""
 
     def __get__(self, instance: Tensor | None, owner: type) -> Any:
-        return Tensor.__torch_dispatch__ if instance is None else _recorder().dispatch_outside
+        return Tensor.__torch_dispatch__ if instance is None else _context().dispatch_outside
 
 
 class DeferredTensor(Tensor):
     # What the tensor would be in an eager build. _subclasses.py derives a class for each.
     _eager_class: type[Tensor] = Tensor
 
-    __torch_dispatch__ = _InstanceDispatch()  # type: ignore[assignment]
+    __torch_dispatch__ = _InstanceDispatch()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -184,10 +187,18 @@ class DeferredTensor(Tensor):
             format(self.item(), format_spec) if self.ndim == 0 else format(str(self), format_spec)
         )
 
+    def __copy__(self) -> Tensor:
+        if self._eager_class not in (Tensor, nn.Parameter):
+            raise _needs_memory(f"copy.copy of a {type(self).__name__}")
+        with BareKernels():
+            twin: Tensor = _BASE._make_subclass(type(self), self, self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         cell = cell_of(self)
         if cell is None or not self.is_leaf:
-            return cast(Tensor, super().__deepcopy__(memo))
+            return cast(Tensor, super().__deepcopy__(memo))  # type: ignore[no-untyped-call]
         with BareKernels():
             # As in torch, views of one storage are copied into views of one storage.
             if cell not in memo:

@@ -1,0 +1,83 @@
+"""``uniform_`` and ``normal_``: the draws whose length is known without making them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import _mersenne as mersenne
+from ._bounds import bounds_of_normal
+from ._history import Cell, RefusedError, Step, Version
+from ._memory import CPU, Layout, allocate
+from ._mersenne import STATE_BYTES, WORDS
+from ._operators import Kwargs, Op, aten
+from ._randomness import Ledger, Reservation
+from ._tensor import cell_of
+
+_UNIFORM, _NORMAL = aten.uniform_.default, aten.normal_.default
+
+# Kernels fill this many elements at a time.
+_VECTOR = 16
+
+
+class Fill(Step):
+    __slots__ = ("_layout", "_nbytes", "_numbers", "_op", "_parameters")
+
+    def __init__(self, op: Op, args: Any, cell: Cell, numbers: Reservation) -> None:
+        self._op, self._layout, self._parameters = op, Layout.of(args[0]), args[1:]
+        self._nbytes, self._numbers = cell.nbytes, numbers
+        super().__init__(edits=() if self._layout.covers(cell.nbytes) else [cell.version])
+        if op is _NORMAL and not (self.edits or self._layout.negated):
+            self.bounds = bounds_of_normal(self._layout.dtype, *self._parameters)
+
+    def run(
+        self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
+    ) -> Mapping[int, UntypedStorage]:
+        storage = edits[0] if edits else allocate(self._nbytes, CPU)
+        generator = self._numbers.generator()
+        self._op(self._layout.over(storage), *self._parameters, generator=generator)
+        if not self._numbers.was_used_up(generator):
+            raise RefusedError(
+                f"init_meta_context: {self._op} drew more or fewer random numbers than were set "
+                f"aside for it. This release does not know how torch {torch.__version__} draws."
+            )
+        return {0: storage}
+
+
+def record_fill(ledger: Ledger, op: Op, args: Any, kwargs: Kwargs) -> bool:
+    """Records the op if it is such a draw, and says whether it was."""
+    cell = cell_of(args[0]) if op is _UNIFORM or op is _NORMAL else None
+    generator = kwargs.get("generator") or torch.default_generator
+    if cell is None or cell.is_resident or not cell.device == generator.device == CPU:
+        return False
+    words = _words_drawn(op, *args)
+    if words is not None:
+        cell.contents = Version(Fill(op, args, cell, ledger.reserve(generator, words)))
+    return words is not None
+
+
+def _words_drawn(op: Op, tensor: Tensor, *parameters: float) -> int | None:
+    vectors, rest = divmod(tensor.numel(), _VECTOR)
+    if op is _NORMAL and not (vectors and tensor.is_contiguous()):
+        return None  # these are made in pairs, and a spare one stays in the generator
+    short = _measure(op, tensor.dtype, min(vectors, 1) * _VECTOR + rest, *parameters)
+    if vectors <= 1 or short is None:
+        return short
+    longer = _measure(op, tensor.dtype, 2 * _VECTOR + rest, *parameters)
+    return longer and short + (vectors - 1) * (longer - short)
+
+
+@functools.lru_cache(maxsize=1024)
+def _measure(op: Op, dtype: torch.dtype, count: int, *parameters: float) -> int | None:
+    """Asks the kernel, since the answer depends on the dtype and on torch's version."""
+    generator = torch.Generator(CPU)
+    before = mersenne.state_of(generator)
+    op(torch.empty(count, dtype=dtype, device=CPU), *parameters, generator=generator)
+    after = mersenne.state_of(generator)
+    if len(after) != STATE_BYTES or after[WORDS.stop :] != before[WORDS.stop :]:
+        return None
+    return mersenne.index_in_block(after)
