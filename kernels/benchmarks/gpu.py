@@ -14,7 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, packed_linear, quantize_blocks
+from fewbits.kernels import (
+    Key,
+    PackedMatrix,
+    Scheme,
+    dequantize_blocks,
+    keyed_dropout,
+    packed_linear,
+    quantize_blocks,
+)
 
 STREAMED = "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8-tensor", "fp8-block"
 # A scale that depends on the whole tensor takes a second read of it.
@@ -91,6 +99,8 @@ class Bench:
         plain = self.weight.nbytes
         bandwidth = 2 * plain / self.time(torch.empty_like(self.weight).copy_, self.dense)
         peer = f"copy, {bandwidth / 1e9:.0f} GB/s"
+        seconds = self.time(partial(keyed_dropout, p=0.1, key=Key((1, 2))), self.dense)
+        yield Figure("Dropout", seconds, peer, 2 * plain / seconds / bandwidth, BANDWIDTH_TARGET)
         for name in STREAMED:
             scheme = Scheme.parse(name)
             packed, reads = self.packed(scheme), 1 + (name in READ_TWICE)

@@ -1,13 +1,20 @@
 // What the native code is asked to do. Python has checked every size before it gets here.
 #pragma once
 
+#include "draw.h"
 #include "scheme.h"
 
 namespace fewbits {
 
 // _cpu.py and _native_library.py mirror these enums.
-enum class Op : int { kEncode, kDecode, kQuantize, kDequantize, kLinear };
+enum class Op : int { kEncode, kDecode, kQuantize, kDequantize, kLinear, kPhilox, kDraw };
 enum class Isa : int { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16 };
+
+struct Draw {
+  Constants constants;
+  i64 col_offset;
+  Purpose purpose;
+};
 
 struct Call {
   Op op;
@@ -23,7 +30,10 @@ struct Call {
   u8* scales;
   float* global_scale;
   const void* bias;
-  u32* largest;  // starts at zero, and is raised to the largest magnitude or code that is read
+  u32* largest;    // starts at zero, and is raised to the largest magnitude or code that is read
+  const i64* key;  // with one, encode and quantize round stochastically
+  const i64* row_ids;
+  Draw draw;
 };
 
 bool supports(Isa isa);

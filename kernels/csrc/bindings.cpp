@@ -15,30 +15,35 @@ NB_MODULE(_native, module) {
   module.def("supports", [](int isa) { return supports(Isa(isa)); });
   module.def("set_team_launcher",
              [](Address address) { set_team_launcher(reinterpret_cast<TeamLauncher>(address)); });
-  module.def("run", [](int op, int isa, int threads, nb::bytes scheme, int dtype, int bias_dtype,
-                       i64 rows, i64 cols, i64 batch, Address input, Address output, Address codes,
-                       Address scales, Address global_scale, Address bias, Address largest) {
-    if (scheme.size() != sizeof(Scheme)) {
-      throw std::invalid_argument("the extension is out of date: reinstall fewbits-kernels");
-    }
-    Call call{Op(op),
-              Isa(isa),
-              threads,
-              {},
-              DType(dtype),
-              DType(bias_dtype),
-              rows,
-              cols,
-              batch,
-              reinterpret_cast<const void*>(input),
-              reinterpret_cast<void*>(output),
-              reinterpret_cast<u8*>(codes),
-              reinterpret_cast<u8*>(scales),
-              reinterpret_cast<float*>(global_scale),
-              reinterpret_cast<const void*>(bias),
-              reinterpret_cast<u32*>(largest)};
-    std::memcpy(&call.scheme, scheme.c_str(), sizeof(Scheme));
-    nb::gil_scoped_release release;
-    run(call);
-  });
+  module.def(
+      "run", [](int op, int isa, int threads, nb::bytes scheme, int dtype, int bias_dtype, i64 rows,
+                i64 cols, i64 batch, Address input, Address output, Address codes, Address scales,
+                Address global_scale, Address bias, Address largest, Address key, Address row_ids) {
+        if (scheme.size() != sizeof(Scheme) + (key ? sizeof(Draw) : 0)) {
+          throw std::invalid_argument("the extension is out of date: reinstall fewbits-kernels");
+        }
+        Call call{Op(op),
+                  Isa(isa),
+                  threads,
+                  {},
+                  DType(dtype),
+                  DType(bias_dtype),
+                  rows,
+                  cols,
+                  batch,
+                  reinterpret_cast<const void*>(input),
+                  reinterpret_cast<void*>(output),
+                  reinterpret_cast<u8*>(codes),
+                  reinterpret_cast<u8*>(scales),
+                  reinterpret_cast<float*>(global_scale),
+                  reinterpret_cast<const void*>(bias),
+                  reinterpret_cast<u32*>(largest),
+                  reinterpret_cast<const i64*>(key),
+                  reinterpret_cast<const i64*>(row_ids),
+                  {}};
+        std::memcpy(&call.scheme, scheme.c_str(), sizeof(Scheme));
+        if (key) std::memcpy(&call.draw, scheme.c_str() + sizeof(Scheme), sizeof(Draw));
+        nb::gil_scoped_release release;
+        run(call);
+      });
 }

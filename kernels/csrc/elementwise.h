@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amax.h"
+#include "random_words.h"
 
 namespace fewbits {
 namespace {
@@ -26,15 +27,26 @@ void encode_all(const Call& call) {
     u8* output = call.codes + begin * (kBits / 8);
     using Input = Magnitudes<decltype(type)>;
     raise_to(call.largest, reduce_max(Input::widen(Input::fold(input, length, U{}))));
-    for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
-      F values[kGroupVectors];
-      U codes[kGroupVectors];
-      load_group(input + offset, count, values);
-      for (int i = 0; i < kGroupVectors; ++i) {
-        const U value = bit_cast<U>(values[i]);
-        codes[i] = format.mantissa_bits == 0 ? encode_e8m0(value) : encode(value, format);
-      }
-      pack_group<kBits>(codes, count, output + offset * (kBits / 8));
+    const auto encode_run = [&](i64 first, i64 size, auto code_of) FEWBITS_INLINE_LAMBDA {
+      for_groups(size, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
+        F values[kGroupVectors];
+        U codes[kGroupVectors];
+        load_group(input + first + offset, count, values);
+        for (int i = 0; i < kGroupVectors; ++i) {
+          codes[i] = code_of(bit_cast<U>(values[i]), offset + i * kLanes);
+        }
+        pack_group<kBits>(codes, count, output + (first + offset) * (kBits / 8));
+      });
+    };
+    if (call.key == nullptr) {
+      return encode_run(0, length, [&](U value, i64) FEWBITS_INLINE_LAMBDA {
+        return format.mantissa_bits == 0 ? encode_e8m0(value) : encode(value, format);
+      });
+    }
+    for_random_chunks(call, 0, begin, length, [&](i64 first, i64 size, const u32* words) {
+      encode_run(first, size, [&](U value, i64 index) FEWBITS_INLINE_LAMBDA {
+        return encode_stochastic(value, read<U>(words + index), format);
+      });
     });
   });
 }

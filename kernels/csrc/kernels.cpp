@@ -3,6 +3,7 @@
 #include FEWBITS_ISA_HEADER
 
 #include "dequantize.h"
+#include "draws.h"
 #include "elementwise.h"
 #include "linear.h"
 #include "quantize.h"
@@ -19,5 +20,9 @@ void fewbits::FEWBITS_ENTRY(const Call& call) {
       return dequantize(call);
     case Op::kLinear:
       return linear(call);
+    case Op::kPhilox:
+      return philox_all(call);
+    case Op::kDraw:
+      return draw_all(call);
   }
 }

@@ -45,6 +45,8 @@ struct Region {
   i64 width() const { return col_end - col_begin; }
 };
 
+// Rows are handled this many columns at a time, so that scratch space fits on the stack.
+constexpr i64 kChunk = 4096;
 // Enough elements to pay for handing a task to a thread.
 constexpr i64 kTaskSize = 1 << 16;
 

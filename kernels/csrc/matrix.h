@@ -6,9 +6,6 @@
 namespace fewbits {
 namespace {
 
-// Rows are handled this many columns at a time, so that scratch space fits on the stack.
-constexpr i64 kChunk = 4096;
-
 struct Matrix {
   explicit Matrix(const Call& call)
       : scheme(call.scheme),

@@ -6,16 +6,18 @@
 namespace fewbits {
 namespace {
 
-template <class T, int Bits>
-void encode_region(const Matrix& matrix, const ScaleReader& read_scales, const Region& region,
-                   const T* input) {
+template <class T, int Bits, bool Stochastic>
+void encode_region(const Call& call, const Matrix& matrix, const ScaleReader& read_scales,
+                   const Region& region, const T* input) {
   const Format format = matrix.scheme.element;
   const int shift = matrix.scale_shift;
   const i64 ahead = min(matrix.cols, kChunk) * i64(sizeof(T));
+  RandomWords random(call);
   const auto chunk = [&](i64 row, i64 begin, i64 length,
                          const float* scales) FEWBITS_INLINE_LAMBDA {
     const T* from = input + row * matrix.cols + begin;
     u8* to = matrix.codes_at(row, begin);
+    [[maybe_unused]] const u32* words = Stochastic ? random.at(row, begin, length) : nullptr;
     for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
       F values[kGroupVectors];
       U codes[kGroupVectors];
@@ -25,7 +27,11 @@ void encode_region(const Matrix& matrix, const ScaleReader& read_scales, const R
       for (int i = 0; i < kGroupVectors; ++i) {
         const U scaled = scaled_magnitude(values[i], group_scale(scales, shift, offset, i));
         const U sign = (bit_cast<U>(values[i]) >> 31) << (Bits - 1);
-        codes[i] = Rounded<U>(scaled, format).code() | sign;
+        if constexpr (Stochastic) {
+          codes[i] = stochastic_code(scaled, read<U>(words + offset + i * kLanes), format) | sign;
+        } else {
+          codes[i] = Rounded<U>(scaled, format).code() | sign;
+        }
       }
       pack_group<Bits>(codes, count, to + packed_bytes(offset, Bits));
     });
@@ -62,7 +68,10 @@ void quantize(const Call& call, const T* input) {
       raise_to(call.largest, chooser.choose(strip));
       for_pieces(strip, inner_threads, [&](const Region& piece) {
         with_bits(matrix.scheme.element, [&](auto bits) {
-          encode_region<T, decltype(bits)::value>(matrix, read_scales, piece, input);
+          constexpr int kBits = decltype(bits)::value;
+          const auto encode_piece =
+              call.key ? encode_region<T, kBits, true> : encode_region<T, kBits, false>;
+          encode_piece(call, matrix, read_scales, piece, input);
         });
       });
     }

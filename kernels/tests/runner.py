@@ -8,6 +8,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewbits.kernels._cpu import buffers_of
+from fewbits.kernels._descriptor import describe_draw
 from fewbits.kernels._native_library import Isa
 
 NATIVE = Path(__file__).parent / "native"
@@ -98,9 +100,10 @@ class Runner(Program):
         build_with("cmake", "--build", folder, "--parallel", "3")
         super().__init__([*build.emulator, folder / "runner"], folder / "stderr")
 
-    def launch(self, isa, op, scheme, numbers, buffers):
+    def launch(self, isa, op, scheme, numbers, buffers, draw=None):
+        buffers = *buffers, *buffers_of(draw)
         views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
         message = [struct.pack("=8q", op, isa, 3, *numbers), scheme]
         for view in views:
             message += struct.pack("=q", len(view)), view
-        self.exchange(message, filter(len, views))
+        self.exchange([*message, describe_draw(draw)], filter(len, views))

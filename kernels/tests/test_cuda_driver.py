@@ -23,7 +23,7 @@ ctypes.CDLL(sys.argv[1])
 import torch
 from fewbits.kernels import E4M3
 from fewbits.kernels._cuda import driver
-from fewbits.kernels._cuda.launch import ENCODE_VALUES, Card, Config, Launch
+from fewbits.kernels._cuda.launch import DECODE_VALUES, Card, Config, Launch
 from fewbits.kernels._descriptor import describe_format
 
 def say(*words):
@@ -35,7 +35,7 @@ torch._C._cuda_getCurrentRawStream = streams.get
 driver.card_of = lambda device: Card(90, 132)
 say(driver.obstacle(torch.device("cuda:0")))
 x = torch.ones(1)
-launch = Launch(ENCODE_VALUES, Config(describe_format(E4M3), 90, x.dtype, True), 7, 64)
+launch = Launch(DECODE_VALUES, Config(describe_format(E4M3), 90, x.dtype, True), 7, 64)
 run = lambda launch, index: driver.run(launch, torch.device("cuda", index), x, None, x, 1 << 40)
 say(x.data_ptr())
 run(launch, 0)
@@ -62,7 +62,7 @@ def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path, 
     command = [sys.executable, "-c", LAUNCHES, library]
     obstacle, x, *calls = subprocess.check_output(command, text=True, env=environment).splitlines()
     assert obstacle == "None"
-    prepare = "find encode_values", "allow 64 shared bytes"
+    prepare = "find decode_values", "allow 64 shared bytes"
     launch = f"launch 7 x 256 with 64 on stream {{}}: {x} 0 {x} {1 << 40}".format
     assert calls == [
         *("load in context 100", *prepare, launch(0)),

@@ -1,6 +1,7 @@
 """Compiles what the launcher asks for, for every architecture, and reads the machine code."""
 
 import ctypes
+import functools
 import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,16 @@ from samples import DTYPES, NAMES
 from fewbits.kernels import (
     E2M1,
     E4M3,
+    Key,
     Scheme,
     decode,
     dequantize_blocks,
     encode,
+    keyed_dropout,
+    keyed_normal_,
+    keyed_uniform_,
     packed_linear,
+    philox4x32,
     quantize_blocks,
 )
 from fewbits.kernels._cuda import compiler, launch
@@ -29,6 +35,12 @@ ARCHITECTURES = [80, 86, 89, 90, 100, 120]
 # What every architecture from sm_80 on gives a thread block that asks.
 MOST_SHARED_BYTES = 99 << 10
 SIDE = 8192
+MOSTLY_WRITING = (
+    launch.DEQUANTIZE_MATRIX,
+    launch.DECODE_VALUES,
+    launch.DRAW_UNIFORM,
+    launch.DRAW_NORMAL,
+)
 
 
 def use(name, dtype=torch.bfloat16, scales="absmax", tokens=(), cols=SIDE):
@@ -42,6 +54,10 @@ def use(name, dtype=torch.bfloat16, scales="absmax", tokens=(), cols=SIDE):
 
 def use_every_kernel():
     decode(encode(torch.empty(SIDE, dtype=torch.bfloat16), E4M3), E4M3)
+    x, key = torch.empty(4, SIDE, dtype=torch.bfloat16), Key((1, 2))
+    quantize_blocks(x, Scheme.parse("mxfp4"), rounding="stochastic", key=key)
+    keyed_dropout(keyed_uniform_(keyed_normal_(x, key), key), 0.5, key)
+    philox4x32(x.long()[:, :4], key)
     use("nvfp4", tokens=[1, 16, 2048])
     use("fp8-tensor", torch.float32, "search", tokens=[1])
     use("e2m3:1x7:fp32", torch.float16)
@@ -53,16 +69,21 @@ def use_every_named_scheme():
         use(name, dtype, "search", tokens, cols)
 
 
+@functools.cache
+def compiled(file, config):
+    return compiler.build(file, compiler.sources(), compiler.options_for(config))
+
+
 def check(each, folder):
     kernel, config = each.kernel, each.config
-    binary = compiler.build(kernel.file, compiler.sources(), compiler.options_for(config))
+    binary = compiled(kernel.file, config)
     report = cuobjdump(binary, folder, "-sass", "-res-usage", "-fun", kernel.name)
     usage = re.search(rf"Function {kernel.name}:\s+REG:\d+ STACK:(\d+) .* LOCAL:(\d+)", report)
     assert usage.groups() == ("0", "0"), f"{kernel.name} spills: {config[1:]}"
     assert f"sm_{config.arch}" in report
     assert each.shared_bytes <= MOST_SHARED_BYTES
 
-    if kernel in (launch.DEQUANTIZE_MATRIX, launch.DECODE_VALUES):
+    if kernel in MOSTLY_WRITING:
         assert re.search(r"STG\S*\.128", report)
     elif config.aligned or kernel == launch.ENCODE_ODD_BLOCKS:
         assert re.search(r"LDG(STS)?\.\S*128", report)

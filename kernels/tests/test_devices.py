@@ -25,6 +25,7 @@ from fewbits.kernels import (
     E5M2,
     E8M0,
     BoundLinear,
+    Key,
     PackedMatrix,
     Scheme,
     _cpu,
@@ -33,7 +34,11 @@ from fewbits.kernels import (
     decode,
     dequantize_blocks,
     encode,
+    keyed_dropout,
+    keyed_normal_,
+    keyed_uniform_,
     packed_linear,
+    philox4x32,
     quantize_blocks,
 )
 
@@ -43,7 +48,9 @@ def on_cpu(packed):
 
 
 def every_op(x):
-    results = [decode(encode(x, E2M1), E2M1)]
+    key = Key((1, 2))
+    results = [decode(encode(x, E2M1), E2M1), encode(x, E4M3, rounding="stochastic", key=key)]
+    results += keyed_dropout(x, 0.5, key), keyed_normal_(torch.empty_like(x), key)
     for name in "nvfp4", "fp8-tensor":
         packed, amax = quantize_blocks(x, Scheme.parse(name), scales="search")
         results += amax, dequantize_blocks(packed), packed_linear(x, packed, transposed=True)
@@ -103,6 +110,12 @@ def test_every_kernel_in_one_short_run(device, cols):
     assert torch.equal(
         decode(codes, E4M3).cpu(), weight.clamp(-448, 448).to(torch.float8_e4m3fn).float()
     )
+    key = Key((1, 2))
+    for draw in (
+        lambda x: keyed_dropout(keyed_normal_(x.clone(), key), 0.5, key),
+        lambda x: philox4x32(keyed_uniform_(x.clone(), key, 0.0, 99.0)[:, :4].long(), key),
+    ):
+        assert_same_bits(draw(there[:50]).cpu(), draw(weight[:50]))
     for name in "nvfp4", "fp8-block", "e2m3:1x7:fp32", "e4m3-nan:2048xall:fp32":
         packed, _ = quantize_blocks(there, Scheme.parse(name), scales="search")
         exact = dequantize_blocks(packed).cpu()

@@ -29,6 +29,11 @@ FEWBITS_INLINE void store(Float16* to, F value) {
 }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+FEWBITS_INLINE U multiply_high(U a, u32 b) {
+  const __m256i by = __m256i(splat<U>(b)), even = _mm256_mul_epu32(__m256i(a), by);
+  const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(__m256i(a), 32), by);
+  return U(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa));
+}
 FEWBITS_INLINE U truncate(F value) { return U(_mm256_cvttps_epi32(value)); }
 FEWBITS_INLINE u32 reduce_max(U value) { return reduce_max256(__m256i(value)); }
 FEWBITS_INLINE u32 reduce_add(U value) { return reduce_add256(__m256i(value)); }

@@ -34,6 +34,12 @@ FEWBITS_INLINE void store(Float16* to, F value) {
 }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+FEWBITS_INLINE U multiply_high(U a, u32 b) {
+  typedef unsigned long long Pairs __attribute__((vector_size(64)));
+  const __m512i by = __m512i(splat<U>(b)), even = _mm512_mul_epu32(__m512i(a), by);
+  const __m512i odd = _mm512_mul_epu32(__m512i(Pairs(a) >> 32), by);
+  return U(Pairs(even) >> 32 | (Pairs(odd) & 0xffffffff00000000));
+}
 FEWBITS_INLINE U truncate(F value) { return U(_mm512_cvttps_epi32(value)); }
 FEWBITS_INLINE u32 reduce_max(U value) {
   return reduce_max256(_mm256_max_epu32(low_half(__m512i(value)), high_half(__m512i(value))));

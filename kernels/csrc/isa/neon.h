@@ -23,6 +23,9 @@ FEWBITS_INLINE void store(BFloat16* to, F value) {
 FEWBITS_INLINE void store(Float16* to, F value) { write(to, vcvt_f16_f32(value)); }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return vfmaq_f32(c, a, b); }
+FEWBITS_INLINE U multiply_high(U a, u32 b) {
+  return vuzp2q_u32(U(vmull_n_u32(vget_low_u32(a), b)), U(vmull_high_n_u32(a, b)));
+}
 FEWBITS_INLINE U truncate(F value) { return vcvtq_u32_f32(value); }
 FEWBITS_INLINE u32 reduce_max(U value) { return vmaxvq_u32(value); }
 FEWBITS_INLINE u32 reduce_add(U value) { return vaddvq_u32(value); }

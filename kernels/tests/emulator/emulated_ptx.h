@@ -54,7 +54,7 @@ inline void require_arch(int arch) {
 
 inline float half_to_float(u16 half) { return __half2float(__half_raw{half}); }
 
-inline float to_float(u16 bits, DType dtype) {
+inline float widen(u16 bits, DType dtype) {
   return dtype == DType::kBFloat16 ? as_float(u32(bits) << 16) : half_to_float(bits);
 }
 
@@ -67,8 +67,8 @@ inline u32 round_to_pair(float low, float high, DType dtype) {
 }
 
 inline u32 multiply_pairs(u32 a, u32 b, DType dtype) {
-  return round_to_pair(to_float(u16(a), dtype) * to_float(u16(b), dtype),
-                       to_float(a >> 16, dtype) * to_float(b >> 16, dtype), dtype);
+  return round_to_pair(widen(u16(a), dtype) * widen(u16(b), dtype),
+                       widen(a >> 16, dtype) * widen(b >> 16, dtype), dtype);
 }
 
 inline u32 hardware_codes(float low, float high, u32 exponent, u32 /*mantissa*/) {
@@ -101,10 +101,10 @@ inline void multiply_tiles(float* sums, const u32* a, const u32* b, DType dtype)
   const int t = threadIdx.x % 4, g = threadIdx.x % kWarp / 4;
   for (int v = 0; v < 8; ++v) {
     tile.a[32 * t + g + 16 * (v & 1) + 8 * (v >> 1 & 1) + 128 * (v >> 2)] =
-        to_float(u16(a[v / 2] >> v % 2 * 16), dtype);
+        widen(u16(a[v / 2] >> v % 2 * 16), dtype);
   }
   for (int v = 0; v < 4; ++v) {
-    tile.b[16 * t + g + 8 * (v & 1) + 64 * (v >> 1)] = to_float(u16(b[v / 2] >> v % 2 * 16), dtype);
+    tile.b[16 * t + g + 8 * (v & 1) + 64 * (v >> 1)] = widen(u16(b[v / 2] >> v % 2 * 16), dtype);
   }
   fibers::wait(fibers::State::kAtProduct);
   for (int v = 0; v < 4; ++v) {

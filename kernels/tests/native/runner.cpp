@@ -43,7 +43,7 @@ int main() {
     call.cols = receive_number();
     call.batch = receive_number();
     receive(&call.scheme, sizeof call.scheme);
-    constexpr int kBuffers = 7;
+    constexpr int kBuffers = 9;
     i64 sizes[kBuffers];
     std::unique_ptr<u8[]> buffers[kBuffers];
     for (int i = 0; i < kBuffers; ++i) {
@@ -58,6 +58,9 @@ int main() {
     call.global_scale = reinterpret_cast<float*>(buffers[4].get());
     call.bias = buffers[5].get();
     call.largest = reinterpret_cast<u32*>(buffers[6].get());
+    call.key = reinterpret_cast<const i64*>(buffers[7].get());
+    call.row_ids = reinterpret_cast<const i64*>(buffers[8].get());
+    if (call.key) receive(&call.draw, sizeof call.draw);
     run(call);
     for (int i = 0; i < kBuffers; ++i) {
       if (sizes[i] != 0) std::fwrite(buffers[i].get(), 1, sizes[i], stdout);

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from models import SCHEMES, packed_bytes
 
 from fewbits.fp_quant import Scheme, quantize
-from fewbits.kernels import E5M2, E8M0
+from fewbits.kernels import E5M2, E8M0, Key
 
 
 @given(
@@ -54,6 +54,15 @@ def test_non_finite_values_are_counted_in_the_error(scheme):
     x = torch.tensor([1, torch.nan, torch.nan, -torch.inf])
     with pytest.raises(ValueError, match=f"2 NaN and 1 infinite values, which {scheme} cannot"):
         quantize(x, scheme)
+
+
+def test_stochastic_rounding_follows_the_key_and_keeps_the_mean():
+    x = torch.tensor([6.0] + [1.1] * 15).repeat(4096, 1)
+    first, again, other = (
+        quantize(x, "nvfp4", rounding="stochastic", key=Key((0, word))) for word in (1, 1, 2)
+    )
+    assert packed_bytes(first) == packed_bytes(again) != packed_bytes(other)
+    assert first.dequantize()[:, 1:].mean() == pytest.approx(1.1, abs=0.004)
 
 
 def test_bad_arguments_are_named():

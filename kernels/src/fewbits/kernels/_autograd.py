@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
-from ._backends import forced_backend
+from ._backends import forced_backend, keeping_backend
 
 
 class _Linear(torch.autograd.Function):
@@ -34,12 +34,8 @@ class _Linear(torch.autograd.Function):
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             weight = ctx.scheme, ctx.cols, *ctx.saved_tensors
-            # A GPU's backward pass runs on another thread, which has not seen the choice.
-            token = forced_backend.set(forced_backend.get() or ctx.backend)
-            try:
+            with keeping_backend(ctx.backend):
                 grad_x = linear(grad, None, not ctx.transposed, *weight)
-            finally:
-                forced_backend.reset(token)
         if ctx.needs_input_grad[1]:
             leading = tuple(range(grad.ndim))
             grad_bias = grad[None].sum(leading, dtype=torch.float32).to(ctx.bias_dtype)
@@ -50,7 +46,7 @@ class _Linear(torch.autograd.Function):
         return linear(*tangents[:2], ctx.transposed, ctx.scheme, ctx.cols, *ctx.saved_tensors)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     if torch.compiler.is_compiling():
         return False
     active = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -61,7 +57,7 @@ def _is_transformed() -> bool:
 
 def linear(*arguments: Any) -> Tensor:
     """The operator, differentiable in whichever way is being used."""
-    function: Any = _Linear.apply if _is_transformed() else _ops.linear
+    function: Any = _Linear.apply if is_transformed() else _ops.linear
     out: Tensor = function(*arguments)
     return out
 

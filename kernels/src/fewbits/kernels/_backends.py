@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import _cpu, _cuda, _native_library, _reference
 from ._cuda import driver
+from ._draw import Draw
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
@@ -22,13 +23,20 @@ class Backend(Protocol):
     """Each function fills the contiguous, non-empty outputs that it is given.
 
     ``largest`` is a scalar that receives the input's largest magnitude (fp32) or code (int32).
+    With ``noise``, rounding is stochastic. ``random`` takes matrices; only dropout has an ``x``.
     """
 
-    def encode(self, x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None: ...
+    def encode(
+        self, x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None
+    ) -> None: ...
     def decode(self, codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None: ...
-    def quantize(self, x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None: ...
+    def quantize(
+        self, x: Tensor, search: bool, out: PackedMatrix, largest: Tensor, noise: Draw | None
+    ) -> None: ...
     def dequantize(self, packed: PackedMatrix, out: Tensor) -> None: ...
     def linear(self, x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None: ...
+    def philox(self, counter: Tensor, key: Tensor, out: Tensor) -> None: ...
+    def random(self, x: Tensor | None, draw: Draw, out: Tensor) -> None: ...
 
 
 forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)
@@ -47,6 +55,16 @@ def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
     if name == "cpu" and isinstance(reason := _native_library.load(), str):
         raise RuntimeError(f"backend: 'cpu' is not available, because {reason}.")
     token = forced_backend.set(name)
+    try:
+        yield
+    finally:
+        forced_backend.reset(token)
+
+
+@contextlib.contextmanager
+def keeping_backend(name: str | None) -> Iterator[None]:
+    """For a backward pass, which on a GPU runs on a thread that has not seen the choice."""
+    token = forced_backend.set(forced_backend.get() or name)
     try:
         yield
     finally:

@@ -80,7 +80,7 @@ class BoundLinear:
         run(
             _cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
             size // cols, x.data_ptr(), out.data_ptr(), codes.data_ptr(), scales.data_ptr(),
-            0 if global_scale is None else global_scale.data_ptr(), bias_address, 0,
+            0 if global_scale is None else global_scale.data_ptr(), bias_address, 0, 0, 0,
         )
         # fmt: on
         return out

@@ -6,27 +6,35 @@ import torch
 from torch import Tensor
 
 from . import _native_library
-from ._descriptor import DTYPE_IDS, describe_format, describe_scheme
+from ._descriptor import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
+from ._draw import Constants, Draw, Purpose
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
 # As in csrc/api.h.
-ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR = range(5)
+ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW = range(7)
 
 Buffers = tuple[Tensor | None, ...]
 
 
-def launch(op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers) -> None:
+def launch(
+    op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers, draw: Draw | None = None
+) -> None:
     """numbers: dtype, bias dtype, rows, cols, batch. buffers: ``Call``'s pointers, in order."""
     library = _native_library.load()
     assert not isinstance(library, str)
-    addresses = [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
-    library.module.run(op, library.isa, torch.get_num_threads(), scheme, *numbers, *addresses)
+    addresses = [0 if b is None else b.data_ptr() for b in (*buffers, *buffers_of(draw))]
+    threads = torch.get_num_threads()
+    library.module.run(op, library.isa, threads, scheme + describe_draw(draw), *numbers, *addresses)
 
 
-def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
+def buffers_of(draw: Draw | None) -> Buffers:
+    return (None, None) if draw is None else (draw.key, draw.row_ids)
+
+
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
     numbers = DTYPE_IDS[x.dtype], 0, 1, x.numel(), 0
-    launch(ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest))
+    launch(ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest), noise)
 
 
 def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
@@ -34,10 +42,12 @@ def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> Non
     launch(DECODE, describe_format(fmt), numbers, (None, out, codes, None, None, None, largest))
 
 
-def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None:
+def quantize(
+    x: Tensor, search: bool, out: PackedMatrix, largest: Tensor, noise: Draw | None
+) -> None:
     numbers = DTYPE_IDS[x.dtype], 0, out.rows, out.cols, 0
     buffers = x, None, out.codes, out.scales, out.global_scale, None, largest
-    launch(QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers)
+    launch(QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers, noise)
 
 
 def dequantize(packed: PackedMatrix, out: Tensor) -> None:
@@ -52,3 +62,13 @@ def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) ->
     numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
     buffers = x, out, codes, scales, global_scale, bias, None
     launch(LINEAR, describe_scheme(scheme._spec), numbers, buffers)
+
+
+def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
+    numbers, draw = (0, 0, 1, out.numel() // 4, 0), Draw(Purpose.UNIFORM, Constants(), key)
+    launch(PHILOX, NO_SCHEME, numbers, (counter, out, *[None] * 5), draw)
+
+
+def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:
+    numbers = DTYPE_IDS[out.dtype], 0, *out.shape, 0
+    launch(DRAW, NO_SCHEME, numbers, (x, out, *[None] * 5), draw)

@@ -1,10 +1,11 @@
-"""Formats and schemes as the structs of _include/scheme.h."""
+"""Formats, schemes and draws as the structs that the kernels read."""
 
 from __future__ import annotations
 
 import functools
 import struct
 
+from ._draw import Draw
 from ._formats import E8M0, KERNEL_DTYPES, FloatFormat
 from ._scheme import parse_scheme
 
@@ -42,3 +43,13 @@ def describe_scheme(spec: str, search: bool = False) -> bytes:
     scheme = parse_scheme(spec)
     steps = scheme._search_steps if search else ()
     return _scheme_struct(scheme._sides, scheme.element, scheme.scale, steps)
+
+
+NO_SCHEME = describe_format(E8M0)
+
+
+def describe_draw(draw: Draw | None) -> bytes:
+    """The struct of csrc/api.h, which follows the scheme's where a call has one."""
+    if draw is None:
+        return b""
+    return draw.constants.pack() + struct.pack("=qI4x", draw.col_offset, draw.purpose)

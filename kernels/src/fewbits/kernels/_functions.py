@@ -9,8 +9,11 @@ from torch import Tensor
 
 from . import _autograd, _ops
 from ._formats import FloatFormat
+from ._key import Key, rounding_key
 from ._packed import PackedMatrix
 from ._scheme import Scheme
+
+Rounding = Literal["nearest", "stochastic"]
 
 
 def _format_name(operation: str, fmt: FloatFormat) -> str:
@@ -23,14 +26,20 @@ def _arguments(packed: PackedMatrix) -> tuple[Any, ...]:
     return packed.scheme._spec, packed.cols, packed.codes, packed.scales, packed.global_scale
 
 
-def encode(x: Tensor, fmt: FloatFormat) -> Tensor:
+def encode(
+    x: Tensor, fmt: FloatFormat, *, rounding: Rounding = "nearest", key: Key | None = None
+) -> Tensor:
     """One unsigned code for each element: uint8, or uint16 for formats wider than 8 bits.
 
     Ties go to the even code. Values past the largest saturate, infinity included. Zero keeps its
     sign. NaN stays NaN, or raises ValueError if the format has none. E8M0 stores zero and negative
     values as NaN. On a GPU the error is a device-side assertion, like that of a bad index.
+
+    ``rounding="stochastic"`` takes either neighbour, without bias, by the key and the flat index.
     """
-    codes: Tensor = _ops.encode(x.detach(), _format_name("encode", fmt))
+    codes: Tensor = _ops.encode(
+        x.detach(), _format_name("encode", fmt), rounding_key("encode", rounding, key)
+    )
     return codes
 
 
@@ -44,20 +53,27 @@ def decode(codes: Tensor, fmt: FloatFormat, *, dtype: torch.dtype = torch.float3
 
 
 def quantize_blocks(
-    x: Tensor, scheme: Scheme, *, scales: Literal["absmax", "search"] = "absmax"
+    x: Tensor,
+    scheme: Scheme,
+    *,
+    scales: Literal["absmax", "search"] = "absmax",
+    rounding: Rounding = "nearest",
+    key: Key | None = None,
 ) -> tuple[PackedMatrix, Tensor]:
     """The packed matrix, and the input's largest magnitude as an fp32 scalar.
 
     A block that holds NaN or infinity gets a NaN scale and dequantizes to NaN; under a global scale
     every block does. The largest magnitude then is not finite, which is the cheap way to find out.
     ``absmax`` is the format's published rule; ``search`` takes the neighbouring scale with the
-    least squared error.
+    least squared error. ``rounding="stochastic"`` keeps those scales and rounds the elements
+    without bias, by the key, row and column; those beyond their block's range still saturate.
     """
     if not isinstance(scheme, Scheme):
         raise TypeError(f"quantize: scheme must be a Scheme (see Scheme.parse), not {scheme!r}.")
     if scales not in ("absmax", "search"):
         raise ValueError(f"quantize: scales must be 'absmax' or 'search', not {scales!r}.")
-    codes, block_scales, divisor, amax = _ops.quantize(x.detach(), scheme._spec, scales == "search")
+    options = scheme._spec, scales == "search", rounding_key("quantize", rounding, key)
+    codes, block_scales, divisor, amax = _ops.quantize(x.detach(), *options)
     global_scale = divisor if scheme.has_global_scale else None
     return PackedMatrix(scheme, x.shape[1], codes, block_scales, global_scale), amax
 

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from ._backends import backend_for
+from ._draw import rounding_draw
 from ._formats import KERNEL_DTYPES, parse_format
+from ._key import require_usable_key
 from ._packed import PackedMatrix
 from ._scheme import parse_scheme
 from ._transposed import transposed_sums
@@ -22,7 +24,7 @@ library = torch.library.Library("fewbits", "DEF")
 _PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_scale"
 
 
-def _define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
+def define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", allocate, lib=library)
@@ -52,16 +54,18 @@ def _checked(
     return packed
 
 
-def _allocate_encode(x: Tensor, fmt: str) -> Tensor:
+def _allocate_encode(x: Tensor, fmt: str, key: Tensor | None = None) -> Tensor:
+    if key is not None:
+        require_usable_key("encode", key, x.device)
     require_kernel_dtype("encode", "the input", x.dtype)
     return x.new_empty(x.shape, dtype=parse_format(fmt)._code_dtype)
 
 
-def _encode(x: Tensor, fmt: str) -> Tensor:
-    out, parsed = _allocate_encode(x, fmt), parse_format(fmt)
+def _encode(x: Tensor, fmt: str, key: Tensor | None = None) -> Tensor:
+    out, parsed = _allocate_encode(x, fmt, key), parse_format(fmt)
     largest = x.new_zeros((), dtype=torch.float32)
     if out.numel():
-        backend_for(x).encode(x.contiguous(), parsed, out, largest)
+        backend_for(x).encode(x.contiguous(), parsed, out, largest, rounding_draw(key))
     if parsed.specials == "none" and _fails(~largest.isnan(), f"encode: {fmt} has no NaN"):
         raise ValueError(
             f"encode: the input holds {int(x.isnan().sum())} NaN values, and {fmt} has no NaN."
@@ -93,7 +97,11 @@ def _decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
 Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _allocate_quantize(x: Tensor, scheme: str, search: bool) -> Quantized:
+def _allocate_quantize(
+    x: Tensor, scheme: str, search: bool, key: Tensor | None = None
+) -> Quantized:
+    if key is not None:
+        require_usable_key("quantize", key, x.device)
     require_kernel_dtype("quantize", "the input", x.dtype)
     if x.ndim != 2:
         raise ValueError(f"quantize: the input must be a matrix, not of shape {tuple(x.shape)}.")
@@ -106,13 +114,13 @@ def _allocate_quantize(x: Tensor, scheme: str, search: bool) -> Quantized:
     )
 
 
-def _quantize(x: Tensor, scheme: str, search: bool) -> Quantized:
-    codes, scales, global_scale, amax = outputs = _allocate_quantize(x, scheme, search)
+def _quantize(x: Tensor, scheme: str, search: bool, key: Tensor | None = None) -> Quantized:
+    codes, scales, global_scale, amax = outputs = _allocate_quantize(x, scheme, search, key)
     if x.numel():
         parsed = parse_scheme(scheme)
         divisor = global_scale if parsed.has_global_scale else None
         out = PackedMatrix(parsed, x.shape[1], codes, scales, divisor)
-        backend_for(x).quantize(x.contiguous(), search, out, amax)
+        backend_for(x).quantize(x.contiguous(), search, out, amax, rounding_draw(key))
     return outputs
 
 
@@ -161,21 +169,24 @@ def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatr
     return out.copy_((sums if bias is None else sums.add_(bias)).view(out.shape))
 
 
-encode = _define("encode(Tensor x, str format) -> Tensor", _allocate_encode, _encode)
-decode = _define(
+encode = define(
+    "encode(Tensor x, str format, Tensor? key=None) -> Tensor", _allocate_encode, _encode
+)
+decode = define(
     "decode(Tensor codes, str format, ScalarType dtype) -> Tensor", _allocate_decode, _decode
 )
-quantize = _define(
-    "quantize(Tensor x, str scheme, bool search) -> (Tensor, Tensor, Tensor, Tensor)",
+quantize = define(
+    "quantize(Tensor x, str scheme, bool search, Tensor? key=None)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_quantize,
     _quantize,
 )
-dequantize = _define(
+dequantize = define(
     f"dequantize(ScalarType dtype, {_PACKED}) -> Tensor",
     lambda dtype, *packed: _allocate_dequantize(dtype, _checked(*packed)),
     lambda dtype, *packed: _dequantize(dtype, _checked(*packed)),
 )
-linear = _define(
+linear = define(
     f"linear(Tensor x, Tensor? bias, bool transposed, {_PACKED}) -> Tensor",
     lambda x, bias, transposed, *packed: _allocate_linear(x, bias, transposed, _checked(*packed)),
     lambda x, bias, transposed, *packed: _linear(x, bias, transposed, _checked(*packed)),

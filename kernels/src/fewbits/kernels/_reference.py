@@ -14,8 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _reference_codec as codec
+from ._draw import Draw
 from ._formats import E8M0, FloatFormat
 from ._packed import PackedMatrix
+from ._reference_random import philox as philox
+from ._reference_random import random as random
+from ._reference_random import words
 from ._scheme import Scheme
 
 _PIECE = 1 << 18
@@ -26,9 +30,12 @@ _LARGEST_AMAX = 2.0**128 - 2.0**108
 _ERROR_UNIT = 8192.0
 
 
-def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
-    for piece, target in zip(x.view(-1).split(_PIECE), out.view(-1).split(_PIECE), strict=True):
-        target.copy_(codec.encode(piece.float(), fmt))
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
+    for start in range(0, x.numel(), _PIECE):
+        piece, bits = x.view(-1)[start : start + _PIECE], None
+        if noise is not None:
+            bits = words(noise, range(1), range(start, start + len(piece)), x.device)[0]
+        out.view(-1)[start : start + _PIECE] = codec.encode(piece.float(), fmt, bits)
         largest.copy_(torch.maximum(largest, piece.abs().max()))
 
 
@@ -116,7 +123,9 @@ def _search(x: Tensor, out: PackedMatrix, amax: Tensor, first: Tensor) -> Tensor
     return best
 
 
-def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None:
+def quantize(
+    x: Tensor, search: bool, out: PackedMatrix, largest: Tensor, noise: Draw | None
+) -> None:
     scheme = out.scheme
     # As integers, magnitudes order with infinity and NaN on top.
     bits = torch.zeros_like(out.scales, dtype=torch.int32)
@@ -136,8 +145,11 @@ def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> Non
     for rows, index in _row_pieces(out):
         blocks = _blocked(x[rows], scheme)
         scale = _multipliers(scale_codes[index, :, None], scheme, out.global_scale)
-        _, codes = codec.round_magnitude(_scaled(blocks.abs(), scale), scheme.element)
-        codes = codec.with_sign(codes, blocks, scheme.element).flatten(1)[:, : out.cols]
+        scaled, noise_bits = _scaled(blocks.abs(), scale).flatten(1)[:, : out.cols], None
+        if noise is not None:
+            noise_bits = words(noise, range(out.rows)[rows], range(out.cols), x.device)
+        codes = codec.magnitude_code(scaled, scheme.element, noise_bits)
+        codes = codec.with_sign(codes, blocks.flatten(1)[:, : out.cols], scheme.element)
         out.codes[rows] = codec.pack(codes, scheme.element.bits)
 
 

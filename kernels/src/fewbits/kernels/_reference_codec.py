@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._formats import FloatFormat
+from ._reference_random import unit_interval
 
 # Four codes are whole bytes at every width, and fit an int64.
 _QUAD = 4
@@ -17,28 +18,45 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return ((exponent + 127) << 23).view(torch.float32)
 
 
+def _exponent(clamped: Tensor, fmt: FloatFormat) -> Tensor:
+    return (clamped.clamp(min=fmt.min_normal).view(torch.int32) >> 23) - 127
+
+
 def round_magnitude(magnitude: Tensor, fmt: FloatFormat) -> tuple[Tensor, Tensor]:
     """The nearest value and its int32 code; ties go to the even code, and large values saturate."""
     clamped = magnitude.clamp(max=fmt.max)
-    exponent = (clamped.clamp(min=fmt.min_normal).view(torch.int32) >> 23) - 127
+    exponent = _exponent(clamped, fmt)
     step = _power_of_two(exponent - fmt.mantissa_bits)
     steps = torch.round(clamped / step)
     return steps * step, ((exponent + fmt.bias - 1) << fmt.mantissa_bits) + steps.int()
+
+
+def magnitude_code(magnitude: Tensor, fmt: FloatFormat, noise: Tensor | None) -> Tensor:
+    """With noise, it moves to the other neighbour with the probability that removes the bias."""
+    nearest, code = round_magnitude(magnitude, fmt)
+    if noise is None:
+        return code
+    clamped = magnitude.clamp(max=fmt.max)
+    miss = clamped - nearest
+    reach = unit_interval(noise) * _power_of_two(_exponent(clamped, fmt) - fmt.mantissa_bits)
+    return code + (miss > reach).int() - (-miss > reach).int()
 
 
 def with_sign(code: Tensor, x: Tensor, fmt: FloatFormat) -> Tensor:
     return code | (torch.signbit(x).int() << (fmt.bits - 1))
 
 
-def encode(x: Tensor, fmt: FloatFormat) -> Tensor:
+def encode(x: Tensor, fmt: FloatFormat, noise: Tensor | None) -> Tensor:
     """int32 codes for fp32 values."""
     if fmt.signed:
-        _, code = round_magnitude(x.abs().nan_to_num(0.0), fmt)
+        code = magnitude_code(x.abs().nan_to_num(0.0), fmt, noise)
         return with_sign(code.masked_fill(x.isnan(), fmt._magnitude_mask), x, fmt)
     bits = x.clamp(max=fmt.max).view(torch.int32)
     below, rest = bits >> 23, bits & 0x7FFFFF
     midpoint = torch.where(below == 0, 0x600000, 0x400000)  # code 0 is subnormal in fp32
     code = below + ((rest > midpoint) | ((rest == midpoint) & (below % 2 == 1)))
+    if noise is not None:
+        code = (bits + torch.where(below == 0, noise >> 10, noise >> 9)) >> 23
     return code.masked_fill(~(x > 0), fmt._magnitude_mask)
 
 

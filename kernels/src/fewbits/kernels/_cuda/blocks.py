@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._descriptor import MAX_CANDIDATES, describe_scheme
+from .._draw import Draw
 from .._packed import PackedMatrix
 from . import driver
 from .launch import (
@@ -17,11 +20,13 @@ from .launch import (
     REDUCTION_BYTES,
     THREADS,
     WARP,
+    Argument,
     Card,
     Config,
     Launch,
     ceil_div,
     is_aligned,
+    key_arguments,
 )
 
 _GROUP = 16
@@ -29,19 +34,28 @@ _GROUP = 16
 _MOST_TEAM_GROUPS = 8192
 
 
-def quantize(x: Tensor, search: bool, out: PackedMatrix, largest: Tensor) -> None:
+def quantize(
+    x: Tensor, search: bool, out: PackedMatrix, largest: Tensor, noise: Draw | None
+) -> None:
     card, (rows, cols), (height, width) = driver.card_of(x.device), x.shape, out.scheme._sides
     whole_groups = width % _GROUP == 0
     aligned = whole_groups and is_aligned(cols, x, out.codes)
-    config = Config(describe_scheme(out.scheme._spec, search), card.arch, x.dtype, aligned)
+    config = Config(
+        describe_scheme(out.scheme._spec, search),
+        card.arch,
+        x.dtype,
+        aligned,
+        stochastic=noise is not None,
+    )
+    key = key_arguments(None if noise is None else noise.key)
     groups = min(height, rows) * ceil_div(min(width, cols), _GROUP)
     if groups > _MOST_TEAM_GROUPS:
-        _quantize_in_parts(card, config, groups, x, search, out, largest)
+        _quantize_in_parts(card, config, groups, x, search, out, largest, key)
     else:
-        _quantize_in_teams(card, config, groups, x, out, largest)
+        _quantize_in_teams(card, config, groups, x, out, largest, key)
     if not whole_groups:
         launch = Launch(ENCODE_ODD_BLOCKS, config, card.grid(rows * ceil_div(cols, _GROUP)))
-        driver.run(launch, x.device, x, *out[2:], rows, cols)
+        driver.run(launch, x.device, x, *out[2:], *key, rows, cols)
 
 
 def _find_largest(card: Card, x: Tensor, largest: Tensor) -> None:
@@ -54,14 +68,20 @@ def _find_largest(card: Card, x: Tensor, largest: Tensor) -> None:
 
 
 def _quantize_in_teams(
-    card: Card, config: Config, groups: int, x: Tensor, out: PackedMatrix, largest: Tensor
+    card: Card,
+    config: Config,
+    groups: int,
+    x: Tensor,
+    out: PackedMatrix,
+    largest: Tensor,
+    key: Sequence[Argument],
 ) -> None:
     if out.global_scale is not None:
         _find_largest(card, x, largest)
     team = THREADS if groups >= THREADS else min(1 << (groups - 1).bit_length(), WARP)
     grid = card.grid(out.scales.numel() * team)
     launch = Launch(QUANTIZE_BLOCKS, config._replace(team=team), grid, REDUCTION_BYTES)
-    driver.run(launch, x.device, x, *out[2:], largest, *x.shape)
+    driver.run(launch, x.device, x, *out[2:], largest, *key, *x.shape)
 
 
 def _quantize_in_parts(
@@ -72,6 +92,7 @@ def _quantize_in_parts(
     search: bool,
     out: PackedMatrix,
     largest: Tensor,
+    key: Sequence[Argument],
 ) -> None:
     blocks, device = out.scales.numel(), x.device
     grid = blocks * ceil_div(card.grid(blocks * groups), blocks)
@@ -87,4 +108,4 @@ def _quantize_in_parts(
         launch = Launch(PART_ERRORS, config, grid, REDUCTION_BYTES)
         driver.run(launch, device, x, maxima, largest, errors, *x.shape)
     launch = Launch(QUANTIZE_PARTS, config, grid)
-    driver.run(launch, device, x, maxima, largest, errors, *out[2:], *x.shape)
+    driver.run(launch, device, x, maxima, largest, errors, *out[2:], *key, *x.shape)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._descriptor import DTYPE_IDS
+from .._key import words_of
 
 # As in device/config.cuh.
 WARP, WARPS = 32, 8
@@ -49,10 +50,11 @@ class Config(NamedTuple):
     scaling: Scaling = Scaling.OPERAND
     row_tiles: int = 1
     token_tiles: int = 1
+    stochastic: bool = False
 
     def pack(self) -> bytes:
         fields = [DTYPE_IDS[f] if isinstance(f, torch.dtype) else f for f in self[1:]]
-        return self.scheme + struct.pack("=8i", *fields)
+        return self.scheme + struct.pack("=9i4x", *fields)
 
 
 class Kernel(NamedTuple):
@@ -68,17 +70,21 @@ class Kernel(NamedTuple):
         return (ctypes.c_void_p,) * self.pointers + (ctypes.c_int64,) * self.integers
 
 
-ENCODE_VALUES = Kernel("encode_values", "elementwise.cu", 3, 1)
+ENCODE_VALUES = Kernel("encode_values", "elementwise.cu", 4, 2)
 DECODE_VALUES = Kernel("decode_values", "elementwise.cu", 3, 1)
 DEQUANTIZE_MATRIX = Kernel("dequantize_matrix", "dequantize.cu", 4, 2)
-QUANTIZE_BLOCKS = Kernel("quantize_blocks", "quantize.cu", 5, 2)
-ENCODE_ODD_BLOCKS = Kernel("encode_odd_blocks", "quantize_odd.cu", 4, 2)
+QUANTIZE_BLOCKS = Kernel("quantize_blocks", "quantize.cu", 6, 3)
+ENCODE_ODD_BLOCKS = Kernel("encode_odd_blocks", "quantize_odd.cu", 5, 3)
 PART_MAXIMA = Kernel("part_maxima", "quantize_parts.cu", 2, 2)
 PART_ERRORS = Kernel("part_errors", "quantize_parts.cu", 4, 2)
-QUANTIZE_PARTS = Kernel("quantize_parts", "quantize_parts.cu", 7, 2)
+QUANTIZE_PARTS = Kernel("quantize_parts", "quantize_parts.cu", 8, 3)
 LINEAR_FP32 = Kernel("linear_fp32", "linear_fp32.cu", 6, 4)
 LINEAR_FEW = Kernel("linear_few", "linear_few.cu", 6, 4)
 LINEAR_MANY = Kernel("linear_many", "linear_many.cu", 6, 4)
+PHILOX_COUNTERS = Kernel("philox_counters", "draws.cu", 3, 2)
+DRAW_DROPOUT = Kernel("draw_dropout", "draws.cu", 4, 9)
+DRAW_UNIFORM = Kernel("draw_uniform", "draws.cu", 4, 9)
+DRAW_NORMAL = Kernel("draw_normal", "draws.cu", 4, 9)
 
 
 class Launch(NamedTuple):
@@ -95,3 +101,10 @@ def ceil_div(a: int, b: int) -> int:
 def is_aligned(cols: int, *tensors: Tensor) -> bool:
     """Whether every row holds whole runs of 32 elements, which the widest accesses can take."""
     return cols % 32 == 0 and not any(tensor.data_ptr() % 16 for tensor in tensors)
+
+
+def key_arguments(key: Tensor | None) -> tuple[Tensor | None, int]:
+    """A key on the card goes by its address, and one on the host by its value."""
+    if key is None or not key.is_cpu:
+        return key, 0
+    return None, struct.unpack("=q", struct.pack("=2I", *words_of(key)))[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._descriptor import describe_format, describe_scheme
+from .._draw import Draw
 from .._formats import FloatFormat
 from .._packed import PackedMatrix
 from . import driver
@@ -18,17 +19,28 @@ from .launch import (
     Launch,
     ceil_div,
     is_aligned,
+    key_arguments,
 )
 
 
-def _elementwise(kernel: Kernel, fmt: FloatFormat, values: Tensor, codes: Tensor) -> Launch:
+def _elementwise(
+    kernel: Kernel, fmt: FloatFormat, values: Tensor, codes: Tensor, stochastic: bool = False
+) -> Launch:
     card, count = driver.card_of(values.device), values.numel()
-    config = Config(describe_format(fmt), card.arch, values.dtype, is_aligned(count, values, codes))
+    config = Config(
+        describe_format(fmt),
+        card.arch,
+        values.dtype,
+        is_aligned(count, values, codes),
+        stochastic=stochastic,
+    )
     return Launch(kernel, config, card.grid(ceil_div(count, 16)), REDUCTION_BYTES)
 
 
-def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
-    driver.run(_elementwise(ENCODE_VALUES, fmt, x, out), x.device, x, out, largest, x.numel())
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
+    launch = _elementwise(ENCODE_VALUES, fmt, x, out, noise is not None)
+    key = key_arguments(None if noise is None else noise.key)
+    driver.run(launch, x.device, x, out, largest, *key, x.numel())
 
 
 def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:

@@ -86,6 +86,7 @@ class Rounded {
     sum_ = as_float(clamped) + as_float(anchor_);
   }
   FEWBITS_INLINE FloatOf<U> value() const { return sum_ - as_float(anchor_); }
+  FEWBITS_INLINE FloatOf<U> step() const { return as_float(anchor_ - (23u << 23)); }
   FEWBITS_INLINE U code() const {
     return bit_cast<U>(sum_) - anchor_ + ((anchor_ - lowest_) >> dropped_);
   }

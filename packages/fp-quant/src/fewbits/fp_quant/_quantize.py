@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks, quantize_blocks
+from fewbits.kernels import Key, PackedMatrix, Scheme, dequantize_blocks, quantize_blocks
 
 from . import _tensor_ops  # noqa: F401 (registers the ops that work on packed tensors)
 from ._tensor import KERNEL_DTYPES, QuantizedTensor, matrix_shape, wrap
@@ -21,14 +21,19 @@ def as_scheme(scheme: str | Scheme) -> Scheme:
 
 
 def pack_finite(
-    matrix: Tensor, scheme: Scheme, scales: ScaleRule, subject: str, advice: str = ""
+    matrix: Tensor,
+    scheme: Scheme,
+    scales: ScaleRule,
+    subject: str,
+    advice: str = "",
+    **rounding: Any,
 ) -> PackedMatrix:
     """Packs a matrix, or raises an error that starts with ``subject``."""
     if matrix.dtype not in KERNEL_DTYPES:
         raise TypeError(
             f"{subject} is {matrix.dtype}, but must be float32, bfloat16 or float16.{advice}"
         )
-    packed, amax = quantize_blocks(matrix, scheme, scales=scales)
+    packed, amax = quantize_blocks(matrix, scheme, scales=scales, **rounding)
     # A traced graph cannot branch on values; there, such blocks dequantize to NaN.
     if not (torch.compiler.is_compiling() or amax.is_meta or math.isfinite(amax)):
         counts = {"NaN": int(matrix.isnan().sum()), "infinite": int(matrix.isinf().sum())}
@@ -37,13 +42,21 @@ def pack_finite(
     return packed
 
 
-def quantize(x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax") -> QuantizedTensor:
+def quantize(
+    x: Tensor,
+    scheme: str | Scheme,
+    *,
+    scales: ScaleRule = "absmax",
+    rounding: Literal["nearest", "stochastic"] = "nearest",
+    key: Key | None = None,
+) -> QuantizedTensor:
     """Quantizes a float32, bfloat16 or float16 tensor of any shape and stride.
 
     NaN and infinity raise ValueError. Ties round to even. Blocks run along the last dimension, and
     all others count as rows. ``scheme`` is a Scheme or one of nvfp4, mxfp4, mxfp6, mxfp6-e3m2,
     mxfp8, fp8, fp8-tensor and fp8-block. ``absmax`` scales follow the format's published rule;
     ``search`` tries their neighbours for the least squared error and stores the same format.
+    ``rounding="stochastic"`` needs a ``key``, and is unbiased except where an element saturates.
     """
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         kind = x.layout if isinstance(x, Tensor) else type(x).__name__
@@ -51,7 +64,9 @@ def quantize(x: Tensor, scheme: str | Scheme, *, scales: ScaleRule = "absmax") -
     if isinstance(x, QuantizedTensor):
         raise TypeError(f"quantize: the input is already {x.scheme}. Call dequantize() first.")
     matrix = x.reshape(matrix_shape(x.shape))
-    packed = pack_finite(matrix, as_scheme(scheme), scales, "quantize: the input")
+    packed = pack_finite(
+        matrix, as_scheme(scheme), scales, "quantize: the input", rounding=rounding, key=key
+    )
     return wrap(packed, x.shape, x.dtype)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.cuh"
+#include "stream.cuh"
 #include "threads.cuh"
 
 namespace fewbits {
@@ -60,10 +61,19 @@ FEWBITS_INLINE void put_signs(u32* words, const Group& group) {
 // scaled_well, only the signs are kept.
 template <class Scaled>
 FEWBITS_INLINE void store_codes(u8* codes, const Layout& layout, i64 row, i64 col,
-                                const Group& group, bool scaled_well, const Scaled& scaled) {
+                                const Group& group, const Stream& stream, bool scaled_well,
+                                const Scaled& scaled) {
   const int bits = code_bits();
   u32 words[kGroup * 12 / 32] = {};
-  if (scaled_well) {
+  if (scaled_well && kConfig.stochastic) {
+    u32 noise[kGroup];
+    stream.words<kGroup>(row, col, true, noise);
+    FEWBITS_UNROLL
+    for (int i = 0; i < kGroup; ++i) {
+      put_field(words, i * bits, bits,
+                stochastic_code(scaled(i), noise[i], kConfig.scheme.element));
+    }
+  } else if (scaled_well) {
     FEWBITS_UNROLL
     for (int i = 0; i < kGroup; i += 2) {
       put_field(words, i * bits, 2 * bits, magnitude_codes(scaled(i), scaled(i + 1), bits));
@@ -115,12 +125,12 @@ class BlockShare {
   }
 
   // Does nothing where blocks do not end on groups, since two threads would then share a byte.
-  FEWBITS_INLINE void encode(u8* codes, float scale) const {
+  FEWBITS_INLINE void encode(u8* codes, float scale, const Stream& stream) const {
     if (!shares_scale(kGroup)) return;
     const Divider divide(scale);
     for_groups([&](const Cursor& at, const Group& group) {
-      store_codes(codes, layout_, row_ + at.row, col_ + kGroup * at.col, group, scale == scale,
-                  [&](int i) { return divide(group.bits(i)); });
+      store_codes(codes, layout_, row_ + at.row, col_ + kGroup * at.col, group, stream,
+                  scale == scale, [&](int i) { return divide(group.bits(i)); });
     });
   }
 

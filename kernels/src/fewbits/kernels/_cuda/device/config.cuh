@@ -21,6 +21,7 @@ struct Config {
   DType operand;  // what the tensor cores multiply
   Scaling scaling;
   int row_tiles, token_tiles;  // a warp's share of the linear's output
+  int stochastic;              // rounding
 };
 
 constexpr int kWarp = 32, kWarps = 8, kThreads = kWarp * kWarps;

@@ -4,8 +4,8 @@
 namespace fewbits {
 
 FEWBITS_KERNEL quantize_blocks(const u8* __restrict__ x, u8* __restrict__ codes,
-                               u8* __restrict__ scales, float* global_scale, u32* largest, i64 rows,
-                               i64 cols) {
+                               u8* __restrict__ scales, float* global_scale, u32* largest,
+                               const i64* key, i64 host_key, i64 rows, i64 cols) {
   const Layout layout{rows, cols};
   const int team = kConfig.team, teams = kThreads / team;
   const i64 across = layout.blocks_across(), blocks = layout.blocks();
@@ -23,7 +23,7 @@ FEWBITS_KERNEL quantize_blocks(const u8* __restrict__ x, u8* __restrict__ codes,
     });
     const i64 block = first + threadIdx.x / team;
     if (threadIdx.x % team == 0 && block < blocks) store_scale(scales, block, code);
-    share.encode(codes, multiplier(code, divisor));
+    share.encode(codes, multiplier(code, divisor), {Purpose::kRounding, key, host_key});
     top = max(top, amax);
   }
   if (!has_global_scale()) return raise_to(largest, top);

@@ -37,7 +37,8 @@ FEWBITS_KERNEL part_errors(const u8* __restrict__ x, const u32* maxima, const u3
 
 FEWBITS_KERNEL quantize_parts(const u8* __restrict__ x, const u32* maxima, const u32* largest,
                               const u64* errors, u8* __restrict__ codes, u8* __restrict__ scales,
-                              float* global_scale, i64 rows, i64 cols) {
+                              float* global_scale, const i64* key, i64 host_key, i64 rows,
+                              i64 cols) {
   const Part part(x, {rows, cols});
   const float divisor = find_global_scale(largest);
   const u32 code = choose_code(maxima[part.block], divisor, [&](u32 index, float, float) {
@@ -45,7 +46,7 @@ FEWBITS_KERNEL quantize_parts(const u8* __restrict__ x, const u32* maxima, const
   });
   if (threadIdx.x == 0 && blockIdx.x % part.count == 0) store_scale(scales, part.block, code);
   if (has_global_scale() && grid_thread() == 0) *global_scale = divisor;
-  part.share.encode(codes, multiplier(code, divisor));
+  part.share.encode(codes, multiplier(code, divisor), {Purpose::kRounding, key, host_key});
 }
 
 }  // namespace fewbits
