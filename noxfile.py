@@ -18,7 +18,7 @@ import nox
 
 ROOT = Path(__file__).parent
 PACKAGES = {path.name: path for path in [ROOT / "kernels", *sorted(ROOT.glob("packages/*/"))]}
-NEED_KERNELS = {"fp-quant"}
+NEED_KERNELS = {"fp-quant", "rng-tracker"}
 FP_QUANT = PACKAGES["fp-quant"]
 TORCH = "torch==2.13.0"
 GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"

@@ -27,7 +27,15 @@ template <Purpose For, class T>
 void draw_piece(const Call& call, const Region& piece) {
   const Constants constants = call.draw.constants;
   for (i64 row = piece.row_begin; row < piece.row_end; ++row) {
-    const auto chunk = [&](i64 begin, i64 length, const u32* words) FEWBITS_INLINE_LAMBDA {
+    const auto chunk = [&](i64 begin, i64 length, u32* words) FEWBITS_INLINE_LAMBDA {
+      for (i64 i = 0; For == Purpose::kNormal && i < length; i += kAtOnce * kLanes) {
+        U bits[kAtOnce];
+        FEWBITS_UNROLL
+        for (int j = 0; j < kAtOnce; ++j) bits[j] = read<U>(words + i + j * kLanes);
+        make_normal(bits, constants);
+        FEWBITS_UNROLL
+        for (int j = 0; j < kAtOnce; ++j) write(words + i + j * kLanes, bits[j]);
+      }
       const i64 first = row * call.cols + piece.col_begin + begin;
       const T* from =
           For == Purpose::kDropout ? static_cast<const T*>(call.input) + first : nullptr;

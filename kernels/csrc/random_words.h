@@ -40,18 +40,21 @@ FEWBITS_INLINE void transpose_fours(U*) {}
 // The counter that a lane must hold for transpose_fours to put the words in order.
 constexpr u32 counter_of_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
 
+// Vectors that a caller may take from the words at a time.
+constexpr int kAtOnce = 4;
+
 class RandomWords {
  public:
   explicit RandomWords(const Call& call) : call_(call) {}
 
-  // At most kChunk words, and whatever follows them up to a whole group.
-  const u32* at(i64 row, i64 col, i64 length) {
+  // At most kChunk words, with room after them for a whole group and for kAtOnce vectors.
+  __attribute__((noinline)) u32* at(i64 row, i64 col, i64 length) {
     const i64 row_id = call_.row_ids ? call_.row_ids[row] : row,
               first = col + call_.draw.col_offset;
     const u32 key0 = u32(call_.key[0]), key1 = u32(call_.key[1]);
     u32 order[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) order[lane] = counter_of_lane(lane);
-    for (i64 i = 0; i < first % 4 + round_up(length, kGroup); i += kBatch) {
+    for (i64 i = 0; i < first % 4 + round_up(length, max(kGroup, kAtOnce * kLanes)); i += kBatch) {
       U counters[kWays][4];
       FEWBITS_UNROLL
       for (int way = 0; way < kWays; ++way) {

@@ -60,40 +60,48 @@ FEWBITS_INLINE FloatOf<U> unit_interval(U bits) {
   return to_float(bits >> 8) * 0x1p-24f;
 }
 
-// Lowest power first.
-template <class F>
-FEWBITS_INLINE F polynomial(F, float only) {
-  return splat<F>(only);
-}
-template <class F, class... Rest>
-FEWBITS_INLINE F polynomial(F x, float first, Rest... rest) {
-  return polynomial(x, rest...) * x + first;
+// Lowest power first. Several values at once hide the latency of the chain.
+template <class F, int N, class... Rest>
+FEWBITS_INLINE void polynomial(const F (&x)[N], F (&values)[N], float first, Rest... rest) {
+  if constexpr (sizeof...(rest) > 0) polynomial(x, values, rest...);
+  FEWBITS_UNROLL_FULLY
+  for (int i = 0; i < N; ++i) {
+    values[i] = sizeof...(rest) > 0 ? values[i] * x[i] + first : splat<F>(first);
+  }
 }
 
-template <class U>
-FEWBITS_INLINE FloatOf<U> standard_normal(U bits, const Constants& c) {
+// Replaces random bits by the bits of standard normal numbers.
+template <class U, int N>
+FEWBITS_INLINE void make_normal(U (&bits)[N], const Constants& c) {
   using F = FloatOf<U>;
-  const F up = (to_float(bits >> 1) + 0.5f) * 0x1p-31f;
-  const F down = (to_float(~bits >> 1) + 0.5f) * 0x1p-31f;
-  const U product = bit_cast<U>((up * c.mass + c.below) * (down * c.mass + c.above));
-  const F fraction = as_float((product & 0x7fffffu) | power_of_two_bits(0)) - 1.0f;
-  const F log2 = polynomial(fraction, 1.4426899f, -0.721165776f, 0.478683352f, -0.347299635f,
-                            0.241861641f, -0.137517571f, 0.0520566404f, -0.00930856727f);
-  const F w = (125.0f - to_float(product >> 23)) - log2 * fraction;
-  const F numerator =
-      polynomial(w, 1.25331402f, 0.325936049f, 0.0486333147f, 0.0049449075f, 0.000342916843f,
-                 1.60941072e-05f, 1.16271252e-07f, 6.82488441e-11f);
-  const F denominator = polynomial(w, 1.0f, 0.0785925761f, 0.0182843897f, 0.00100874924f,
-                                   8.0598089e-05f, 1.49907055e-06f, 3.65329589e-09f);
-  return ((up - down) * c.mass + c.centre) * (numerator / denominator);
+  F centred[N], fraction[N], w[N], log2[N] = {}, numerator[N] = {}, denominator[N] = {};
+  FEWBITS_UNROLL_FULLY
+  for (int i = 0; i < N; ++i) {
+    const F up = (to_float(bits[i] >> 1) + 0.5f) * 0x1p-31f;
+    const F down = (to_float(~bits[i] >> 1) + 0.5f) * 0x1p-31f;
+    const U product = bit_cast<U>((up * c.mass + c.below) * (down * c.mass + c.above));
+    centred[i] = (up - down) * c.mass + c.centre;
+    fraction[i] = as_float((product & 0x7fffffu) | power_of_two_bits(0)) - 1.0f;
+    w[i] = 125.0f - to_float(product >> 23);
+  }
+  polynomial(fraction, log2, 1.4426899f, -0.721165776f, 0.478683352f, -0.347299635f, 0.241861641f,
+             -0.137517571f, 0.0520566404f, -0.00930856727f);
+  FEWBITS_UNROLL_FULLY
+  for (int i = 0; i < N; ++i) w[i] -= log2[i] * fraction[i];
+  polynomial(w, numerator, 1.25331402f, 0.325936049f, 0.0486333147f, 0.0049449075f, 0.000342916843f,
+             1.60941072e-05f, 1.16271252e-07f, 6.82488441e-11f);
+  polynomial(w, denominator, 1.0f, 0.0785925761f, 0.0182843897f, 0.00100874924f, 8.0598089e-05f,
+             1.49907055e-06f, 3.65329589e-09f);
+  FEWBITS_UNROLL_FULLY
+  for (int i = 0; i < N; ++i) bits[i] = bit_cast<U>(centred[i] * (numerator[i] / denominator[i]));
 }
 
-// One element of a fill, or of the dropout of x.
+// One element of a fill, or of the dropout of x. A normal's bits have been through make_normal.
 template <Purpose For, class U>
 FEWBITS_INLINE FloatOf<U> drawn_value(U bits, FloatOf<U> x, const Constants& c) {
   using F = FloatOf<U>;
   if (For == Purpose::kDropout) return x * (bits >= u32(c.threshold) ? splat<F>(c.scale) : F{});
-  const F standard = For == Purpose::kUniform ? unit_interval(bits) : standard_normal(bits, c);
+  const F standard = For == Purpose::kUniform ? unit_interval(bits) : as_float(bits);
   return min(splat<F>(c.high), max(splat<F>(c.low), standard * c.scale + c.shift));
 }
 

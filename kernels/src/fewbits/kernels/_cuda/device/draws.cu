@@ -30,6 +30,7 @@ FEWBITS_INLINE void draw(const u8* __restrict__ x, u8* __restrict__ out, const i
     u32 bits[kCount];
     stream.words<kCount>(row_ids ? row_ids[at.row] : at.row, col + col_offset, kConfig.aligned,
                          bits);
+    if (For == Purpose::kNormal) make_normal(bits, constants);
     float values[kCount];
     FEWBITS_UNROLL
     for (int i = 0; i < kCount; ++i) {
