@@ -1,0 +1,82 @@
+"""Each device's default generator, and the stream that it is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+def default_device() -> torch.device:
+    if not torch.accelerator.is_available():
+        return CPU
+    accelerator = torch.accelerator.current_accelerator()
+    return torch.device(str(accelerator), torch.accelerator.current_device_index())
+
+
+def with_index(device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return CPU
+    if device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def seeded_state(device: torch.device, seed: int) -> Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
+
+
+def backward_pass() -> int | None:
+    """Identifies the backward pass that this thread is running, if any."""
+    task: int = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+    return None if task == -1 else task
+
+
+class Stream(NamedTuple):
+    """Where a stream's state is kept while the generator runs another."""
+
+    states: dict[str, Any]
+    name: str
+
+
+class DeviceGenerator:
+    """All trackers of a device share one, so that their forks can nest in any order."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.get_state: Callable[[], Tensor] = torch.default_generator.get_state
+        self.set_state: Callable[[Tensor], object] = torch.default_generator.set_state
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            self.get_state = partial(module.get_rng_state, device)
+            self.set_state = partial(module.set_rng_state, device=device)
+        self.default = Stream({}, "default")
+        self.running = self.default
+
+    def park(self) -> None:
+        """Brings the running stream's kept state up to date."""
+        states, name = self.running
+        states[name] = self.get_state()
+
+    def switch(self, stream: Stream) -> None:
+        self.park()
+        self.set_state(stream.states[stream.name])
+        self.running = stream
+
+    def default_state(self) -> Tensor:
+        self.park()
+        state: Tensor = self.default.states[self.default.name]
+        return state
+
+
+GENERATORS: dict[torch.device, DeviceGenerator] = {}
+
+
+def generator_of(device: torch.device) -> DeviceGenerator:
+    if device not in GENERATORS:
+        GENERATORS[device] = DeviceGenerator(device)
+    return GENERATORS[device]

@@ -1,0 +1,67 @@
+"""Names for a model's parts that do not depend on how it is wrapped or split."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def module_names(
+    operation: str, model: nn.Module, names: Mapping[str, str] | None
+) -> dict[nn.Module, str]:
+    """Each module under its first name, with children before their parent, as `apply` goes."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: model must be an nn.Module, not {type(model).__name__}.")
+    renamed = dict(names or {})
+    unused = set(renamed)
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, local: str, name: str) -> None:
+        unused.discard(local)
+        name = renamed.get(local, name)
+        for part, child in module.named_children():
+            if part in _WRAPPED or (part == "module" and isinstance(module, _PARALLEL)):
+                part = ""
+            if child not in found:
+                visit(child, join(local, part), join(name, part))
+        found[module] = name
+
+    visit(model, "", "")
+    if unused:
+        raise ValueError(f"{operation}: names has {sorted(unused)}, which the model does not.")
+    return found
+
+
+def matching(operation: str, what: str, pattern: str, names: Collection[str]) -> set[str]:
+    """The names that a glob matches, or that lie below one that it matches."""
+    found = {
+        name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    }
+    if not found:
+        raise ValueError(f"{operation}: {pattern!r} in {what} matches none of {sorted(names)[:8]}.")
+    return found
+
+
+def skipped(operation: str, skip: Iterable[str], names: Collection[str]) -> set[str]:
+    patterns = [skip] if isinstance(skip, str) else skip
+    return {name for pattern in patterns for name in matching(operation, "skip", pattern, names)}
+
+
+def require_distinct(operation: str, names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(
+                f"{operation}: two different parts are both named {name!r}, and would draw the "
+                "same numbers. Correct names=."
+            )
+        seen.add(name)

@@ -1,0 +1,114 @@
+"""The step that keyed dropout modules are in, and how a recomputation finds it again.
+
+Every kind of activation checkpointing rewinds the CPU generator, and that is all they have in
+common. So each call draws a ticket from that generator and is logged under it. A recomputation
+draws the same ticket, and looks the call up. No mask depends on a ticket's value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ._arguments import integer
+from ._generators import backward_pass
+
+REMEMBERED_STEPS = 256
+
+
+@dataclass(eq=False)
+class Step:
+    number: int
+    samples: Tensor
+    # The sequence numbers of the autograd nodes made inside the context.
+    first_node: int
+    end_node: float = math.inf
+    counts: Counter[str] = field(default_factory=Counter)
+    calls: dict[tuple[str, int], list[int]] = field(default_factory=dict)
+
+
+_current: ContextVar[Step | None] = ContextVar("dropout_step", default=None)
+_recent: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
+
+
+def _sample_ids(samples: Tensor | Sequence[int]) -> Tensor:
+    if isinstance(samples, Tensor):
+        values = samples.tolist()
+    else:
+        values = list(samples) if hasattr(samples, "__len__") else samples
+    if not isinstance(values, list):
+        raise TypeError(f"dropout_step: samples must list an id for each sample, not {samples!r}.")
+    ids = [integer("dropout_step", "each id in samples", value, least=0) for value in values]
+    if max(ids, default=0) >= 2**63:
+        raise ValueError(f"dropout_step: ids must be below 2**63, and {max(ids)} is not.")
+    if len(set(ids)) != len(ids):
+        raise ValueError(
+            f"dropout_step: the id {Counter(ids).most_common(1)[0][0]} is given to several "
+            "samples, which would share their masks. Use positions in the global batch."
+        )
+    device = samples.device if isinstance(samples, Tensor) else "cpu"
+    return torch.tensor(ids, dtype=torch.int64, device=device)
+
+
+@contextlib.contextmanager
+def dropout_step(step: int, samples: Tensor | Sequence[int]) -> Iterator[None]:
+    """Sets the step, and the global id of each sample in the batch, for keyed dropout modules.
+
+    Enter it once for each microbatch. The backward pass may come after it has ended.
+    """
+    number = integer("dropout_step", "step", step)
+    entered = Step(number, _sample_ids(samples), torch._C._autograd._get_sequence_nr())
+    token = _current.set(entered)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        entered.end_node = torch._C._autograd._get_sequence_nr()
+
+
+def next_call(name: str) -> tuple[Step, int]:
+    """The step of this call to a module, and how many calls to it came before in that step."""
+    step, recomputing = _current.get(), backward_pass() is not None
+    if step is None and not recomputing:
+        raise RuntimeError(
+            f"The keyed dropout {name!r} was called in training mode outside a step. Run the "
+            "forward pass inside `with dropout_step(step, samples)`, or call model.eval()."
+        )
+    ticket = name, int(torch.randint(2**62, (), device="cpu"))
+    if step is None or recomputing:
+        return _original_call(ticket)
+    if not step.calls:
+        _recent.append(step)
+    index = step.counts[name]
+    step.counts[name] += 1
+    step.calls.setdefault(ticket, []).append(index)
+    return step, index
+
+
+def _original_call(ticket: tuple[str, int]) -> tuple[Step, int]:
+    found = [(step, index) for step in tuple(_recent) for index in step.calls.get(ticket, ())]
+    if not found:
+        raise RuntimeError(
+            f"The keyed dropout {ticket[0]!r} cannot find the call that is being recomputed. "
+            "Checkpoint with preserve_rng_state=True, and run the backward pass within "
+            f"{REMEMBERED_STEPS} uses of dropout_step."
+        )
+    if len(found) > 1:
+        # The generator was reseeded, so tickets repeat. The node at work tells the steps apart.
+        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        made = -1 if node is None else node._sequence_nr()
+        found = [call for call in found if call[0].first_node <= made < call[0].end_node]
+    if len(found) != 1:
+        raise RuntimeError(
+            f"The keyed dropout {ticket[0]!r} cannot tell which call is being recomputed, because "
+            "several began from the same state of the CPU generator. Do not reseed or rewind it "
+            "between them."
+        )
+    return found[0]

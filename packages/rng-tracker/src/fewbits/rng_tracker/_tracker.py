@@ -1,0 +1,191 @@
+"""Named random streams that take turns on a device's default generator."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import _saved_state
+from ._arguments import integer, refuse_options
+from ._generators import (
+    CPU,
+    GENERATORS,
+    Stream,
+    backward_pass,
+    default_device,
+    generator_of,
+    seeded_state,
+    with_index,
+)
+
+MODEL_PARALLEL = "model-parallel-rng"
+
+TRACKERS: weakref.WeakSet[RNGStatesTracker] = weakref.WeakSet()
+
+
+class RNGStatesTracker:
+    """Megatron's tracker, on `device`: by default the current accelerator, or else the CPU.
+
+    A device has one default generator, so only one thread at a time may fork or draw on it.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> RNGStatesTracker:
+        # Not in __init__, so that checkpoint() also replays copied and unpickled trackers.
+        tracker = super().__new__(cls)
+        TRACKERS.add(tracker)
+        return tracker
+
+    def __init__(
+        self,
+        device: torch.device | str | int | None = None,
+        *,
+        use_cudagraphable_rng: bool = False,
+        is_inference_rng_tracker: bool = False,
+    ) -> None:
+        self.states_: dict[str, Any] = {}
+        self.seeds_: set[int] = set()
+        self._initialized = False
+        self._open_forks = 0
+        self._rewound_in: int | None = None
+        refuse_options(
+            "RNGStatesTracker",
+            use_cudagraphable_rng=use_cudagraphable_rng,
+            is_inference_rng_tracker=is_inference_rng_tracker,
+        )
+        self._device = None if device is None else torch.device(device)
+        kinds = {"cpu", default_device().type} if self._device not in (None, CPU) else {"cpu"}
+        if self._device is not None and self._device.type not in kinds:
+            raise ValueError(
+                f"RNGStatesTracker: this machine has no generator for '{self._device}'. "
+                f"Use one of {sorted(kinds)}."
+            )
+
+    @property
+    def device(self) -> torch.device:
+        # Looked up late, because scripts often make the tracker before they choose their GPU.
+        return default_device() if self._device is None else with_index(self._device)
+
+    def is_initialized(self) -> bool:
+        return self._initialized
+
+    def reset(self) -> None:
+        """Forgets every stream and seed."""
+        self._require_no_fork("reset")
+        self.states_.clear()
+        self.seeds_.clear()
+        self._initialized = False
+
+    def add(self, name: str, seed: int) -> None:
+        """Starts a stream. A name or seed that is in use raises ValueError."""
+        if not isinstance(name, str):
+            raise TypeError(f"add: name must be a string, not {name!r}.")
+        seed = integer("add", "seed", seed, least=-(2**63))
+        if seed >= 2**64:
+            raise ValueError(f"add: seed must fit in 64 bits, and {seed} does not.")
+        if name in self.states_:
+            raise ValueError(f"add: the stream {name!r} already exists. Choose another name.")
+        device = self.device
+        bits = 32 if device == CPU else 64
+        for used in self.seeds_:
+            if (used - seed) % 2**bits == 0:
+                alike = "" if used == seed else f" as {used} (the generator reads {bits} bits)"
+                raise ValueError(
+                    f"add: seed {seed} already exists{alike}, so {name!r} would repeat another "
+                    "stream. Choose another seed."
+                )
+        self.states_[name] = seeded_state(device, seed)
+        self.seeds_.add(seed)
+        self._initialized = True
+
+    def get_states(self) -> dict[str, Any]:
+        """A new dict of the states as they are now, even inside a fork."""
+        for generator in GENERATORS.values():
+            if generator.running.states is self.states_:
+                generator.park()
+        return dict(self.states_)
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        """Replaces the streams. The values are not inspected until they are forked."""
+        if not isinstance(states, Mapping):
+            raise TypeError(f"set_states: states must be a dict, not {type(states).__name__}.")
+        states = dict(states)
+        if self._open_forks and (missing := self.states_.keys() - states.keys()):
+            raise RuntimeError(f"set_states: cannot drop {sorted(missing)} inside a fork.")
+        for generator in GENERATORS.values():
+            if generator.running.states is self.states_:
+                generator.set_state(states[generator.running.name])
+        self.states_.clear()
+        self.states_.update(states)
+        self._initialized = True
+        self._rewound_in = backward_pass()
+
+    @contextlib.contextmanager
+    def fork(self, name: str = MODEL_PARALLEL) -> Iterator[None]:
+        """Draws on the device come from the stream `name` inside the block.
+
+        Forks nest, also within the same stream, and no number is drawn twice.
+        """
+        if name not in self.states_:
+            raise ValueError(
+                f"fork: the stream {name!r} is not added; there are {list(self.states_)}. "
+                "Call add() or model_parallel_cuda_manual_seed() first."
+            )
+        task = backward_pass()
+        if task is not None and task != self._rewound_in and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"fork: a backward pass is recomputing a block that forks {name!r} without "
+                "rewinding it, which would give wrong gradients. Use fewbits.rng_tracker."
+                "checkpoint in place of torch's, or fork under torch.no_grad() in a hook."
+            )
+        generator = generator_of(self.device)
+        outer = generator.running
+        try:
+            generator.switch(Stream(self.states_, name))
+        except (TypeError, RuntimeError, AttributeError) as error:
+            raise ValueError(
+                f"fork: the state set for {name!r} is not an RNG state of '{self.device}': {error}"
+            ) from error
+        self._open_forks += 1
+        try:
+            yield
+        finally:
+            self._open_forks -= 1
+            generator.switch(outer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's streams and default generators, for torch.save or a distributed checkpoint.
+
+        Needs no communication.
+        """
+        device = self.device
+        defaults = {each.type: generator_of(each).default_state() for each in (CPU, device)}
+        saved = _saved_state.Saved(self.get_states(), self.seeds_, defaults)
+        return _saved_state.encode(saved, device)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes the streams and default generators, under the rank and layout that saved them."""
+        self._require_no_fork("load_state_dict")
+        device = self.device
+        saved = _saved_state.decode(state_dict, device)
+        for each in CPU, device:
+            set_default_state(each, saved.defaults[each.type])
+        self.set_states(saved.streams)
+        self.seeds_ = saved.seeds
+
+    def _require_no_fork(self, operation: str) -> None:
+        if self._open_forks:
+            raise RuntimeError(f"{operation}: cannot replace the streams inside a fork of them.")
+
+
+CudaRNGStatesTracker = RNGStatesTracker
+
+
+def set_default_state(device: torch.device, state: torch.Tensor) -> None:
+    generator = generator_of(device)
+    generator.default.states[generator.default.name] = state
+    if generator.running is generator.default:
+        generator.set_state(state)
