@@ -246,3 +246,8 @@ def test_each_name_of_a_state_dict_hook_is_loaded_or_reported(tmp_path):
     with pytest.warns(UserWarning, match=r"initialised: bias\. .* made by a hook .*: bias"):
         materialize_module(model, checkpoint=tmp_path)
     assert torch.equal(model.weight, torch.eye(2))
+
+
+def test_a_warnings_filter_makes_loading_strict(state, tmp_path):
+    del state["head.bias"]
+    assert_refused(saved(state, tmp_path), "initialised: head.bias", UserWarning)

@@ -11,20 +11,27 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ._discovery import Holding, cells_of, inner_names, leaves_of
-from ._history import Cell, Version
-from ._memory import BareKernels, Layout, as_bytes, storage_of
+from ._history import Cell, Source, Version
+from ._memory import BareKernels, Layout, as_bytes, return_freed_memory, storage_of
 from ._replay import Replay
 from ._subclasses import eager_class
 from ._tensor import cell_of, has_own_dispatch, set_class, slots_of
 
 Transform = Callable[[str, Tensor], Tensor]
 _BASE: Any = torch._C.TensorBase
+_WORTH_RETURNING = 1 << 20
 
 
 def _age(holding: Holding) -> tuple[int, int]:
     """Tensors with a common source come together, so that it is computed once and freed soon."""
     steps = [c.contents.step for c in holding.cells if isinstance(c.contents, Version)]
     return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
+
+
+def _needs_temporaries(cell: Cell) -> bool:
+    """True after a cast or a load, among others."""
+    step = cell.contents.step if isinstance(cell.contents, Version) else None
+    return step is not None and (bool(step.reads) or type(step) is Source)
 
 
 class Builder:
@@ -38,7 +45,15 @@ class Builder:
         self._transformed: dict[tuple[Cell, Layout], Tensor] = {}
         # The memory that results still use. Deferred aliases elsewhere must come to share it.
         self.kept: dict[Cell, UntypedStorage] = {}
-        self.results = [(holding, self._build(holding)) for holding in sorted(holdings, key=_age)]
+        self.results: list[tuple[Holding, Tensor]] = []
+        freed = 0
+        for holding in sorted(holdings, key=_age):
+            self.results.append((holding, self._build(holding)))
+            if transform or device or any(map(_needs_temporaries, holding.cells)):
+                freed += sum(cell.nbytes for cell in holding.cells)
+            if freed >= _WORTH_RETURNING:
+                return_freed_memory()
+                freed = 0
 
     def _build(self, holding: Holding) -> Tensor:
         cells = holding.cells

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +101,17 @@ def device_of(tensor: Tensor) -> torch.device:
 
 def allocate(nbytes: int, device: torch.device) -> UntypedStorage:
     return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks under 32 MiB, yet seldom reuses them for aligned tensors."""
+    if trim := _malloc_trim():
+        trim(0)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

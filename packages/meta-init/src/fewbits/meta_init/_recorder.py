@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,16 @@ from ._tensor import cell_of, defer, defer_value, resident
 
 # A result this small costs less to keep than the steps behind it cost to run again.
 _KEPT_BYTES = 1024
+
+
+class _Request(NamedTuple):
+    """An op whose writes, if any, all go to cells that are not resident."""
+
+    op: Op
+    args: Any
+    kwargs: Kwargs
+    cells: list[Cell]
+    device: torch.device
 
 
 class Recorder:
@@ -59,7 +69,7 @@ class Recorder:
             return args[0]
         deferred = [tensor for tensor in tensors if cell_of(tensor) is not None]
         if not deferred and not facts.written and is_importing():
-            return self._run(op, args, kwargs, [], keep_real=True)
+            return self._run(op, args, kwargs, keep_real=True)
         if op in ALIASING_OPS:
             return ALIASING_OPS[op](self.shared_value, *args, **kwargs)
         if facts.is_view or facts.changes_layout:
@@ -82,11 +92,11 @@ class Recorder:
         cells = list(dict.fromkeys(map(cell_of, written)))
         if not self._can_defer(facts, kwargs, tensors, deferred, cells):
             keep_real = not (deferred and self._in_context)
-            return self._run(op, args, kwargs, written, keep_real=keep_real)
+            return self._run(op, args, kwargs, keep_real=keep_real)
         if op in SEPARATE_DRAWS:
             tensor, fill, parameters, generator = SEPARATE_DRAWS[op](self._make, args, kwargs)
             return self.record(fill, (tensor, *parameters), {"generator": generator}, [tensor])
-        return self._defer(op, args, kwargs, written, [cell for cell in cells if cell], device)
+        return self._defer(_Request(op, args, kwargs, [cell for cell in cells if cell], device))
 
     def _make(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         return self.record(op, args, kwargs, [arg for arg in args if isinstance(arg, Tensor)])
@@ -112,27 +122,20 @@ class Recorder:
             return bool(deferred) or not tensors
         return len(deferred) == len(tensors)
 
-    def _defer(
-        self,
-        op: Op,
-        args: Any,
-        kwargs: Kwargs,
-        written: list[Tensor],
-        cells: list[Cell],
-        device: Any,
-    ) -> Any:
+    def _defer(self, request: _Request) -> Any:
+        op, args, kwargs, cells, device = request
         facts = facts_of(op)
         if facts.is_random:
-            return self._defer_draw(op, args, kwargs, written, cells, device)
+            return self._defer_draw(request)
         if not is_predictable(op, args):
             # What follows from a refused value is refused too, and needs only a shape.
             with contextlib.suppress(RefusedError):
-                return self._run_and_record(op, args, kwargs, written, cells, None)
+                return self._run_and_record(request)
         try:
             returned, given = predict(op, args, kwargs)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             # Either the meta kernel falls short, or the real one has the same complaint.
-            return self._run_and_record(op, args, kwargs, written, cells, None)
+            return self._run_and_record(request)
         if facts.allocates or is_all_false(op, args):
             nbytes = storage_of(returned).nbytes()
             version = (unwritten if facts.allocates else zeros)(nbytes, device)
@@ -141,31 +144,17 @@ class Recorder:
         call = Call(op, args, kwargs, cells)
         return publish(call, (args, kwargs), cells, returned, given, device)
 
-    def _defer_draw(
-        self,
-        op: Op,
-        args: Any,
-        kwargs: Kwargs,
-        written: list[Tensor],
-        cells: list[Cell],
-        device: Any,
-    ) -> Any:
+    def _defer_draw(self, request: _Request) -> Any:
+        op, args, kwargs, _, device = request
         generator = kwargs.get("generator") or randomness.default_generator(device)
         if generator is None or not facts_of(op).takes_generator:
-            return self._run(op, args, kwargs, written, keep_real=False)
+            return self._run(op, args, kwargs, keep_real=False)
         kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
-        return self._run_and_record(op, args, kwargs, written, cells, generator)
+        return self._run_and_record(request._replace(kwargs=kwargs), generator)
 
-    def _run_and_record(
-        self,
-        op: Op,
-        args: Any,
-        kwargs: Kwargs,
-        written: list[Tensor],
-        cells: list[Cell],
-        generator: torch.Generator | None,
-    ) -> Any:
+    def _run_and_record(self, request: _Request, generator: torch.Generator | None = None) -> Any:
         """For an op of which only a real run tells the layout, the answer or the numbers drawn."""
+        op, args, kwargs, cells, _ = request
         call = Call(op, args, kwargs, cells)
         if generator is not None:
             randomness.settle(generator)
@@ -185,15 +174,14 @@ class Recorder:
                 self._recent.offer(versions[output], storage)
         return publish(call, (args, kwargs), cells, returned, given, None, versions)
 
-    def _run(
-        self, op: Op, args: Any, kwargs: Kwargs, written: list[Tensor], keep_real: bool
-    ) -> Any:
+    def _run(self, op: Op, args: Any, kwargs: Kwargs, *, keep_real: bool) -> Any:
         """Runs an op as an eager build would. Whatever it writes to becomes resident."""
         facts = facts_of(op)
         if facts.is_random or not facts.is_pure:
             for generator in torch.default_generator, *args, *kwargs.values():
                 if isinstance(generator, torch.Generator):
                     randomness.settle(generator)
+        written = written_tensors(facts, args, kwargs)
         for tensor in written:
             self.shared_value(tensor)
         originals: dict[int, tuple[Tensor, Tensor]] = {}

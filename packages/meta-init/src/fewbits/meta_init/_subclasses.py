@@ -59,10 +59,11 @@ def deferred_class(kind: type[Tensor]) -> type[Tensor]:
         "__new__": construct,
         "__torch_function__": vars(DeferredTensor)["__torch_function__"],
         "__reduce_ex__": DeferredTensor.__reduce_ex__,
-        "__module__": kind.__module__,
+        "__module__": __name__,
     }
+    name = f"Deferred{kind.__name__}"
     # The class's own methods come first, and reach ours where they would reach Tensor's.
-    derived: Any = type(kind)(kind.__name__, (kind, DeferredTensor), namespace)  # type: ignore[misc]
+    derived: Any = type(kind)(name, (kind, DeferredTensor), namespace)  # type: ignore[misc]
     return derived  # type: ignore[no-any-return]
 
 
