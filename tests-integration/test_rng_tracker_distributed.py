@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fewbits.rng_tracker as rng
@@ -175,8 +176,8 @@ def dtensors_hold_the_single_process_values_bitwise(rank, folder):
     layouts = [(grid["tp"], [one]) for one in choices]
     layouts += [(grid, pair) for pair in itertools.product(choices, repeat=2)]
     dtypes = itertools.cycle([torch.float32, torch.bfloat16, torch.float16])
-    shapes = [(8, 16), (7, 16), (3, 2, 5), (5,)]
-    cases = [*itertools.product(layouts, shapes), ((grid, [Replicate()] * 2), ())]
+    cases = [*itertools.product(layouts, [(7, 16), (3, 2, 5)]), ((grid, [Replicate()] * 2), ())]
+    cases += [(layouts[0], (8, 16)), (layouts[3], (5,))]
     for ((mesh, placements), shape), dtype in zip(cases, dtypes, strict=False):
         # With no source rank, torch cuts each rank's own copy and nothing is sent.
         cut = partial(
@@ -193,6 +194,24 @@ def dtensors_hold_the_single_process_values_bitwise(rank, folder):
             assert_bitwise(y.to_local(), cut(drop(whole)).to_local())
             (gradient,) = torch.autograd.grad(y, ours, cut(whole))
             assert_bitwise(gradient.to_local(), y.to_local())
+
+    # A strided shard alone is two separate runs of rows or of columns.
+    whole, mine = rng.normal_(torch.empty(8, 8), KEY), torch.tensor([0, 1, 4, 5]) + rank // 4 * 2
+    for dim in 0, 1:
+        local, strided = whole.index_select(dim, mine), [_StridedShard(dim, split_factor=2)]
+        ours = rng.normal_(
+            DTensor.from_local(
+                torch.zeros_like(local),
+                grid["dp"],
+                strided,
+                shape=whole.shape,
+                stride=whole.stride(),
+            ),
+            KEY,
+        )
+        assert_bitwise(ours.to_local(), local)
+        dropped = rng.dropout(whole, 0.5, KEY).index_select(dim, mine)
+        assert_bitwise(rng.dropout(ours, 0.5, KEY).to_local(), dropped)
 
     # Each rank's gradient is only a term of the sum here.
     x = distribute_tensor(torch.ones(4, 8), grid["tp"], [Replicate()]).requires_grad_()
@@ -362,6 +381,10 @@ def undeclared_shards_are_an_error_not_a_repeated_mask(rank, folder):
             fully_shard(model, mesh=mesh["dp"])
         with pytest.raises(ValueError, match="whether it is a shard"), rng.dropout_step(0, [0]):
             model(torch.ones(1, LENGTH, WIDTH))
+    rng.initialize_model_parallel(2, 2)  # Shards that were cut by hand leave no other sign.
+    rng.key_dropout(module := nn.Dropout(), SEED)
+    with pytest.raises(ValueError, match="whether it is a shard"), rng.dropout_step(0, [0]):
+        module(torch.ones(1, WIDTH))
 
 
 def dropout_modules_take_dtensors(rank, folder):

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import gc
 
 import pytest
@@ -70,6 +71,22 @@ def test_torchs_checkpoint_around_a_fork_is_an_error_not_a_wrong_gradient(reentr
     y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match="without rewinding"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_copied_and_local_trackers_are_replayed_too(made_inside):
+    original = RNGStatesTracker("cpu")
+    original.add("a", 1)
+    twin = copy.deepcopy(original)
+
+    def layer(x):
+        with (copy.deepcopy(original) if made_inside else twin).fork("a"):
+            return F.dropout(x, 0.5)
+
+    x = torch.ones(64, requires_grad=True)
+    y = checkpoint(layer, None, x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
 
 
 def test_a_gradient_hook_may_fork():

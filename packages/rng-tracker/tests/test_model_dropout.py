@@ -205,6 +205,13 @@ def test_calls_that_would_repeat_or_misplace_a_mask_are_errors():
         masks(keyed(sharded={"*": {0: 1}}), [0], 4)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+def test_a_trace_that_would_repeat_one_mask_is_refused():
+    with pytest.raises(RuntimeError, match="cannot be traced"), dropout_step(0, [0]):
+        torch.jit.trace(keyed(), torch.ones(1, 4))
+
+
 def test_a_refusal_swaps_nothing():
     model = nn.Sequential(nn.Dropout(), nn.Dropout())
     for options in {"names": {"0": "1"}}, {"skip": ["x"]}, {"sharded": {"0": {1: -1}}}:

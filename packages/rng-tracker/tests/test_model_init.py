@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import math
 
 import pytest
@@ -139,6 +140,40 @@ def test_a_refusal_changes_nothing(prepare, options, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         init_model(model, 5, **options)
     assert_same(model, before)
+
+
+@pytest.mark.parametrize("alias", [lambda p: p, lambda p: p.data, lambda p: p.data[0]])
+def test_a_write_through_an_old_reference_is_an_error_not_lost(alias):
+    model = nn.Linear(4, 4)
+    before, old = copy.deepcopy(model), alias(model.weight)
+    with pytest.raises(RuntimeError, match="reference to 'weight' that was taken earlier"):
+        init_model(model, 5, init=lambda module: nn.init.zeros_(old))
+    assert_same(model, before)
+
+
+def test_initialisers_see_the_marks_on_parameters():
+    model = nn.Linear(4, 4)
+    model.bias.level = 3.0
+    init_model(model, 5, init=lambda module: module.bias.fill_(module.bias.level))
+    assert model.bias.tolist() == [3.0] * 4
+
+
+def test_usual_initialisers_never_fill_the_whole_sized_stand_in():
+    written = []
+
+    def init(module):
+        ctypes.memset(module.weight.data_ptr(), 0, module.weight.nbytes)
+        nn.init.trunc_normal_(module.weight)
+        module.weight.mul_(2)[1].zero_()
+        written.append(module.weight)
+
+    assert init_model(nn.Embedding(4, 8, padding_idx=0), 5, init=init).weight.any()
+    assert not written[0].any()
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_an_empty_parameter_needs_no_initialiser():
+    assert not init_model(nn.Linear(0, 3), 5).bias.any()
 
 
 def test_tensors_without_memory_are_refused():

@@ -23,7 +23,7 @@ class _Moment:
 
     def __init__(self) -> None:
         self.trackers = [
-            (tracker, tracker.get_states(), set(tracker.seeds_), tracker._rewound_in)
+            (tracker, tracker.get_states(), set(tracker._seeds), tracker._rewound_in)
             for tracker in TRACKERS
         ]
         for device in {CPU, *(tracker.device for tracker in TRACKERS)}:
@@ -35,9 +35,9 @@ class _Moment:
 
     def restore(self, *, for_replay: bool) -> None:
         for tracker, states, seeds, rewound_in in self.trackers:
-            tracker.states_.clear()
-            tracker.states_.update(states)
-            tracker.seeds_ = set(seeds)
+            tracker._states.clear()
+            tracker._states.update(states)
+            tracker._seeds = set(seeds)
             tracker._rewound_in = backward_pass() if for_replay else rewound_in
         for generator, running, state, parked in self.generators:
             generator.running = running

@@ -78,7 +78,7 @@ class DistributedActivation:
 
     def whole(self) -> Tensor:
         if self.piece is None:
-            entry: Tensor = _Entry.apply(self.original(), self)
+            entry: Tensor = _Entry.apply(self.original(), self)  # type: ignore[no-untyped-call]
             return entry
         self._require_unchanged()
         return self.gather().requires_grad_(self.requires_grad)

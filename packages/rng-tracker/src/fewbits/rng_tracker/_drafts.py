@@ -34,10 +34,14 @@ _FACTORIES: dict[Any, Fill] = {
     aten.randn: normal_,
     aten.randn_like: normal_,
 }
+# Marks on a tensor steer initialisers, so its stand-in gets them, except for these.
+_OWN_MARKS = {"_is_hf_initialized", "_is_param", "_local_tensor", "_spec"}
 
 
-def _storage(t: Tensor) -> int:
-    return t.untyped_storage()._cdata
+def _identity(t: Tensor) -> int:
+    """Equal for a plain tensor and its views."""
+    plain = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+    return int(t.untyped_storage()._cdata) if plain else id(t)
 
 
 def _fill_rows(t: Tensor, first: int, end: int, value: float) -> None:
@@ -54,6 +58,10 @@ class Draft:
         self.stand_in = self.memory.detach()
         if isinstance(target, nn.Parameter):
             self.stand_in = nn.Parameter(self.stand_in, target.requires_grad)
+        if is_dtensor(target) or not hasattr(target, "__tensor_flatten__"):
+            vars(self.stand_in).update(
+                {k: v for k, v in vars(target).items() if k not in _OWN_MARKS}
+            )
         self.writes: list[Write] = []
         self.overwritten = self.real = False
         self.draws = 0
@@ -93,9 +101,10 @@ class Drafting(TorchDispatchMode):
     """Keys every draw, and defers the writes to drafts that a shard can carry out alone."""
 
     def __init__(self, seed: int, drafts: list[Draft]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.seed = seed
-        self.drafts = {_storage(draft.memory): draft for draft in drafts}
+        self.drafts = {_identity(draft.memory): draft for draft in drafts}
+        self.targets = {_identity(draft.target): draft.name for draft in drafts}
         self.module = ""
         self._scratch_draws: dict[str, int] = {}
         self._paused = False
@@ -111,7 +120,7 @@ class Drafting(TorchDispatchMode):
             with self.paused():
                 return self._draw(trunc_normal_, tensor, arguments[:4])
 
-        nn.init._no_grad_trunc_normal_ = truncated  # type: ignore[assignment]
+        nn.init._no_grad_trunc_normal_ = truncated
         try:
             with self, _DirectReads(self):
                 yield
@@ -127,8 +136,15 @@ class Drafting(TorchDispatchMode):
             self._paused = was
 
     def draft_of(self, t: object) -> Draft | None:
-        plain = type(t) in (Tensor, nn.Parameter) and isinstance(t, Tensor)
-        return self.drafts.get(_storage(t)) if plain and t.layout == torch.strided else None  # type: ignore[arg-type, attr-defined]
+        if not isinstance(t, Tensor):
+            return None
+        identity = _identity(t)
+        if identity in self.targets:
+            raise RuntimeError(
+                f"init_model: the initialiser of {self.module!r} uses a reference to "
+                f"{self.targets[identity]!r} that was taken earlier. Read it from its module."
+            )
+        return self.drafts.get(identity)
 
     def make_real(self, values: object) -> None:
         with self.paused():
@@ -138,7 +154,10 @@ class Drafting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, func.overloadpacket
-        if self._paused or func.is_view:
+        if self._paused:
+            return func(*args, **kwargs)
+        if func.is_view:
+            self.draft_of(args[0])
             return func(*args, **kwargs)
         if kind in _FILLS:
             return self._draw(_FILLS[kind], args[0], args[1:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,18 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
+@cache
+def _accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
 def default_device() -> torch.device:
-    if not torch.accelerator.is_available():
-        return CPU
-    accelerator = torch.accelerator.current_accelerator()
-    return torch.device(str(accelerator), torch.accelerator.current_device_index())
+    accelerator = _accelerator()
+    return CPU if accelerator is None else with_index(accelerator)
 
 
 def with_index(device: torch.device) -> torch.device:
-    if device.type == "cpu":
+    if device == CPU or device.type == "cpu":  # Reading the type is the slower test.
         return CPU
     if device.index is None:
         return torch.device(device.type, torch.accelerator.current_device_index())
@@ -33,7 +36,7 @@ def seeded_state(device: torch.device, seed: int) -> Tensor:
 
 def backward_pass() -> int | None:
     """Identifies the backward pass that this thread is running, if any."""
-    task: int = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+    task: int = torch._C._current_graph_task_id()
     return None if task == -1 else task
 
 

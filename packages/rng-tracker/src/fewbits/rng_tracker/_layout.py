@@ -141,7 +141,8 @@ def _join_world() -> None:
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(default_device())
         if alone:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         else:
             dist.init_process_group(backend)
     if _state.world is not dist.group.WORLD:
@@ -191,6 +192,12 @@ def place_along(axis: str, operation: str) -> tuple[int, int]:
         return 0, 1
     group = group_along(axis, operation)
     return group.rank(), group.size()
+
+
+def splits_samples() -> bool:
+    """Whether the layout lets several ranks each hold a part of one sample."""
+    groups = _state.groups if model_parallel_is_initialized() else {}
+    return any(groups[axis].size() > 1 for axis in ("tp", "cp", "etp") if groups)
 
 
 def describe_layout() -> dict[str, list[int]]:

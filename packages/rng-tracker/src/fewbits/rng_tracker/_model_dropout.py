@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits.kernels import Key
-
 from ._arguments import integer
 from ._inspection import is_tensor_parallel, unreachable_dropout
 from ._keyed import drop_shard
 from ._keys import digest, key
+from ._layout import splits_samples
 from ._names import matching, module_names, require_distinct, skipped
 from ._shards import Shard, is_dtensor, like_dtensor, locate
 from ._steps import next_call
@@ -66,7 +65,8 @@ class KeyedDropout(nn.Dropout):
 
     def _drop(self, x: Tensor) -> Tensor:
         local, shard = self._locate(x)
-        call_key, samples = self._next_key()
+        step, index = next_call(self.key_name)
+        samples = step.samples
         if x.shape[self.batch_dim] != len(samples):
             raise ValueError(
                 f"The keyed dropout {self.key_name!r} got shape {tuple(x.shape)}, whose dimension "
@@ -74,29 +74,36 @@ class KeyedDropout(nn.Dropout):
                 "or key_dropout's batch_dim, or skip this module."
             )
         rows = _row_ids(samples, shard, self.batch_dim, local.device)
+        call_key = key(self.seed, f"dropout:{self.key_name}", step.number, index)
         output = drop_shard(local, shard, self.p, call_key, rows)
         return like_dtensor(output, x) if is_dtensor(x) else output
-
-    def _next_key(self) -> tuple[Key, Tensor]:
-        step, index = next_call(self.key_name)
-        return key(self.seed, f"dropout:{self.key_name}", step.number, index), step.samples
 
     def _locate(self, x: Tensor) -> tuple[Tensor, Shard]:
         who = f"The keyed dropout {self.key_name!r}"
         if x.is_nested or x.ndim <= self.batch_dim:
             raise ValueError(f"{who} needs a dense input with a dimension {self.batch_dim}.")
+        if torch.jit.is_tracing() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # type: ignore[attr-defined, no-untyped-call]
+            raise RuntimeError(
+                f"{who} cannot be traced or captured in training mode: every replay would repeat "
+                "this mask. Use torch.compile."
+            )
         if is_dtensor(x):
             return locate(who, x)
-        model = self._unexamined and self._unexamined()
-        if self.pieces is None and model is not None and is_tensor_parallel(model):
+        model = None if self._unexamined is None else self._unexamined()
+        if self.pieces is None and (
+            splits_samples() or (model is not None and is_tensor_parallel(model))
+        ):
             raise ValueError(
-                f"{who} got a plain tensor in a tensor-parallel model, and cannot tell whether it "
-                f"is a shard. Give key_dropout sharded={{{self.key_name!r}: {{dim: rank}}}} if it "
+                f"{who} got a plain tensor under tensor or context parallelism, and cannot tell "
+                "whether it is a shard. "
+                f"Give key_dropout sharded={{{self.key_name!r}: {{dim: rank}}}} if it "
                 f"is, or sharded={{{self.key_name!r}: {{}}}} if it is whole."
             )
         self._unexamined = None
+        if not self.pieces:
+            return locate(who, x)
         offset = [0] * x.ndim
-        for dim, piece in (self.pieces or {}).items():
+        for dim, piece in self.pieces.items():
             if not -x.ndim <= dim < x.ndim or dim % x.ndim == self.batch_dim:
                 raise ValueError(
                     f"{who} is sharded along dimension {dim}, which must be one of its input's "
@@ -107,7 +114,7 @@ class KeyedDropout(nn.Dropout):
         return locate(who, x, reach, offset)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unexamined": None}
+        return {**super().__getstate__(), "_unexamined": None}  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, seed={self.seed}, name={self.key_name!r}"
@@ -148,7 +155,7 @@ def key_dropout(
     plain = {m: name for m, name in modules.items() if type(m) in (nn.Dropout, KeyedDropout)}
     require_distinct(_OPERATION, plain.values())
     left = skipped(_OPERATION, skip, plain.values())
-    pieces = {}
+    pieces: dict[str, dict[int, int]] = {}
     for pattern, dims in (sharded or {}).items():
         if not isinstance(dims, Mapping):
             raise TypeError(f"{_OPERATION}: sharded[{pattern!r}] must be a dict, not {dims!r}.")

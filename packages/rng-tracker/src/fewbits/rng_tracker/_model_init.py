@@ -82,6 +82,7 @@ def _make_drafts(modules: dict[nn.Module, str], skip: Iterable[str]) -> tuple[li
             if id(tensor) not in kept or nn.parameter.is_lazy(tensor):
                 _require_writable(name, tensor)
             learned = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            learned = learned and tensor.numel() > 0
             drafts[id(tensor)] = Draft(name, tensor, keeps_values=id(tensor) in kept or not learned)
     require_distinct(_OPERATION, (draft.name for draft in drafts.values()))
     slots = [(holder, attribute, drafts[id(tensor)]) for holder, attribute, tensor, _ in places]

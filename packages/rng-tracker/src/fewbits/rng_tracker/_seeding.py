@@ -59,6 +59,6 @@ def model_parallel_cuda_manual_seed(
     draft.add(MODEL_PARALLEL, seed + 2718 + rank("tp", tp_rank))
     expert_seed = seed + 1024 + 100 * rank("ep", ep_rank) + rank("etp", etp_rank)
     draft.add(get_expert_parallel_rng_tracker_name(), expert_seed)
-    _TRACKER.set_states(draft.states_)
-    _TRACKER.seeds_ = draft.seeds_
-    set_default_state(draft.device, draft.states_[get_data_parallel_rng_tracker_name()])
+    _TRACKER.set_states(draft._states)
+    _TRACKER._seeds = draft._seeds
+    set_default_state(draft.device, draft._states[get_data_parallel_rng_tracker_name()])

@@ -42,6 +42,8 @@ class Shard(NamedTuple):
 
     def indices(self, dim: int, device: torch.device) -> Tensor:
         parts = [torch.arange(at, at + count, device=device) for at, count in self.runs[dim]]
+        if len(parts) == 1:
+            return parts[0]
         return torch.cat(parts) if parts else torch.arange(0, device=device)
 
     def rows(self, device: torch.device) -> Tensor:
@@ -135,12 +137,13 @@ def locate(
 
 
 def like_dtensor(local: Tensor, template: Any) -> Tensor:
-    strides, stride = [], 1
+    from torch.distributed.tensor import DTensor
+
+    strides: list[int] = []
+    stride = 1
     for size in reversed(template.shape):
         strides.insert(0, stride)
         stride = stride * max(size, 1)
-    from torch.distributed.tensor import DTensor
-
     mesh, placements = template.device_mesh, template.placements
     return DTensor.from_local(
         local.contiguous(), mesh, placements, shape=template.shape, stride=tuple(strides)

@@ -39,11 +39,8 @@ _recent: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
 
 
 def _sample_ids(samples: Tensor | Sequence[int]) -> Tensor:
-    if isinstance(samples, Tensor):
-        values = samples.tolist()
-    else:
-        values = list(samples) if hasattr(samples, "__len__") else samples
-    if not isinstance(values, list):
+    values = samples.tolist() if hasattr(samples, "tolist") else samples
+    if not isinstance(values, Sequence):
         raise TypeError(f"dropout_step: samples must list an id for each sample, not {samples!r}.")
     ids = [integer("dropout_step", "each id in samples", value, least=0) for value in values]
     if max(ids, default=0) >= 2**63:
@@ -102,7 +99,7 @@ def _original_call(ticket: tuple[str, int]) -> tuple[Step, int]:
         )
     if len(found) > 1:
         # The generator was reseeded, so tickets repeat. The node at work tells the steps apart.
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         made = -1 if node is None else node._sequence_nr()
         found = [call for call in found if call[0].first_node <= made < call[0].end_node]
     if len(found) != 1:

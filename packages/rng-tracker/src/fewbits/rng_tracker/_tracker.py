@@ -33,12 +33,6 @@ class RNGStatesTracker:
     A device has one default generator, so only one thread at a time may fork or draw on it.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> RNGStatesTracker:
-        # Not in __init__, so that checkpoint() also replays copied and unpickled trackers.
-        tracker = super().__new__(cls)
-        TRACKERS.add(tracker)
-        return tracker
-
     def __init__(
         self,
         device: torch.device | str | int | None = None,
@@ -46,23 +40,32 @@ class RNGStatesTracker:
         use_cudagraphable_rng: bool = False,
         is_inference_rng_tracker: bool = False,
     ) -> None:
-        self.states_: dict[str, Any] = {}
-        self.seeds_: set[int] = set()
+        self._states: dict[str, Any] = {}
+        self._seeds: set[int] = set()
         self._initialized = False
         self._open_forks = 0
-        self._rewound_in: int | None = None
+        # The backward pass in which the streams were last set, and so may be drawn again.
+        self._rewound_in = backward_pass()
         refuse_options(
             "RNGStatesTracker",
             use_cudagraphable_rng=use_cudagraphable_rng,
             is_inference_rng_tracker=is_inference_rng_tracker,
         )
         self._device = None if device is None else torch.device(device)
-        kinds = {"cpu", default_device().type} if self._device not in (None, CPU) else {"cpu"}
-        if self._device is not None and self._device.type not in kinds:
+        kind = "cpu" if self._device is None else self._device.type
+        if kind != "cpu" and kind != default_device().type:
             raise ValueError(
-                f"RNGStatesTracker: this machine has no generator for '{self._device}'. "
-                f"Use one of {sorted(kinds)}."
+                f"RNGStatesTracker: this machine has no generator for '{device}'. "
+                "Pass 'cpu', or no device."
             )
+        TRACKERS.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_states": self.get_states(), "_seeds": set(self._seeds)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open_forks=0, _rewound_in=backward_pass())
+        TRACKERS.add(self)  # So that checkpoint() replays copies too.
 
     @property
     def device(self) -> torch.device:
@@ -75,8 +78,8 @@ class RNGStatesTracker:
     def reset(self) -> None:
         """Forgets every stream and seed."""
         self._require_no_fork("reset")
-        self.states_.clear()
-        self.seeds_.clear()
+        self._states.clear()
+        self._seeds.clear()
         self._initialized = False
 
     def add(self, name: str, seed: int) -> None:
@@ -86,40 +89,40 @@ class RNGStatesTracker:
         seed = integer("add", "seed", seed, least=-(2**63))
         if seed >= 2**64:
             raise ValueError(f"add: seed must fit in 64 bits, and {seed} does not.")
-        if name in self.states_:
+        if name in self._states:
             raise ValueError(f"add: the stream {name!r} already exists. Choose another name.")
         device = self.device
         bits = 32 if device == CPU else 64
-        for used in self.seeds_:
+        for used in self._seeds:
             if (used - seed) % 2**bits == 0:
                 alike = "" if used == seed else f" as {used} (the generator reads {bits} bits)"
                 raise ValueError(
                     f"add: seed {seed} already exists{alike}, so {name!r} would repeat another "
                     "stream. Choose another seed."
                 )
-        self.states_[name] = seeded_state(device, seed)
-        self.seeds_.add(seed)
+        self._states[name] = seeded_state(device, seed)
+        self._seeds.add(seed)
         self._initialized = True
 
     def get_states(self) -> dict[str, Any]:
         """A new dict of the states as they are now, even inside a fork."""
         for generator in GENERATORS.values():
-            if generator.running.states is self.states_:
+            if generator.running.states is self._states:
                 generator.park()
-        return dict(self.states_)
+        return dict(self._states)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         """Replaces the streams. The values are not inspected until they are forked."""
         if not isinstance(states, Mapping):
             raise TypeError(f"set_states: states must be a dict, not {type(states).__name__}.")
         states = dict(states)
-        if self._open_forks and (missing := self.states_.keys() - states.keys()):
+        if self._open_forks and (missing := self._states.keys() - states.keys()):
             raise RuntimeError(f"set_states: cannot drop {sorted(missing)} inside a fork.")
         for generator in GENERATORS.values():
-            if generator.running.states is self.states_:
+            if generator.running.states is self._states:
                 generator.set_state(states[generator.running.name])
-        self.states_.clear()
-        self.states_.update(states)
+        self._states.clear()
+        self._states.update(states)
         self._initialized = True
         self._rewound_in = backward_pass()
 
@@ -129,9 +132,9 @@ class RNGStatesTracker:
 
         Forks nest, also within the same stream, and no number is drawn twice.
         """
-        if name not in self.states_:
+        if name not in self._states:
             raise ValueError(
-                f"fork: the stream {name!r} is not added; there are {list(self.states_)}. "
+                f"fork: the stream {name!r} is not added; there are {list(self._states)}. "
                 "Call add() or model_parallel_cuda_manual_seed() first."
             )
         task = backward_pass()
@@ -144,7 +147,7 @@ class RNGStatesTracker:
         generator = generator_of(self.device)
         outer = generator.running
         try:
-            generator.switch(Stream(self.states_, name))
+            generator.switch(Stream(self._states, name))
         except (TypeError, RuntimeError, AttributeError) as error:
             raise ValueError(
                 f"fork: the state set for {name!r} is not an RNG state of '{self.device}': {error}"
@@ -163,7 +166,7 @@ class RNGStatesTracker:
         """
         device = self.device
         defaults = {each.type: generator_of(each).default_state() for each in (CPU, device)}
-        saved = _saved_state.Saved(self.get_states(), self.seeds_, defaults)
+        saved = _saved_state.Saved(self.get_states(), self._seeds, defaults)
         return _saved_state.encode(saved, device)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -174,7 +177,7 @@ class RNGStatesTracker:
         for each in CPU, device:
             set_default_state(each, saved.defaults[each.type])
         self.set_states(saved.streams)
-        self.seeds_ = saved.seeds
+        self._seeds = saved.seeds
 
     def _require_no_fork(self, operation: str) -> None:
         if self._open_forks:
