@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib.machinery
 import importlib.util
 import re
 import sys
@@ -18,7 +19,7 @@ _IDS = {"cuda": r"[\[-]cuda:\d", "cpu": r"\[(.*-)?(cpu|reference)[\]-]"}
 _SMALL_FILE = 8
 
 if importlib.util.find_spec("hypothesis") is None:
-    stand_in = mock.MagicMock()
+    stand_in = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("hypothesis", None))
     stand_in.given = lambda *_, **__: pytest.mark.skip("hypothesis is not installed")
     stand_in.settings.return_value = stand_in.example.return_value = lambda test: test
     sys.modules |= {"hypothesis": stand_in, "hypothesis.strategies": stand_in.strategies}
@@ -29,18 +30,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--shard", default="0/1", help="INDEX/COUNT: this process's share")
 
 
+def _skip_if_it_lacks_a_library(report: Any, path: object) -> None:
+    text = str(report.longrepr).replace("Numpy is not available", "No module named 'numpy'")
+    absent = re.search(r"Error: No module named '(?!fewbits)(\w+)", text)
+    if report.failed and absent and not importlib.util.find_spec(absent[1]):
+        report.outcome = "skipped"
+        report.longrepr = str(path), 0, f"{absent[1]} is not installed"
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
-    report = (yield).get_result()
-    absent = re.search(r"ModuleNotFoundError: No module named '(\w+)", str(report.longrepr))
-    if (
-        report.failed
-        and absent
-        and absent[1] != "fewbits"
-        and not importlib.util.find_spec(absent[1])
-    ):
-        report.outcome = "skipped"
-        report.longrepr = str(collector.path), 0, f"{absent[1]} is not installed"
+    _skip_if_it_lacks_a_library((yield).get_result(), collector.path)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    _skip_if_it_lacks_a_library((yield).get_result(), item.path)
 
 
 @pytest.hookimpl(trylast=True)

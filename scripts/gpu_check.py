@@ -10,6 +10,7 @@ import argparse
 import collections
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -72,7 +73,17 @@ class Check:
         print(self.rows[-1], end="", flush=True)
         (self.options.out / "results.md").write_text(HEADER + "".join(self.rows))
 
+    def absent_dependency(self, suite: str) -> str | None:
+        if suite not in PACKAGES:
+            return None
+        self.run("import.log", [sys.executable, "-c", f"import fewbits.{suite.replace('-', '_')}"])
+        log = (self.options.out / "import.log").read_text()
+        found = re.search(r"ModuleNotFoundError: No module named '(?!fewbits)(\w+)", log)
+        return found[1] if found else None
+
     def test(self, suite: str, gpus: int) -> None:
+        if absent := self.absent_dependency(suite):
+            return self.record(gpus, suite, not self.options.installed, f"skipped: needs {absent}")
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:gpus])}
         # Compiling kernels is most of the time, and processes share what they compile.
@@ -97,8 +108,8 @@ class Check:
                     outcomes[case.get("classname"), case.get("name")] = min(tags, default="passed")
         counts = collections.Counter(outcomes.values())
         result = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
-        # The packages' own tests can always run. The integration tests need other libraries.
-        ran = counts["passed"] > 0 or (suite == "integration" and counts["skipped"] > 0)
+        # The kernels' tests can always run. The others may all need some other library.
+        ran = counts["passed"] > 0 or (suite != "kernels" and counts["skipped"] > 0)
         ok = statuses <= {0, NO_TESTS} and ran
         self.record(gpus, suite, ok, "out of time" if None in statuses else result or "no tests")
 

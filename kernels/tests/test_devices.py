@@ -76,14 +76,13 @@ def test_a_layer_sized_weight_matches_the_reference_on_the_cpu(device, scheme):
     with backend("reference"):
         expected, _ = quantize_blocks(weight, scheme, scales="search")
         exact = dequantize_blocks(expected)
-    with backend(device.type):
-        packed, _ = quantize_blocks(weight.to(device), scheme, scales="search")
-        assert_same_packed(on_cpu(packed), expected)
-        assert_same_bits(dequantize_blocks(packed).cpu(), exact)
-        for tokens in 1, 16, 30, 700:
-            for dtype in torch.bfloat16, torch.float16:
-                x = weights(tokens, 544, dtype=dtype)
-                assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
+    packed, _ = quantize_blocks(weight.to(device), scheme, scales="search")
+    assert_same_packed(on_cpu(packed), expected)
+    assert_same_bits(dequantize_blocks(packed).cpu(), exact)
+    for tokens in 1, 16, 30, 700:
+        for dtype in torch.bfloat16, torch.float16:
+            x = weights(tokens, 544, dtype=dtype)
+            assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
 
 
 @pytest.mark.parametrize("fmt", [E2M1, E2M3, E3M2, E4M3, E5M2, E4M7, E8M0], ids=str)

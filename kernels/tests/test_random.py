@@ -75,7 +75,7 @@ def test_the_streams_never_change(path, name):
     digest = hashlib.sha256()
     for dtype in DTYPES:
         values = DRAWS[name](torch.ones(9, 1000, dtype=dtype), col_offset=3)
-        digest.update(values.view(torch.uint8).numpy().tobytes())
+        digest.update(bytes(values.view(torch.uint8).flatten().tolist()))
     assert digest.hexdigest()[:16] == GOLDEN[name]
 
 

@@ -107,7 +107,7 @@ def test_blocks_are_unbiased_where_nothing_saturates(device, scheme):
 def test_the_stream_never_changes(path):
     x = (torch.arange(3000) / 499).view(3, -1)
     codes = encode(x, E2M1, **BY_CHANCE), quantize_blocks(x, NAMED[0], **BY_CHANCE)[0].codes
-    digest = hashlib.sha256(b"".join(part.numpy().tobytes() for part in codes))
+    digest = hashlib.sha256(b"".join(bytes(part.flatten().tolist()) for part in codes))
     assert digest.hexdigest()[:16] == "e973db7eaffc8d1f"
 
 
