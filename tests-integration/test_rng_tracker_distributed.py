@@ -285,10 +285,10 @@ def loss_of(logits, tokens):
     return F.cross_entropy(logits.flatten(0, 1), tokens.roll(1, 1).flatten())
 
 
-def whole_batch(model, step, samples, tokens):
+def whole_batch(model, step, samples, tokens, excess=1):
     with rng.dropout_step(step, samples):
         loss = loss_of(model(tokens[samples]), tokens[samples])
-    loss.backward()
+    (loss / excess).backward()
     return loss.item()
 
 
@@ -322,18 +322,26 @@ def dp_8(rank, folder):
     return train(transformer(), [rank], wrap=nn.parallel.DistributedDataParallel)
 
 
+def averaged_by_fsdp(mesh):
+    """Over gloo, torch 2.7's FSDP2 sums the gradients that it should average. Undoes that."""
+    probe = fully_shard(nn.Linear(1, RANKS), mesh=mesh)
+    probe(torch.ones(1)).sum().backward()
+    return partial(whole_batch, excess=probe.bias.grad.to_local()[0].item())
+
+
 def fsdp2(rank, folder):
     model, mesh = transformer(), init_device_mesh("cpu", (RANKS,))
     for module in model[1], model[2], model:
         fully_shard(module, mesh=mesh)
-    return train(model, [rank])
+    return train(model, [rank], run=averaged_by_fsdp(mesh))
 
 
 def fsdp2_over_tp_2(rank, folder):
     model, mesh = transformer(), init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
     sharded = split_tensors(model, mesh["tp"])
     fully_shard(model, mesh=mesh["dp"])
-    return train(model, [rank // 2, rank // 2 + 4], sharded=sharded)
+    samples = [rank // 2, rank // 2 + 4]
+    return train(model, samples, run=averaged_by_fsdp(mesh["dp"]), sharded=sharded)
 
 
 def tp_2_dp_2_pp_2(rank, folder):

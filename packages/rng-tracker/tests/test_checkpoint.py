@@ -130,6 +130,24 @@ def test_the_input_is_whole_again_for_its_gradient(device, function):
     assert torch.equal(x.grad, twin.grad)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_earlier_operation_finds_the_input_it_saved_whole(device, frozen):
+    x = torch.randn(4, 4, device=device, requires_grad=not frozen)
+    weight = torch.ones(4, 4, device=device, requires_grad=True)
+    expected = x.detach() + 1
+    loss = (x * weight + checkpoint(torch.add, True, x, weight)).sum()
+    assert torch.equal(torch.autograd.grad(loss, weight)[0], expected)
+
+
+def test_a_slice_is_not_taken_for_an_input():
+    x = torch.ones(4, 4, requires_grad=True)
+    y = checkpoint(torch.sin, True, x)
+    with pytest.raises(ValueError, match="an earlier checkpoint"):
+        checkpoint(torch.sin, True, x)
+    y.sum().backward()
+    assert torch.equal(checkpoint(torch.sin, True, x), y)
+
+
 def test_the_whole_input_is_freed_after_each_pass(device):
     storages = []
 

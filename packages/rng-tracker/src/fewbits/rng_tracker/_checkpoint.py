@@ -101,7 +101,7 @@ def checkpoint(
     others = (None if arg is first else arg for arg in args)
     # torch finds the device whose autocast it must restore among the arguments.
     result: Result = _recomputed(run, torch.empty(0, device=activation.device), *others)
-    activation.distribute()
+    activation.distribute(result)
     return result
 
 

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._layout import group_along, place_along
 from ._seeding import get_cuda_rng_tracker
 
 _OPERATION = "checkpoint with distribute_saved_activations"
+_SLICED = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def _bytes(flat: Tensor) -> Tensor:
@@ -35,8 +38,8 @@ class _Entry(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if not ctx.activation.gathered:
-            ctx.activation.gather()
+        ctx.activation.restore()
+        ctx.activation.unused = None
         return gradient, None
 
 
@@ -52,6 +55,11 @@ class DistributedActivation:
                 f"{_OPERATION}: the first input is a view, whose base would keep the memory. "
                 "Pass x.clone()."
             )
+        if x in _SLICED:
+            raise ValueError(
+                f"{_OPERATION}: the first input holds only the slice that an earlier checkpoint "
+                "left in it. Give each checkpoint its own x.clone()."
+            )
         self.rank, self.ranks = place_along("tp", _OPERATION)
         self.group = group_along("tp", _OPERATION) if self.ranks > 1 else None
         self.device, self.requires_grad = x.device, x.requires_grad
@@ -59,6 +67,8 @@ class DistributedActivation:
         self.share = -(-x.numel() // self.ranks)
         self.gathered = False
         self.piece: Tensor | None = None
+        # What restore() gathered, until the recomputation takes it.
+        self.unused: Tensor | None = None
         # Weak, or each layer's gathered input would live until the whole graph is freed.
         self.original = weakref.ref(x)
         # Shares the input's count of in-place writes, but none of its memory.
@@ -81,9 +91,14 @@ class DistributedActivation:
             entry: Tensor = _Entry.apply(self.original(), self)  # type: ignore[no-untyped-call]
             return entry
         self._require_unchanged()
-        return self.gather().requires_grad_(self.requires_grad)
+        whole, self.unused = self.unused, None
+        return (self.gather() if whole is None else whole).requires_grad_(self.requires_grad)
 
-    def distribute(self) -> None:
+    def restore(self, *gradients: object) -> None:
+        if not self.gathered and self.piece is not None:
+            self.unused = self.gather()
+
+    def distribute(self, outputs: object) -> None:
         self._require_unchanged()
         x = self.original()
         assert x is not None  # The caller's frame holds it.
@@ -92,13 +107,17 @@ class DistributedActivation:
         ours = flat[self.rank * self.share : (self.rank + 1) * self.share]
         self.piece = ours.to(get_cuda_rng_tracker().device, copy=True)
         x.data = self.piece
+        _SLICED[x] = True
+        # Earlier operations may have saved the input, even if it needs no gradient from this one.
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.grad_fn.register_prehook(self.restore)
 
     @torch.no_grad()
     def gather(self) -> Tensor:
         """Every rank must come here equally often, so nothing depends on what is still alive."""
         flat = self.piece
-        if flat is None:  # The function itself is running a backward pass.
-            return self.witness
+        assert flat is not None
         if self.checksum is not None and self.share:
             padded = torch.cat([flat, flat.new_zeros(self.share - flat.numel())])
             pieces = padded.new_empty(self.ranks, self.share)
@@ -114,5 +133,6 @@ class DistributedActivation:
         x = self.original()
         if x is not None and not self.gathered:
             x.data = whole
+            del _SLICED[x]
         self.gathered = True
         return whole
