@@ -135,6 +135,12 @@ def _call(transform: Transform, name: str, real: Tensor) -> Tensor:
     return result
 
 
+def _compact(values: Tensor) -> Tensor:
+    """A slice would keep the whole tensor alive."""
+    is_plain = values.layout == torch.strided and not has_own_dispatch(type(values))
+    return values.clone() if is_plain and values.nbytes < storage_of(values).nbytes() else values
+
+
 def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
     """Always a new object, since installing empties it and transform may keep what it saw."""
     if result is real:
@@ -150,12 +156,11 @@ def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
     requires_grad = result.requires_grad if was_chosen else real.requires_grad and trainable
     if is_opaque:
         parameter: Tensor = nn.Parameter(result, requires_grad)
+        if is_dtensor:
+            parameter._local_tensor = _compact(parameter._local_tensor)  # type: ignore[attr-defined]
     else:
         with BareKernels():
-            values = result.detach()
-            # A slice would keep the whole tensor alive.
-            if values.layout == torch.strided and values.nbytes < storage_of(values).nbytes():
-                values = values.clone()
+            values = _compact(result.detach())
             is_plain = type(result) is Tensor and not has_own_dispatch(type(real))
             parameter = dressed_as(real if is_plain else result, values, requires_grad)
         if type(parameter) is Tensor:
