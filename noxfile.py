@@ -65,7 +65,8 @@ def wheel(session: nox.Session, package: str) -> str:
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
         build = "python", "-m", "pip", "wheel", "--no-deps", "-w", draft, PACKAGES[package]
-        session.run(*build, silent=True)
+        if session.run_install(*build, silent=True) is None:
+            return ""  # nox was told to install nothing
         with contextlib.suppress(OSError):
             draft.rename(folder)
     return str(next(folder.glob("*.whl")))

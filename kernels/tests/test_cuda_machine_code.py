@@ -40,6 +40,7 @@ MOSTLY_WRITING = (
     launch.DECODE_VALUES,
     launch.DRAW_UNIFORM,
     launch.DRAW_NORMAL,
+    launch.PHILOX_COUNTERS,  # which reads only the low half of each int64
 )
 
 
@@ -79,7 +80,7 @@ def check(each, folder):
     binary = compiled(kernel.file, config)
     report = cuobjdump(binary, folder, "-sass", "-res-usage", "-fun", kernel.name)
     usage = re.search(rf"Function {kernel.name}:\s+REG:\d+ STACK:(\d+) .* LOCAL:(\d+)", report)
-    assert usage.groups() == ("0", "0"), f"{kernel.name} spills: {config[1:]}"
+    assert usage.groups() == ("0", "0"), f"{kernel.name} spills: {config[2:]}"
     assert f"sm_{config.arch}" in report
     assert each.shared_bytes <= MOST_SHARED_BYTES
 
@@ -118,7 +119,15 @@ def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
     assert {kernel for kernel, _ in launches} == set(KERNELS)
     folders = [tmp_path_factory.mktemp("cubin") for _ in launches]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(check, launches.values(), folders))
+        checks = [
+            pool.submit(check, *pair) for pair in zip(launches.values(), folders, strict=True)
+        ]
+    faults = [
+        f"{each[0].name}: {c.exception()!r:.200}"
+        for each, c in zip(launches, checks, strict=True)
+        if c.exception()
+    ]
+    assert not faults, "\n".join(faults)
 
 
 def test_the_launcher_knows_every_kernel_in_the_sources():
