@@ -15,7 +15,7 @@ from ._layout import group_along, place_along
 from ._seeding import get_cuda_rng_tracker
 
 _OPERATION = "checkpoint with distribute_saved_activations"
-_SLICED = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_SLICED = WeakTensorKeyDictionary()
 
 
 def _bytes(flat: Tensor) -> Tensor:
