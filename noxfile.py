@@ -196,6 +196,15 @@ def bench(session: nox.Session) -> None:
     session.run("python", script, *session.posargs, env={"PYTHONPATH": str(FP_QUANT / "examples")})
 
 
+@nox.session(name="bench-packages", allow_parallel=False)
+def bench_packages(session: nox.Session) -> None:
+    """Measures rng-tracker and meta-init against their targets."""
+    install(session, ["rng-tracker", "meta-init"], TRANSFORMERS)
+    session.run("python", PACKAGES["rng-tracker"] / "benchmarks" / "run.py")
+    script = PACKAGES["meta-init"] / "benchmarks" / "run.py"
+    session.run("python", script, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session(allow_parallel=False)
 def demo(session: nox.Session) -> None:
     """SmolLM2 answers in bf16 and in NVFP4."""

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from fewbits.dtype_guard import DTypeInvariantTensor, ParallelParameter, guard
-from fewbits.fp_quant import QuantizedTensor, quantize
+from fewbits.fp_quant import QuantizedTensor, quantize, quantize_model
 from fewbits.meta_init import init_meta_context, is_on_meta_device, materialize_module
 
 PACKAGE = Path(__file__).parents[1] / "packages" / "meta-init"
@@ -184,3 +184,10 @@ def test_a_trainer_fits_a_deferred_model_bitwise_as_the_eager_one(tmp_path):
 def test_the_example_runs(capsys):
     runpy.run_path(PACKAGE / "examples" / "one_layer.py", run_name="__main__")
     assert "equal to the eager model: True" in capsys.readouterr().out
+
+
+def test_quantizing_a_deferred_model_is_an_error():
+    with init_meta_context():
+        model = nn.Sequential(nn.Linear(16, 16))
+    with pytest.raises(ValueError, match="is on the meta device"):
+        quantize_model(model, "nvfp4")

@@ -109,7 +109,7 @@ class Selection:
             return "embedding"
         if slot.module in self._heads:
             return "output head"
-        if type(tensor) is not nn.Parameter:
+        if type(tensor) is not nn.Parameter and not tensor.is_meta:  # which is an error later
             return f"a {type(tensor).__name__}, not a plain parameter"
         if not _is_linear_weight(slot):
             return f"not a linear weight ({type(slot.module).__name__})"
