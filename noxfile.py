@@ -116,7 +116,8 @@ def tests(session: nox.Session, package: str) -> None:
     """One package's tests, beside nothing but what it declares."""
     install(session, [package], extras="[test]")
     session.chdir(PACKAGES[package])
-    session.run("pytest", "-q", "-m", "not cuda_tools", *session.posargs)
+    selection = ("-m", "not cuda_tools") if package == "kernels" else ()
+    session.run("pytest", "-q", *selection, *session.posargs)
 
 
 @nox.session
