@@ -1,13 +1,25 @@
 // What the native code is asked to do. Python has checked every size before it gets here.
 #pragma once
 
+#include "adamw.h"
 #include "draw.h"
 #include "scheme.h"
 
 namespace fewbits {
 
 // _cpu.py and _native_library.py mirror these enums.
-enum class Op : int { kEncode, kDecode, kQuantize, kDequantize, kLinear, kPhilox, kDraw };
+enum class Op : int {
+  kEncode,
+  kDecode,
+  kQuantize,
+  kDequantize,
+  kLinear,
+  kPhilox,
+  kDraw,
+  kMaxima,
+  kCast,
+  kAdamW
+};
 enum class Isa : int { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16 };
 
 struct Draw {
@@ -16,25 +28,43 @@ struct Draw {
   Purpose purpose;
 };
 
+struct Cast {
+  u32 transposed;
+  u32 given_is_scale;  // and otherwise the largest magnitudes of whole rows or of the matrix
+};
+
+// What an op needs beyond its scheme. _descriptor.py packs them.
+union Options {
+  Draw draw;
+  Cast cast;
+  AdamStep step;
+};
+
 struct Call {
   Op op;
   Isa isa;
   int threads;
   Scheme scheme;  // encode and decode read only the element format
   DType dtype, bias_dtype;
-  i64 rows, cols;  // of the packed matrix
+  i64 rows, cols;  // of the packed matrix, or of the input to a cast
   i64 batch;       // rows of the linear's input
   const void* input;
   void* output;
   u8* codes;
-  u8* scales;
-  float* global_scale;
+  u8* scales;           // for AdamW, the second moments
+  float* global_scale;  // for a cast, what it is given to derive scales from
   const void* bias;
   u32* largest;    // starts at zero, and is raised to the largest magnitude or code that is read
   const i64* key;  // with one, encode and quantize round stochastically
   const i64* row_ids;
-  Draw draw;
+  Options options;
 };
+
+constexpr unsigned options_size(Op op, bool keyed) {
+  if (op == Op::kCast) return sizeof(Cast);
+  if (op == Op::kAdamW) return sizeof(AdamStep);
+  return keyed ? sizeof(Draw) : 0;
+}
 
 bool supports(Isa isa);
 void run(const Call& call);

@@ -19,7 +19,7 @@ NB_MODULE(_native, module) {
       "run", [](int op, int isa, int threads, nb::bytes scheme, int dtype, int bias_dtype, i64 rows,
                 i64 cols, i64 batch, Address input, Address output, Address codes, Address scales,
                 Address global_scale, Address bias, Address largest, Address key, Address row_ids) {
-        if (scheme.size() != sizeof(Scheme) + (key ? sizeof(Draw) : 0)) {
+        if (scheme.size() != sizeof(Scheme) + options_size(Op(op), key != 0)) {
           throw std::invalid_argument("the extension is out of date: reinstall fewbits-kernels");
         }
         Call call{Op(op),
@@ -42,7 +42,7 @@ NB_MODULE(_native, module) {
                   reinterpret_cast<const i64*>(row_ids),
                   {}};
         std::memcpy(&call.scheme, scheme.c_str(), sizeof(Scheme));
-        if (key) std::memcpy(&call.draw, scheme.c_str() + sizeof(Scheme), sizeof(Draw));
+        std::memcpy(&call.options, scheme.c_str() + sizeof(Scheme), scheme.size() - sizeof(Scheme));
         nb::gil_scoped_release release;
         run(call);
       });

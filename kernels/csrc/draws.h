@@ -25,7 +25,7 @@ void philox_all(const Call& call) {
 
 template <Purpose For, class T>
 void draw_piece(const Call& call, const Region& piece) {
-  const Constants constants = call.draw.constants;
+  const Constants constants = call.options.draw.constants;
   for (i64 row = piece.row_begin; row < piece.row_end; ++row) {
     const auto chunk = [&](i64 begin, i64 length, u32* words) FEWBITS_INLINE_LAMBDA {
       for (i64 i = 0; For == Purpose::kNormal && i < length; i += kAtOnce * kLanes) {
@@ -58,9 +58,9 @@ void draw_all(const Call& call) {
   for_pieces({0, call.rows, 0, call.cols}, call.threads, [&](const Region& piece) {
     with_dtype(call.dtype, [&](auto type) {
       using T = decltype(type);
-      if (call.draw.purpose == Purpose::kDropout)
+      if (call.options.draw.purpose == Purpose::kDropout)
         return draw_piece<Purpose::kDropout, T>(call, piece);
-      if (call.draw.purpose == Purpose::kUniform)
+      if (call.options.draw.purpose == Purpose::kUniform)
         return draw_piece<Purpose::kUniform, T>(call, piece);
       draw_piece<Purpose::kNormal, T>(call, piece);
     });

@@ -2,10 +2,12 @@
 // the vector primitives (isa/scalar.h lists them) and the entry point to define.
 #include FEWBITS_ISA_HEADER
 
+#include "casts.h"
 #include "dequantize.h"
 #include "draws.h"
 #include "elementwise.h"
 #include "linear.h"
+#include "optimizer.h"
 #include "quantize.h"
 
 void fewbits::FEWBITS_ENTRY(const Call& call) {
@@ -24,5 +26,11 @@ void fewbits::FEWBITS_ENTRY(const Call& call) {
       return philox_all(call);
     case Op::kDraw:
       return draw_all(call);
+    case Op::kMaxima:
+      return maxima_all(call);
+    case Op::kCast:
+      return cast_all(call);
+    case Op::kAdamW:
+      return adamw_all(call);
   }
 }

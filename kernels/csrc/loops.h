@@ -5,7 +5,9 @@
 
 #include "isa/lanes.h"
 
+#ifndef FEWBITS_INLINE_LAMBDA
 #define FEWBITS_INLINE_LAMBDA __attribute__((always_inline))
+#endif
 
 namespace fewbits {
 namespace {

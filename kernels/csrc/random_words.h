@@ -50,7 +50,7 @@ class RandomWords {
   // At most kChunk words, with room after them for a whole group and for kAtOnce vectors.
   __attribute__((noinline)) u32* at(i64 row, i64 col, i64 length) {
     const i64 row_id = call_.row_ids ? call_.row_ids[row] : row,
-              first = col + call_.draw.col_offset;
+              first = col + call_.options.draw.col_offset;
     const u32 key0 = u32(call_.key[0]), key1 = u32(call_.key[1]);
     u32 order[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) order[lane] = counter_of_lane(lane);
@@ -59,7 +59,7 @@ class RandomWords {
       FEWBITS_UNROLL
       for (int way = 0; way < kWays; ++way) {
         const U ahead = read<U>(order) + u32(i / 4 + way * kLanes);
-        set_counter(counters[way], call_.draw.purpose, row_id, first / 4, ahead);
+        set_counter(counters[way], call_.options.draw.purpose, row_id, first / 4, ahead);
       }
       philox(counters, key0, key1);
       FEWBITS_UNROLL

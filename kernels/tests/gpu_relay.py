@@ -3,6 +3,7 @@
 import torch
 
 from fewbits.kernels import PackedMatrix, _cuda
+from fewbits.kernels._cast import Cast
 from fewbits.kernels._draw import Draw
 
 
@@ -22,10 +23,8 @@ class GpuRelay:
         return relayed
 
     def _send(self, value, pairs):
-        if isinstance(value, PackedMatrix):
-            return PackedMatrix(*(self._send(part, pairs) for part in value))
-        if isinstance(value, Draw):
-            return Draw(*(self._send(part, pairs) for part in value))
+        if isinstance(value, PackedMatrix | Draw | Cast):
+            return type(value)(*(self._send(part, pairs) for part in value))
         if not isinstance(value, torch.Tensor):
             return value
         skew = value.data_ptr() % 16 // value.element_size()

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewbits.kernels._cpu import buffers_of
-from fewbits.kernels._descriptor import describe_draw
+from fewbits.kernels._descriptor import NO_SCHEME, describe_draw
 from fewbits.kernels._native_library import Isa
 
 NATIVE = Path(__file__).parent / "native"
-SANITIZE = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Forced inlining multiplies the time to compile, and only the speed depends on it.
+QUICKLY = "-DFEWBITS_INLINE=inline -DFEWBITS_INLINE_LAMBDA="
+SANITIZE = f"-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all {QUICKLY}"
 X86 = (Isa.SCALAR, Isa.AVX2, Isa.AVX512, Isa.AVX512_BF16)
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 # LeakSanitizer needs ptrace, which qemu-user lacks; the x86 build looks for leaks.
@@ -44,7 +46,7 @@ class Build:
 
 
 BUILDS = {
-    "simde": Build("g++", "-O1", X86[2:], emulate_avx512=True),
+    "simde": Build("g++", f"-O1 {QUICKLY}", X86[2:], emulate_avx512=True),
     "qemu": Build(ARM_COMPILER, "-O2", (Isa.NEON,), emulator=QEMU),
     "clang": Build("clang++", "-O2", (Isa.NEON if ON_ARM else Isa.AVX2,)),
     "sanitized": Build(
@@ -95,6 +97,7 @@ class Runner(Program):
             *("cmake", "-S", NATIVE, "-B", folder),
             f"-DCMAKE_CXX_COMPILER={shutil.which(build.compiler)}",
             f"-DCMAKE_CXX_FLAGS={build.flags}",
+            f"-DTESTED={';'.join(isa.name.lower() for isa in build.isas)}",
             f"-DEMULATE_AVX512={build.emulate_avx512}",
         )
         build_with("cmake", "--build", folder, "--parallel", "3")
@@ -103,7 +106,8 @@ class Runner(Program):
     def launch(self, isa, op, scheme, numbers, buffers, draw=None):
         buffers = *buffers, *buffers_of(draw)
         views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
+        scheme, options = scheme[: len(NO_SCHEME)], scheme[len(NO_SCHEME) :] + describe_draw(draw)
         message = [struct.pack("=8q", op, isa, 3, *numbers), scheme]
         for view in views:
             message += struct.pack("=q", len(view)), view
-        self.exchange([*message, describe_draw(draw)], filter(len, views))
+        self.exchange([*message, options], filter(len, views))

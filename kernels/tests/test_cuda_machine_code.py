@@ -16,6 +16,8 @@ from fewbits.kernels import (
     E4M3,
     Key,
     Scheme,
+    adamw_step_,
+    cast_fp8,
     decode,
     dequantize_blocks,
     encode,
@@ -59,6 +61,9 @@ def use_every_kernel():
     quantize_blocks(x, Scheme.parse("mxfp4"), rounding="stochastic", key=key)
     keyed_dropout(keyed_uniform_(keyed_normal_(x, key), key), 0.5, key)
     philox4x32(x.long()[:, :4], key)
+    cast_fp8(x, Scheme.parse("fp8"), transposed=True)
+    moments = x.byte(), x.clone()
+    adamw_step_(x, x, *moments, step=1, lr=1.0, betas=(0, 0), eps=0.0, weight_decay=0.0, noise=0)
     use("nvfp4", tokens=[1, 16, 2048])
     use("fp8-tensor", torch.float32, "search", tokens=[1])
     use("e2m3:1x7:fp32", torch.float16)
@@ -68,6 +73,8 @@ def use_every_named_scheme():
     for name, dtype, cols in itertools.product(NAMES, DTYPES, [SIDE, SIDE + 8]):
         tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 256, 2048]
         use(name, dtype, "search", tokens, cols)
+        if "fp8" in name:
+            cast_fp8(torch.empty(32, cols, dtype=dtype), Scheme.parse(name), transposed=True)
 
 
 @functools.cache
@@ -89,7 +96,7 @@ def check(each, folder):
     elif config.aligned or kernel == launch.ENCODE_ODD_BLOCKS:
         assert re.search(r"LDG(STS)?\.\S*128", report)
     assert ("HMMA.16816.F32" in report) == (kernel in (launch.LINEAR_FEW, launch.LINEAR_MANY))
-    if kernel == launch.ENCODE_VALUES:
+    if kernel in (launch.ENCODE_VALUES, launch.CAST_TILES):
         assert ("SATFINITE.E4M3" in report) == (config.arch >= 89)
 
     info = cuobjdump(binary, folder, "-elf").split(f"\n.nv.info.{kernel.name}\n")[1]

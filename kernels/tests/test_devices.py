@@ -30,7 +30,9 @@ from fewbits.kernels import (
     Scheme,
     _cpu,
     _cuda,
+    adamw_step_,
     backend,
+    cast_fp8,
     decode,
     dequantize_blocks,
     encode,
@@ -115,6 +117,15 @@ def test_every_kernel_in_one_short_run(device, cols):
         lambda x: philox4x32(keyed_uniform_(x.clone(), key, 0.0, 99.0)[:, :4].long(), key),
     ):
         assert_same_bits(draw(there[:50]).cpu(), draw(weight[:50]))
+    for scheme in map(Scheme.parse, ("mxfp8", "fp8", "fp8-tensor", "fp8-block")):
+        casts = (cast_fp8(x[:300], scheme, transposed=True)[:2] for x in (there, weight))
+        for actual, expected in zip(*casts, strict=True):
+            assert_same_packed(on_cpu(actual), expected)
+    options = {"step": 1, "lr": 0.1, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0, "noise": 5}
+    params = there.clone(), weight.clone()
+    for param in params:
+        adamw_step_(param, -param, (param * 0).byte(), torch.zeros_like(param), **options)
+    assert_same_bits(params[0].cpu(), params[1])
     for name in "nvfp4", "fp8-block", "e2m3:1x7:fp32", "e4m3-nan:2048xall:fp32":
         packed, _ = quantize_blocks(there, Scheme.parse(name), scales="search")
         exact = dequantize_blocks(packed).cpu()

@@ -9,6 +9,7 @@ import torch
 from fewbits.kernels import (
     E4M3,
     Scheme,
+    cast_fp8,
     decode,
     dequantize_blocks,
     encode,
@@ -54,3 +55,12 @@ def test_many_rows_with_more_than_2_to_the_31_bytes_of_codes(x):
         out = packed_linear(x.new_ones(batch, 1 << 14, dtype=dtype), packed)
         assert (out[:, -1] == 5).all()
         assert not out[:, :-1].any()
+
+
+def test_a_training_cast(x):
+    matrix = x.view(-1, 1 << 14)
+    straight, transposed, _ = cast_fp8(matrix, Scheme.parse("mxfp8"), transposed=True)
+    last_row = straight.slice_rows(straight.rows - 1, straight.rows)
+    last_columns = transposed.slice_rows(transposed.rows - 4, transposed.rows)
+    assert_only_the_tail(dequantize_blocks(last_row, dtype=torch.bfloat16))
+    assert torch.equal(dequantize_blocks(last_columns)[:, -1].cpu(), TAIL.float())

@@ -29,6 +29,7 @@ FEWBITS_INLINE void store(Float16* to, F value) {
 }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+FEWBITS_INLINE F square_root(F value) { return _mm256_sqrt_ps(value); }
 FEWBITS_INLINE U multiply_high(U a, u32 b) {
   const __m256i by = __m256i(splat<U>(b)), even = _mm256_mul_epu32(__m256i(a), by);
   const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(__m256i(a), 32), by);

@@ -34,6 +34,7 @@ FEWBITS_INLINE void store(Float16* to, F value) {
 }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+FEWBITS_INLINE F square_root(F value) { return _mm512_sqrt_ps(value); }
 FEWBITS_INLINE U multiply_high(U a, u32 b) {
   typedef unsigned long long Pairs __attribute__((vector_size(64)));
   const __m512i by = __m512i(splat<U>(b)), even = _mm512_mul_epu32(__m512i(a), by);

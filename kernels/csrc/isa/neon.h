@@ -23,6 +23,7 @@ FEWBITS_INLINE void store(BFloat16* to, F value) {
 FEWBITS_INLINE void store(Float16* to, F value) { write(to, vcvt_f16_f32(value)); }
 
 FEWBITS_INLINE F multiply_add(F a, F b, F c) { return vfmaq_f32(c, a, b); }
+FEWBITS_INLINE F square_root(F value) { return vsqrtq_f32(value); }
 FEWBITS_INLINE U multiply_high(U a, u32 b) {
   return vuzp2q_u32(U(vmull_n_u32(vget_low_u32(a), b)), U(vmull_high_n_u32(a, b)));
 }

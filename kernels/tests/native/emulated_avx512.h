@@ -14,6 +14,7 @@
 #include <simde/x86/avx512/mul.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/sqrt.h>
 
 namespace emulated {
 typedef unsigned char U8x16 __attribute__((vector_size(16)));

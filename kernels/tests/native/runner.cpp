@@ -60,7 +60,7 @@ int main() {
     call.largest = reinterpret_cast<u32*>(buffers[6].get());
     call.key = reinterpret_cast<const i64*>(buffers[7].get());
     call.row_ids = reinterpret_cast<const i64*>(buffers[8].get());
-    if (call.key) receive(&call.draw, sizeof call.draw);
+    receive(&call.options, options_size(call.op, call.key != nullptr));
     run(call);
     for (int i = 0; i < kBuffers; ++i) {
       if (sizes[i] != 0) std::fwrite(buffers[i].get(), 1, sizes[i], stdout);

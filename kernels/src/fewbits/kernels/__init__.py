@@ -8,6 +8,7 @@ from ._key import Key
 from ._packed import PackedMatrix
 from ._random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
 from ._scheme import Scheme
+from ._training import adamw_moment, adamw_step_, cast_fp8, encode_adamw_moment, largest_magnitudes
 
 __all__ = [
     "E2M1",
@@ -22,13 +23,18 @@ __all__ = [
     "Key",
     "PackedMatrix",
     "Scheme",
+    "adamw_moment",
+    "adamw_step_",
     "backend",
+    "cast_fp8",
     "decode",
     "dequantize_blocks",
     "encode",
+    "encode_adamw_moment",
     "keyed_dropout",
     "keyed_normal_",
     "keyed_uniform_",
+    "largest_magnitudes",
     "packed_linear",
     "philox4x32",
     "quantize_blocks",

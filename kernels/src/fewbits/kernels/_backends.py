@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from . import _cpu, _cuda, _native_library, _reference
+from ._adam_step import AdamStep
+from ._cast import Cast
 from ._cuda import driver
 from ._draw import Draw
 from ._formats import FloatFormat
@@ -24,6 +26,7 @@ class Backend(Protocol):
 
     ``largest`` is a scalar that receives the input's largest magnitude (fp32) or code (int32).
     With ``noise``, rounding is stochastic. ``random`` takes matrices; only dropout has an ``x``.
+    ``lines`` starts at zero, and receives the largest magnitude of each row and then each column.
     """
 
     def encode(
@@ -37,6 +40,11 @@ class Backend(Protocol):
     def linear(self, x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None: ...
     def philox(self, counter: Tensor, key: Tensor, out: Tensor) -> None: ...
     def random(self, x: Tensor | None, draw: Draw, out: Tensor) -> None: ...
+    def maxima(self, x: Tensor, lines: Tensor | None, largest: Tensor) -> None: ...
+    def cast(self, x: Tensor, job: Cast, largest: Tensor) -> None: ...
+    def adamw(
+        self, param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep
+    ) -> None: ...
 
 
 forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)

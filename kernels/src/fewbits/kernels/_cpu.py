@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import struct
+
 import torch
 from torch import Tensor
 
 from . import _native_library
+from ._adam_step import AdamStep
+from ._cast import Cast
 from ._descriptor import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
 from ._draw import Constants, Draw, Purpose
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
 # As in csrc/api.h.
-ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW = range(7)
+ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
 
 Buffers = tuple[Tensor | None, ...]
 
@@ -72,3 +76,22 @@ def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
 def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:
     numbers = DTYPE_IDS[out.dtype], 0, *out.shape, 0
     launch(DRAW, NO_SCHEME, numbers, (x, out, *[None] * 5), draw)
+
+
+def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    launch(MAXIMA, NO_SCHEME, numbers, (x, lines, None, None, None, None, largest))
+
+
+def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    for transposed, out in enumerate((job.straight, job.transposed)):
+        if out is not None:
+            options = struct.pack("=2I", transposed, job.given_is_scale)
+            buffers = x, None, out.codes, out.scales, job.given, None, largest
+            launch(CAST, describe_scheme(job.scheme._spec) + options, numbers, buffers)
+
+
+def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
+    numbers = DTYPE_IDS[param.dtype], 0, 1, param.numel(), 0
+    launch(ADAMW, NO_SCHEME + step.pack(), numbers, (grad, param, codes, squares, None, None, None))

@@ -20,6 +20,9 @@ from ._packed import PackedMatrix
 from ._reference_random import philox as philox
 from ._reference_random import random as random
 from ._reference_random import words
+from ._reference_training import adamw as adamw
+from ._reference_training import cast as cast
+from ._reference_training import maxima as maxima
 from ._scheme import Scheme
 
 _PIECE = 1 << 18
@@ -130,8 +133,8 @@ def quantize(
     # As integers, magnitudes order with infinity and NaN on top.
     bits = torch.zeros_like(out.scales, dtype=torch.int32)
     for rows, index in _row_pieces(out):
-        maxima = (_blocked(x[rows], scheme).view(torch.int32) & 0x7FFFFFFF).amax(-1)
-        bits.scatter_reduce_(0, index[:, None].expand_as(maxima), maxima, "amax")
+        tops = (_blocked(x[rows], scheme).view(torch.int32) & 0x7FFFFFFF).amax(-1)
+        bits.scatter_reduce_(0, index[:, None].expand_as(tops), tops, "amax")
     amax = bits.view(torch.float32)
     largest.copy_(amax.max())
     if out.global_scale is not None:

@@ -13,7 +13,7 @@ from ._reference_random import unit_interval
 _QUAD = 4
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
+def power_of_two(exponent: Tensor) -> Tensor:
     """Exact on every device, which ``exp2`` and ``ldexp`` are not."""
     return ((exponent + 127) << 23).view(torch.float32)
 
@@ -26,7 +26,7 @@ def round_magnitude(magnitude: Tensor, fmt: FloatFormat) -> tuple[Tensor, Tensor
     """The nearest value and its int32 code; ties go to the even code, and large values saturate."""
     clamped = magnitude.clamp(max=fmt.max)
     exponent = _exponent(clamped, fmt)
-    step = _power_of_two(exponent - fmt.mantissa_bits)
+    step = power_of_two(exponent - fmt.mantissa_bits)
     steps = torch.round(clamped / step)
     return steps * step, ((exponent + fmt.bias - 1) << fmt.mantissa_bits) + steps.int()
 
@@ -38,7 +38,7 @@ def magnitude_code(magnitude: Tensor, fmt: FloatFormat, noise: Tensor | None) ->
         return code
     clamped = magnitude.clamp(max=fmt.max)
     miss = clamped - nearest
-    reach = unit_interval(noise) * _power_of_two(_exponent(clamped, fmt) - fmt.mantissa_bits)
+    reach = unit_interval(noise) * power_of_two(_exponent(clamped, fmt) - fmt.mantissa_bits)
     return code + (miss > reach).int() - (-miss > reach).int()
 
 
@@ -66,9 +66,9 @@ def decode(codes: Tensor, fmt: FloatFormat) -> Tensor:
     if fmt.signed:
         exponent = (magnitude >> fmt.mantissa_bits).clamp(min=1)
         steps = magnitude - ((exponent - 1) << fmt.mantissa_bits)
-        value = steps * _power_of_two(exponent - fmt.bias - fmt.mantissa_bits)
+        value = steps * power_of_two(exponent - fmt.bias - fmt.mantissa_bits)
     else:
-        value = _power_of_two(magnitude - fmt.bias).masked_fill(magnitude == 0, fmt.min_normal)
+        value = power_of_two(magnitude - fmt.bias).masked_fill(magnitude == 0, fmt.min_normal)
     value = value.masked_fill(magnitude > fmt._max_code, torch.nan)
     if fmt.specials == "ieee":
         value = value.masked_fill(magnitude == fmt._max_code + 1, torch.inf)

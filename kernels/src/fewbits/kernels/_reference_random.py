@@ -28,7 +28,7 @@ _DENOMINATOR = (1.0, 0.0785925761, 0.0182843897, 0.00100874924, 8.0598089e-05, 1
 # fmt: on
 
 
-def _multiply(word: Tensor, multiplier: int) -> tuple[Tensor, Tensor]:
+def multiply(word: Tensor, multiplier: int) -> tuple[Tensor, Tensor]:
     """The high and low words of the product, in steps that cannot overflow int64."""
     upper, lower = word * (multiplier >> 16), word * (multiplier & 0xFFFF)
     return (upper + (lower >> 16)) >> 16, (((upper & 0xFFFF) << 16) + lower) & WORD
@@ -38,7 +38,7 @@ def _rounds(counter: Sequence[Tensor], key: Tensor) -> Tensor:
     k0, k1 = words_of(key) if key.is_cpu else key & WORD
     c0, c1, c2, c3 = (word & WORD for word in counter)
     for _ in range(10):
-        (high0, low0), (high2, low2) = map(_multiply, (c0, c2), _MULTIPLIERS)
+        (high0, low0), (high2, low2) = map(multiply, (c0, c2), _MULTIPLIERS)
         c0, c1, c2, c3 = high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0
         k0, k1 = (k0 + _KEY_STEPS[0]) & WORD, (k1 + _KEY_STEPS[1]) & WORD
     return torch.stack([c0, c1, c2, c3], -1)

@@ -4,5 +4,17 @@ from .blocks import quantize
 from .draws import philox, random
 from .products import linear
 from .streaming import decode, dequantize, encode
+from .training import adamw, cast, maxima
 
-__all__ = ["decode", "dequantize", "encode", "linear", "philox", "quantize", "random"]
+__all__ = [
+    "adamw",
+    "cast",
+    "decode",
+    "dequantize",
+    "encode",
+    "linear",
+    "maxima",
+    "philox",
+    "quantize",
+    "random",
+]

@@ -85,6 +85,9 @@ PHILOX_COUNTERS = Kernel("philox_counters", "draws.cu", 3, 2)
 DRAW_DROPOUT = Kernel("draw_dropout", "draws.cu", 4, 9)
 DRAW_UNIFORM = Kernel("draw_uniform", "draws.cu", 4, 9)
 DRAW_NORMAL = Kernel("draw_normal", "draws.cu", 4, 9)
+TILE_MAXIMA = Kernel("tile_maxima", "casts.cu", 3, 2)
+CAST_TILES = Kernel("cast_tiles", "casts.cu", 7, 3)
+ADAMW_STEP = Kernel("adamw_step", "optimizer.cu", 4, 6)
 
 
 class Launch(NamedTuple):

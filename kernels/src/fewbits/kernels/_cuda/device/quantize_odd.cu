@@ -3,10 +3,10 @@
 
 namespace fewbits {
 
-FEWBITS_KERNEL encode_odd_blocks(const u8* __restrict__ x, u8* __restrict__ codes,
-                                 const u8* __restrict__ scales,
-                                 const float* __restrict__ global_scale, const i64* key,
-                                 i64 host_key, i64 rows, i64 cols) {
+FEWBITS_LARGE_KERNEL encode_odd_blocks(const u8* __restrict__ x, u8* __restrict__ codes,
+                                       const u8* __restrict__ scales,
+                                       const float* __restrict__ global_scale, const i64* key,
+                                       i64 host_key, i64 rows, i64 cols) {
   const Matrix matrix = open_matrix(nullptr, scales, global_scale, rows, cols);
   for (Cursor at(grid_thread(), grid_threads(), ceil_div(cols, kGroup)); at.row < rows;
        at.advance()) {
