@@ -18,7 +18,7 @@ import nox
 
 ROOT = Path(__file__).parent
 PACKAGES = {path.name: path for path in [ROOT / "kernels", *sorted(ROOT.glob("packages/*/"))]}
-NEED_KERNELS = {"fp-quant", "rng-tracker"}
+NEED_KERNELS = {"fp-quant", "rng-tracker", "scaling-meta"}
 FP_QUANT = PACKAGES["fp-quant"]
 TORCH = "torch==2.13.0"
 GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"
@@ -26,7 +26,7 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 TRANSFORMERS = "transformers>=5,<6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
-INTEGRATION = TRANSFORMERS, "lightning"
+INTEGRATION = TRANSFORMERS, "lightning", "accelerate", "matplotlib"
 NATIVE = {"FEWBITS_REQUIRE_NATIVE": "1"}
 
 nox.needs_version = ">=2026.10.20"
@@ -36,8 +36,21 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 
+def link_into(session: nox.Session, folder: Path) -> None:
+    """Hard-links what ``pip install --target`` left in the folder, which saves a minute."""
+    (site,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
+    present = {path.name.partition("-")[0] for path in site.iterdir()}
+    for path in folder.iterdir():
+        if path.is_dir() and path.name.partition("-")[0] not in present:
+            shutil.copytree(path, site / path.name, copy_function=os.link)
+        elif path.is_file() and not (site / path.name).exists():
+            os.link(path, site / path.name)
+
+
 def install_torch(session: nox.Session, requirement: str | None = None) -> None:
     requirement = requirement or os.environ.get("FEWBITS_TORCH", TORCH)
+    if folder := os.environ.get("FEWBITS_TORCH_FOLDER"):
+        link_into(session, Path(folder))
     if index := os.environ.get("FEWBITS_TORCH_INDEX"):
         session.install(requirement, "--index-url", index)
         return
@@ -199,8 +212,9 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(name="bench-packages", allow_parallel=False)
 def bench_packages(session: nox.Session) -> None:
-    """Measures rng-tracker and meta-init against their targets."""
-    install(session, ["rng-tracker", "meta-init"], TRANSFORMERS)
+    """Measures scaling-meta, rng-tracker and meta-init against their targets."""
+    install(session, ["scaling-meta", "rng-tracker", "meta-init"], TRANSFORMERS, TORCHAO)
+    session.run("python", PACKAGES["scaling-meta"] / "benchmarks" / "run.py")
     session.run("python", PACKAGES["rng-tracker"] / "benchmarks" / "run.py")
     script = PACKAGES["meta-init"] / "benchmarks" / "run.py"
     session.run("python", script, env={"OMP_NUM_THREADS": "1"})

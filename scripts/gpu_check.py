@@ -122,6 +122,13 @@ class Check:
         small = ["--device=cpu", "--side=256"] if self.options.rehearse else []
         self.step("benchmark", [sys.executable, ROOT / "kernels" / "benchmarks" / "gpu.py", *small])
         print((self.options.out / "benchmark.log").read_text())
+        script = PACKAGES["scaling-meta"] / "benchmarks" / "run.py"
+        small = ["--rehearse", "--width=64", "--no-torchao"]
+        self.step(
+            "training",
+            [sys.executable, script, *(small if self.options.rehearse else ["--device=cuda"])],
+        )
+        print((self.options.out / "training.log").read_text())
 
     def sanitize(self) -> None:
         tests = self.pytest(SUITES["kernels"] / "test_devices.py", "-k", "every_kernel")

@@ -1,0 +1,223 @@
+"""Measures scaling-meta beside torch and torchao, on the CPU or a GPU, against its targets."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import ctypes
+import importlib
+import importlib.util
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewbits.scaling_meta import AdamW, ModelState, convert, report
+
+RECIPES = "delayed", "current", "rowwise", "block", "mxfp8"
+TORCHAO_RECIPES = "tensorwise", "rowwise"
+Work = Callable[[], Any]
+
+
+def race(contenders: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """Median milliseconds. Contenders take turns, so that a noisy moment hits them all."""
+    on_gpu = device.type == "cuda"
+    repeats, samples = 10 if on_gpu else 1, {name: [] for name in contenders}
+    for turn in range(rounds + 1):
+        for name, work in contenders.items():
+            if turn > 2 and samples[name][1] > 1000:
+                continue
+            start = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize(device)
+            samples[name].append(1e3 * (time.perf_counter() - start) / repeats)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def show(work: str, value: str, ratio: str = "", target: str = "", met: bool | None = None) -> None:
+    verdict = "" if met is None else "met" if met else "**missed**"
+    print(f"| {work} | {value} | {ratio} | {target} | {verdict} |", flush=True)
+
+
+def with_torchao(model: nn.Module, recipe: str, emulate: bool) -> nn.Module:
+    float8 = importlib.import_module("torchao.float8")
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    object.__setattr__(config, "emulate", emulate)
+    return float8.convert_to_float8_training(copy.deepcopy(model), config=config)
+
+
+def step_of(model: Any, x: Tensor) -> Work:
+    x, grad = x.clone().requires_grad_(), torch.randn_like(x)
+
+    def step() -> None:
+        model.zero_grad()
+        x.grad = None
+        model(x).backward(grad)
+
+    return step
+
+
+def cpu_training(options: argparse.Namespace) -> None:
+    width = options.width
+    model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+    x = torch.randn(2 * width, width)
+    plain = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    # Without bf16 arithmetic, a whole step in bf16 takes many seconds.
+    trials = {n: step_of(copy.deepcopy(model).to(d), x[:256].to(d)) for n, d in plain.items()}
+    faster = min((times := race(trials, 2, x.device)), key=times.__getitem__)
+    model, x = model.to(plain[faster]), x.to(plain[faster])
+    steps = {faster: step_of(model, x)}
+    steps |= {recipe: step_of(convert(copy.deepcopy(model), recipe), x) for recipe in RECIPES}
+    for name in TORCHAO_RECIPES if options.torchao else ():
+        steps[f"torchao {name}"] = step_of(with_torchao(model, name, emulate=True), x)
+        steps[f"torchao {name}, compiled"] = step_of(
+            torch.compile(with_torchao(model, name, emulate=True)), x
+        )
+    times = race(steps, options.rounds, x.device)
+    for name in (name for name in times if name not in RECIPES):
+        show(
+            f"Step, {name}", f"{times[name]:.0f} ms", f"{times[name] / times[faster]:.2f}x {faster}"
+        )
+    peers = [time for name, time in times.items() if name.startswith("torchao")]
+    for name in RECIPES:
+        ratio = times[name] / times[faster]
+        show(
+            f"Step, {name}", f"{times[name]:.0f} ms", f"{ratio:.2f}x {faster}", "1.5x", ratio <= 1.5
+        )
+        if peers:
+            added = times[name] - times[faster]
+            share = added / (min(peers) - times[faster])
+            show(
+                "... which adds",
+                f"{added:.0f} ms",
+                f"{share:.2f} of torchao's least",
+                "0.5",
+                share <= 0.5,
+            )
+
+
+def gpu_training(options: argparse.Namespace) -> None:
+    place = {"device": options.device, "dtype": torch.bfloat16}
+    layer = nn.Sequential(nn.Linear(options.width, options.width, bias=False, **place))
+    x = torch.randn(2 * options.width, options.width, **place)
+    ours = {recipe: convert(copy.deepcopy(layer), recipe) for recipe in RECIPES}
+    steps = {name: step_of(model, x) for name, model in ({"bf16": layer} | ours).items()}
+    paths = {recipe: report(model).paths["0"] for recipe, model in ours.items()}
+    for name in TORCHAO_RECIPES if options.torchao and "tensor cores" in paths["current"] else ():
+        steps[name + " torchao"] = step_of(torch.compile(with_torchao(layer, name, False)), x)
+    times = race(steps, options.rounds, options.device)
+    show("Layer, bf16", f"{times['bf16']:.2f} ms")
+    for name in RECIPES:
+        ratio = times["bf16"] / times[name]
+        met = ratio >= 1.3 if x.is_cuda else None
+        show(
+            f"Layer, {name} ({paths[name]})",
+            f"{times[name]:.2f} ms",
+            f"{ratio:.2f}x as fast as bf16",
+            "1.3x",
+            met,
+        )
+    for name, peer in ("current", "tensorwise torchao"), ("rowwise", "rowwise torchao"):
+        if peer in times:
+            ratio = times[peer] / times[name]
+            show(
+                f"Layer, {peer}, compiled",
+                f"{times[peer]:.2f} ms",
+                f"{ratio:.2f}x ours",
+                "1x",
+                ratio > 1,
+            )
+        else:
+            show(f"Layer, {peer}", "not measured: needs torchao and FP8 tensor cores")
+
+
+def optimizer_step(options: argparse.Namespace) -> None:
+    makers: dict[str, Any] = {"ours": AdamW, "fused": lambda p: torch.optim.AdamW(p, fused=True)}
+    if options.torchao:
+        makers["torchao"] = importlib.import_module("torchao.optim").AdamWFp8
+    optimizers, side = {}, min(2 * options.width, 4096)
+    for name, make in makers.items():
+        params = [nn.Parameter(torch.randn(side, side, device=options.device)) for _ in range(4)]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizers[name] = make(params)
+    times = race({name: o.step for name, o in optimizers.items()}, options.rounds, options.device)
+    ratio, count = times["ours"] / times["fused"], 4 * side * side
+    show(
+        f"AdamW, {count / 1e6:.1f}M",
+        f"{times['ours']:.1f} ms",
+        f"{ratio:.2f}x torch's fused",
+        "1.5x",
+        ratio <= 1.5,
+    )
+    if options.torchao:
+        ratio = times["torchao"] / times["ours"]
+        show(
+            "torchao's AdamWFp8",
+            f"{times['torchao']:.1f} ms",
+            f"{ratio:.1f}x ours",
+            "4x",
+            ratio >= 4,
+        )
+    size = sum(t.nbytes for state in optimizers["ours"].state.values() for t in state.values())
+    show("AdamW's state", f"{size / count:.2f} bytes", "", "3.1", size / count <= 3.1)
+
+
+def saved_activations(options: argparse.Namespace) -> None:
+    place = {"device": options.device, "dtype": torch.bfloat16}
+    x = torch.randn(2 * options.width, options.width, **place, requires_grad=True)
+    for recipe in RECIPES:
+        layer, saved = convert(nn.Linear(options.width, options.width, **place), recipe), []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+            layer(x)
+        share = sum(t.nbytes for t in saved if t.data_ptr() != layer.weight.data_ptr()) / x.nbytes
+        show(f"Saved, {recipe}", "", f"{share:.1%} of bf16", "55%", share <= 0.55)
+
+
+def scale_update(options: argparse.Namespace) -> None:
+    model = convert(nn.Sequential(*(nn.Linear(2, 2) for _ in range(1000))), "delayed")
+    state = ModelState.of(model.to(options.device))
+    for layer in model:
+        for meta in layer.scaling_metas.values():
+            meta.observe(1.0)
+    # It has no branch, so its time does not depend on what was observed.
+    spent = race({"update": state.update}, 200, options.device)["update"]
+    show("Scales of 1,000 layers", f"{spent:.2f} ms", "", "1 ms", spent < 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--width", type=int, help="1024 on the CPU, and 8192 on a GPU")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rehearse", action="store_true", help="run the GPU's steps on the CPU")
+    parser.add_argument("--no-torchao", dest="torchao", action="store_false")
+    options = parser.parse_args()
+    on_gpu = options.device.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("torch sees no GPU.")
+    options.width = options.width or (8192 if on_gpu else 1024)
+    options.torchao &= importlib.util.find_spec("torchao") is not None
+    if sys.platform == "linux":  # or page faults on fresh tensors would dominate every contender
+        for parameter, value in (-1, 2**31 - 1), (-4, 0):  # M_TRIM_THRESHOLD, M_MMAP_MAX
+            ctypes.CDLL(None).mallopt(parameter, value)
+    name = (
+        torch.cuda.get_device_name(options.device)
+        if on_gpu
+        else f"{torch.get_num_threads()} threads"
+    )
+    print(f"{name}, torch {torch.__version__}, width {options.width}\n")
+    print("| Work | Measured | Ratio | Target | |\n" + "| --- " * 5 + "|")
+    (gpu_training if on_gpu or options.rehearse else cpu_training)(options)
+    for measure in optimizer_step, saved_activations, scale_update:
+        measure(options)
+
+
+if __name__ == "__main__":
+    main()

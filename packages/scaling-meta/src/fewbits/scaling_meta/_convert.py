@@ -1,0 +1,95 @@
+"""Turns a model's linear layers into FP8 layers, and back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._linear import Float8Layer, converted_class, new_metas, plain_class
+from ._ranks import require_group
+from ._selection import is_linear, obstacles, skipped_modules
+from ._state import flatten_metas
+
+M = TypeVar("M", bound=nn.Module)
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_NAMED_IN_WARNING = 5
+
+
+def layers_of(model: nn.Module) -> dict[str, Float8Layer]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, Float8Layer)}
+
+
+def require_module(operation: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: model must be an nn.Module, not {type(model).__name__}.")
+
+
+def convert(
+    model: M,
+    recipe: str = "current",
+    *,
+    skip: str | Iterable[str] = (),
+    window_size: int = 16,
+    margin: int = 0,
+    group: Any = None,
+) -> M:
+    """Makes each linear layer multiply in FP8, in place. Modules and parameters stay the same.
+
+    ``skip`` takes module names or globs. Layers that cannot be converted are named in a warning.
+    The rest is for the ``delayed`` recipe: the length of its history, the powers of two that it
+    leaves free, and a process group that shares scales beyond what DDP or a device mesh implies.
+    """
+    require_module("convert", model)
+    require_group("convert", group)
+    wanted = repr(new_metas("convert", recipe, window_size, margin))
+    skipped, reasons = skipped_modules(model, skip), obstacles(model)
+    chosen = {name: m for name, m in model.named_modules() if is_linear(m) and m not in skipped}
+    left = [f"{name!r} ({reasons[m]})" for name, m in chosen.items() if m in reasons]
+    if left or not chosen:
+        more = len(left) - _NAMED_IN_WARNING
+        listed = ", ".join(left[:_NAMED_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
+        problem = f"left out {listed}" if left else "found no linear layer to convert"
+        warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=2)
+    _hide_scales_from_ddp(model, False)
+    for module in chosen.values():
+        if module in reasons:
+            continue
+        if not isinstance(module, Float8Layer):
+            module.__class__ = converted_class(type(module))
+        elif (module.recipe, repr(module.scaling_metas)) == (recipe, wanted):
+            continue
+        assert isinstance(module, Float8Layer)
+        module._set_up(recipe, new_metas("convert", recipe, window_size, margin))
+    flatten_metas(layers_of(model).items(), group)
+    _hide_scales_from_ddp(model, True)
+    return model
+
+
+def revert(model: M) -> M:
+    """Gives each converted layer its own class back, in place, and drops the scale state."""
+    require_module("revert", model)
+    _hide_scales_from_ddp(model, False)
+    for layer in layers_of(model).values():
+        kind = plain_class(type(layer))
+        layer._tear_down()
+        layer.__class__ = kind
+    return model
+
+
+def _hide_scales_from_ddp(model: nn.Module, hidden: bool) -> None:
+    """The ranks agree on them anyway, and broadcasting thousands of buffers would be slow."""
+    root = model.module if isinstance(model, DistributedDataParallel) else model
+    names = {
+        f"{name}.{buffer}".removeprefix(".")
+        for name, layer in layers_of(root).items()
+        for buffer in layer._scale_buffer_names()
+    }
+    others = [name for name in vars(root).pop(_DDP_IGNORES, ()) if name not in names]
+    if ignored := others + sorted(names if hidden else ()):
+        vars(root)[_DDP_IGNORES] = ignored
+    if isinstance(model, DistributedDataParallel):
+        model.parameters_to_ignore |= names

@@ -1,0 +1,62 @@
+"""Runs a layer whose weight is a DTensor on its local parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing it takes a second, and there is none before somebody has.
+    return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return part
+
+
+def sharded_linear(
+    run: Callable[[Tensor, Tensor, Tensor | None, str], Tensor],
+    x: Any,
+    weight: Any,
+    bias: Any,
+    inputs_first: bool,
+) -> Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not (is_dtensor(x) and is_dtensor(weight) and x.device_mesh == weight.device_mesh):
+        raise TypeError(
+            "Float8Linear: the input and the weight must both be DTensors on one mesh, or neither. "
+            "Under FSDP2, call the sharded module itself."
+        )
+    mesh, last, splits = weight.device_mesh, x.ndim - 1, ""
+    # For each dimension of the mesh: the input, its gradient, the weight's gradient, the output.
+    plan: list[tuple[Any, Any, Any, Any]] = []
+    for dim, (held, given) in enumerate(zip(weight.placements, x.placements, strict=True)):
+        if held == Shard(int(inputs_first)):
+            axis, row = "out", (Replicate(), Partial(), held, Shard(last))
+        elif held == Shard(1 - inputs_first):
+            axis, row = "in", (Shard(last), Shard(last), held, Partial())
+        elif not held.is_replicate():
+            raise ValueError(f"Float8Linear: cannot multiply by a weight placed as {held}.")
+        elif given.is_shard() and given.dim != last:
+            axis, row = "tokens", (given, given, Partial(), given)
+        else:
+            axis, row = "", (held, held, held, held)
+        plan.append(row)
+        if axis and mesh.size(dim) > 1:
+            splits += f"{axis}={mesh.get_group(dim).group_name},"
+    inputs, input_grads, weight_grads, outputs = ([row[i] for row in plan] for i in range(4))
+    local_input = x.redistribute(mesh, inputs).to_local(grad_placements=input_grads)
+    out = run(local_input, weight.to_local(grad_placements=weight_grads), None, splits)
+    shape, strides = (*x.shape[:-1], weight.shape[inputs_first]), [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    whole = DTensor.from_local(
+        out, mesh, outputs, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )
+    return whole if bias is None else whole + bias.to(out.dtype)

@@ -1,0 +1,69 @@
+"""Which modules are converted, and why the others are not."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ._dtensor import is_dtensor
+from ._linear import DTYPES, Float8Layer, is_conv1d
+
+
+def _linear_base(module: nn.Module) -> type | None:
+    return next((k for k in type(module).__mro__ if k is nn.Linear or is_conv1d(k)), None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return _linear_base(module) is not None
+
+
+def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
+    """A pattern matches any run of a name's dotted parts, and so everything beneath a module."""
+    named, skipped = list(model.named_modules(remove_duplicate=False)), set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"convert: skip takes module names or globs, not {pattern!r}.")
+        found = {module for name, module in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not found:
+            parts = {part for name, _ in named for part in (name, name.rpartition(".")[2])}
+            near = ", ".join(difflib.get_close_matches(pattern, sorted(parts)))
+            raise ValueError(
+                f"convert: the skip pattern {pattern!r} matches no module."
+                + (f" Near matches: {near}." if near else "")
+            )
+        skipped |= found
+    return skipped
+
+
+def obstacles(model: nn.Module) -> dict[nn.Module, str]:
+    """For each module that multiplies by a weight and cannot be converted, the reason."""
+    found = {module: _obstacle(module) for module in model.modules()}
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            found[module.out_proj] = "nn.MultiheadAttention uses its weight without calling it"
+    return {module: reason for module, reason in found.items() if reason}
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    base, name = _linear_base(module), type(module).__name__
+    if isinstance(module, Float8Layer):
+        return None
+    if base is None:
+        tensors = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+        passive = nn.Embedding | nn.EmbeddingBag | parametrize.ParametrizationList
+        multiplies = not isinstance(module, passive) and any(p.ndim > 1 for p in tensors)
+        return f"a {name} is not a linear layer" if multiplies else None
+    if type(module).forward is not vars(base)["forward"] or "forward" in vars(module):
+        return f"this {name} has a forward of its own"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized"
+    weight = module.get_parameter("weight") if "weight" in module._parameters else module.weight
+    if nn.parameter.is_lazy(weight):
+        return "it is lazy; run the model once first"
+    if hasattr(type(weight), "__tensor_flatten__") and not (is_dtensor(weight) or weight.is_meta):
+        return f"its weight is a {type(weight).__name__}"
+    return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"

@@ -1,0 +1,152 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from support import assert_bitwise, batch, loss_of, mlp, scale_state
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from fewbits.scaling_meta import Float8Linear, ModelState, convert, report, revert
+
+
+class WithOwnInit(nn.Linear):
+    def reset_parameters(self):
+        nn.init.eye_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class WithOwnForward(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def test_names_identities_ties_and_hooks_stay(recipe):
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 9))
+    model[1].weight, calls = model[0].weight, []
+    model[1].register_forward_hook(lambda *_: calls.append(1))
+    before = [*model.named_parameters(remove_duplicate=False), *model.named_modules()]
+    assert convert(model, recipe) is model
+    after = [*model.named_parameters(remove_duplicate=False), *model.named_modules()]
+    assert [(name, id(x)) for name, x in after] == [(name, id(x)) for name, x in before]
+    assert type(model[1]) is Float8Linear
+    assert isinstance(model[1], nn.Linear)
+    model(torch.arange(3))
+    assert calls == [1]
+
+
+def test_revert_leaves_no_trace(recipe):
+    model, plain = convert(mlp(), recipe), mlp()
+    loss_of(model, 0).backward()
+    assert not torch.equal(model(batch(0)), plain(batch(0)))
+    assert revert(model) is model
+    assert b"fewbits" not in pickle.dumps(model)
+    assert [set(vars(m)) for m in model.modules()] == [set(vars(m)) for m in plain.modules()]
+    plain.load_state_dict(model.state_dict(), strict=True)
+    assert_bitwise(model(batch(0)), plain(batch(0)))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_converted_subclass_has_scales_of_its_own(clone):
+    original = convert(nn.Sequential(WithOwnInit(20, 20)), "delayed")
+    twin = clone(original)
+    loss_of(twin, 0).backward()
+    assert isinstance(twin[0], Float8Linear)
+    assert [m[0].scaling_metas["weight"].scale for m in (original, twin)] == [1, 256]
+    assert type(revert(twin)[0]) is WithOwnInit
+
+
+def test_revert_keeps_a_later_parametrization():
+    layer = revert(weight_norm(convert(nn.Linear(4, 4))))
+    assert not isinstance(layer, Float8Linear)
+    torch.testing.assert_close(layer(torch.eye(4)), layer.weight.T + layer.bias)
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert type(layer) is nn.Linear
+
+
+def test_what_is_left_out_is_reported():
+    model = nn.ModuleDict(
+        {
+            "good": nn.Linear(4, 4),
+            "head": nn.Sequential(nn.Linear(4, 4)),
+            "own": WithOwnForward(4, 4),
+            "wide": nn.Linear(4, 4).double(),
+            "lazy": nn.LazyLinear(4),
+            "normed": weight_norm(nn.Linear(4, 4)),
+            "attention": nn.MultiheadAttention(4, 1),
+            "embedding": nn.Embedding(4, 4),
+        }
+    )
+    with pytest.warns(UserWarning, match=r"left out 'own' \(this WithOwnForward has a forward"):
+        found = report(convert(model, "rowwise", skip=["he*"]))
+    assert found.recipes == {"good": "rowwise"}
+    assert found.paths["good"].startswith("decoded to float32: its FP8 products need")
+    reasons = {
+        "head.0": "not chosen",
+        "own": "forward of its own",
+        "wide": "float64",
+        "lazy": "lazy",
+        "normed": "parametrized",
+        "attention": "not a linear layer",
+        "attention.out_proj": "without calling it",
+    }
+    assert list(found.skipped) == list(reasons)
+    assert all(reasons[name] in reason for name, reason in found.skipped.items())
+    assert len(str(found).splitlines()) == 9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "fp8"}, "one of delayed, current"),
+        ({"skip": ["0", "haed"]}, "'haed' matches no module"),
+        ({"recipe": "delayed", "window_size": -1}, "window_size"),
+        ({"recipe": "block", "margin": 1}, "for the delayed recipe"),
+        ({"recipe": "delayed", "group": "world"}, "must be a process group"),
+    ],
+)
+def test_bad_options_change_nothing(options, message):
+    model = mlp()
+    with pytest.raises((TypeError, ValueError), match=message):
+        convert(model, **options)
+    assert type(model[2]) is nn.Linear
+
+
+def test_converting_again_keeps_the_state_of_the_same_recipe_only():
+    model = convert(mlp(), "delayed", skip="2")
+    loss_of(model, 0).backward()
+    before = scale_state(model[0])
+    flat = ModelState.of(convert(model, "delayed")).flattened_scaling_metas
+    assert_bitwise(scale_state(model[0]), before)
+    assert flat["input"]["amax_counters"].tolist() == [1, 0]
+    assert list(convert(model, "block").state_dict()) == list(mlp().state_dict())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_converted_on_the_meta_device_trains(assign, device):
+    with torch.device("meta"):
+        model = convert(mlp(), "delayed")
+    assert model(torch.empty(3, 20, device="meta")).shape == (3, 20)
+    expected = convert(mlp().to(device), "delayed")
+    if not assign:
+        model.to_empty(device=device)
+    model.load_state_dict(mlp().to(device).state_dict(), assign=assign)
+    for each in model, expected:
+        loss_of(each, 0).backward()
+    assert_bitwise(model.state_dict(), expected.state_dict())
+
+
+def test_weights_are_freed_with_the_model_but_not_before_its_graph():
+    gc.disable()
+    try:
+        model = convert(mlp(), "delayed")
+        loss, weight = loss_of(model, 0), weakref.ref(model[0].weight)
+        del model
+        loss.backward()
+        assert weight().grad.any()
+        del loss
+        assert weight() is None
+    finally:
+        gc.enable()

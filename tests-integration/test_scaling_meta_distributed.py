@@ -1,0 +1,323 @@
+"""scaling-meta on four processes, against one. The ranks start once and run every scenario."""
+
+import datetime
+import itertools
+import math
+import multiprocessing
+import traceback
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fewbits.scaling_meta import (
+    AdamW,
+    clip_grad_norm_,
+    convert,
+    fp8_allreduce_hook,
+    initialize,
+    revert,
+)
+
+RANKS = 4
+assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+class Traffic(TorchDispatchMode):
+    """The name of each collective, and the bytes of its largest tensor."""
+
+    def __enter__(self):
+        self.calls = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if func.namespace == "c10d":
+            sizes = [t.nbytes for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+            self.calls.append((func.__name__, max(sizes)))
+        return func(*args, **(kwargs or {}))
+
+
+def whole(tree):
+    return tree_map_only(DTensor, lambda t: t.full_tensor(), tree)
+
+
+def mlp(hidden=512):
+    """Small integers make every sum exact, so that its order cannot change a code."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, hidden), nn.ReLU(), nn.Linear(hidden, 32))
+    for param in model.parameters():
+        param.data = torch.randint(-2, 3, param.shape).float()
+    return model
+
+
+def batch(seed):
+    torch.manual_seed(seed)
+    return torch.randint(-3, 4, (2, 128, 32)).float()
+
+
+def train(model, optimizer, steps, replica):
+    for step in steps:
+        optimizer.zero_grad()
+        x, grad = batch(step * RANKS + replica) * 2.0 ** (replica - step)
+        (model(x).float() * grad).sum().backward()
+        optimizer.step()
+    return model
+
+
+def scales_of(model):
+    return {name: t for name, t in model.state_dict().items() if "scaling_" in name}
+
+
+def assert_same_on_every_rank(tensors):
+    flat = torch.cat([t.flatten().float() for t in tensors])
+    dist.broadcast(first := flat.clone(), 0)
+    assert_bitwise(flat, first, equal_nan=True)
+
+
+def tensor_parallel(model, mesh):
+    return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def hooked(layer):
+    model = DistributedDataParallel(layer)
+    model.register_comm_hook(None, fp8_allreduce_hook)
+    return model
+
+
+def the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes(mesh_of, folder):
+    model = hooked(nn.Linear(4095, 16))
+    loss = model(torch.ones(1, 4095)).sum()
+    with Traffic() as traffic:
+        loss.backward()
+    assert all((param.grad == 1).all() for param in model.parameters())
+    # A ring all-reduce sends the bucket twice, less a rank's own share. So do these two.
+    assert [size for _, size in traffic.calls] == [65536 * 129 // 128, 65536 * 129 // 128 // RANKS]
+
+
+def the_hook_rounds_twice_and_gives_every_rank_the_same(mesh_of, folder):
+    torch.manual_seed(0)
+    grads, model = torch.randn(RANKS, 777) * 1e-20, hooked(nn.Linear(777, 1, bias=False))
+    model(grads[dist.get_rank()]).backward()
+    grad = model.module.weight.grad[0]
+    assert ((grad - grads.mean(0)).abs() <= grads.abs().mean(0) / 8 + 1e-24).all()
+    assert_same_on_every_rank([grad])
+
+
+def a_nan_on_one_rank_makes_every_rank_skip_the_step(mesh_of, folder):
+    model = DistributedDataParallel(mlp())
+    model, optimizer = initialize(model, torch.optim.AdamW(model.parameters()), "O2")
+    scaler, (x, grad) = torch.amp.GradScaler("cpu"), batch(0)
+    if dist.get_rank() == 2:
+        grad[5, 5] = math.nan
+    scaler.scale((model(x) * grad).sum()).backward()
+    scaler.step(optimizer)
+    assert not optimizer.state
+    assert model.module[2].scaling_metas["ograd"].amax_counter == 0
+    assert model.module[2].scaling_metas["input"].amax_counter == 1
+
+
+def ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales(mesh_of, folder):
+    model = DistributedDataParallel(convert(mlp(), "delayed"))
+    optimizer = AdamW(model.parameters())
+    train(model, optimizer, range(2), dist.get_rank())
+    with Traffic() as traffic:
+        train(model, optimizer, [2], dist.get_rank())
+    assert [name for name, _ in traffic.calls] == ["allreduce_.default"] * 2
+    assert traffic.calls[1][1] == 2 * 4 * 4
+    assert model.module[0].scaling_metas["input"].amax[:3].tolist() == [6, 12, 24]
+    assert_same_on_every_rank(model.state_dict().values())
+
+
+def ranks_that_hold_other_layers_do_not_wait_for_each_other(mesh_of, folder):
+    model = convert(mlp(), "delayed")
+    with Traffic() as traffic:
+        train(model, AdamW(model.parameters()), range(dist.get_rank()), 0)
+    assert not traffic.calls
+    convert(model, "delayed", window_size=2, group=dist.group.WORLD)
+    train(model, AdamW(model.parameters()), [0], dist.get_rank())
+    assert model[0].scaling_metas["input"].amax[0] == 24
+
+
+def tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise(mesh_of, folder):
+    mesh = mesh_of(RANKS)
+    recipes = "delayed", "current", "rowwise", "block", "mxfp8"
+    for recipe, converted_first in zip(recipes, itertools.cycle([True, False]), strict=False):
+        results = []
+        for shard in lambda model: model, partial(tensor_parallel, mesh=mesh):
+            model = (
+                shard(convert(mlp(), recipe)) if converted_first else convert(shard(mlp()), recipe)
+            )
+            for step in range(2):
+                x, grad = batch(step)
+                (out := model(x.requires_grad_())).backward(grad)
+            grads = whole([param.grad.clone() for param in model.parameters()])
+            norm = whole(clip_grad_norm_(model.parameters(), 1.0))
+            results.append(([out + 0, x.grad, grads, scales_of(model)], norm))
+        assert_bitwise(results[1][0], results[0][0])
+        torch.testing.assert_close(results[1][1], results[0][1], rtol=1e-4, atol=0)
+
+
+def a_shard_is_rounded_by_the_scale_of_the_whole(mesh_of, folder):
+    """By its own scale, the small part would survive."""
+    mesh, x = mesh_of(RANKS), torch.full((8, 8), 2.0**-20)
+    x[0, 0] = 1
+    for recipe, dim in itertools.product(["delayed", "current", "rowwise"], [0, 1]):
+        single, sharded = (convert(nn.Linear(8, 8, bias=False), recipe) for _ in range(2))
+        single.weight.data = torch.eye(8)
+        sharded.weight = nn.Parameter(
+            distribute_tensor(torch.eye(8), mesh, [Shard(1)] if dim else None)
+        )
+        out, expected = sharded(distribute_tensor(x, mesh, [Shard(dim)])).full_tensor(), single(x)
+        (out + expected).backward(torch.eye(8))
+        assert expected[0, 7] == 0
+        assert_bitwise([out, whole(sharded.weight.grad)], [expected, single.weight.grad])
+
+
+def compiled_tensor_parallelism_is_eager_bitwise(mesh_of, folder):
+    models = [tensor_parallel(convert(mlp(), "delayed"), mesh_of(RANKS)) for _ in range(2)]
+    models[1].compile(fullgraph=True, backend="aot_eager")
+    for model in models:
+        train(model, AdamW(model.parameters()), range(2), 0)
+    assert_bitwise(*(whole(model.state_dict()) for model in models))
+
+
+def a_sharded_optimizer_step_is_one_processs_bitwise(mesh_of, folder):
+    torch.manual_seed(0)
+    values, results = torch.randn(4, 9, 5).bfloat16(), []
+    for place in (
+        torch.clone,
+        partial(distribute_tensor, device_mesh=mesh_of(RANKS), placements=[Shard(0)]),
+    ):
+        optimizer = AdamW([param := nn.Parameter(place(values[0].clone()))])
+        for grad in values[1:]:
+            param.grad = place(grad)
+            optimizer.step()
+        results.append(whole([param.detach(), optimizer.state[param]]))
+    assert_bitwise(*results)
+
+
+def sharded_run(mesh, level="O2", recipe="delayed", hidden=510, **options):
+    model = mlp(hidden)
+    if mesh.ndim == 2:
+        model, mesh = tensor_parallel(model, mesh["tp"]), mesh["dp"]
+    for part in model[0], model:
+        fully_shard(part, mesh=mesh, **options)
+    return initialize(model, torch.optim.AdamW(model.parameters()), level, recipe=recipe)
+
+
+def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(mesh_of, folder):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for mesh, options in (
+        (mesh_of(RANKS), {}),
+        (mesh_of(RANKS), {"mp_policy": policy}),
+        (mesh_of(2, 2), {"hidden": 512}),
+    ):
+        states, gathered = [], []
+        for level in "O2", "O3":
+            model, optimizer = sharded_run(mesh, level, "current", **options)
+            # A step of 1e-3 from zero would leave weights too small for any recipe to keep.
+            optimizer.param_groups[0]["lr"] = 0.25
+            with Traffic() as traffic:
+                train(model, optimizer, range(2), mesh.get_local_rank(0))
+            gathered.append(sum(size for name, size in traffic.calls if "allgather" in name))
+            states.append(whole(model.state_dict()))
+        assert_bitwise(*states)
+        assert gathered[1] < gathered[0] * (0.6 if "mp_policy" in options else 0.32)
+    with pytest.raises(ValueError, match="reshard_after_forward"):
+        sharded_run(mesh_of(RANKS), "O3", reshard_after_forward=2)
+    mlp(512).load_state_dict(whole(revert(model).state_dict()), strict=True)
+
+
+def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(mesh_of, folder):
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def restored(model, optimizer, **options):
+        dcp.load(state := state_of(model, optimizer), checkpoint_id=folder / "dcp", **options)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        assert_bitwise(tensors_of(model, optimizer), saved)
+        return model, optimizer
+
+    def tensors_of(model, optimizer):
+        state = state_of(model, optimizer)
+        return tree_map_only(
+            torch.Tensor, torch.clone, whole([state["model"], state["optimizer"]["state"]])
+        )
+
+    rank, unbroken = dist.get_rank(), sharded_run(mesh_of(RANKS), hidden=512)
+    train(*unbroken, range(2), rank)
+    assert_same_on_every_rank(scales_of(unbroken[0]).values())
+    dcp.save(state_of(*unbroken), checkpoint_id=folder / "dcp")
+    saved = tensors_of(*unbroken)
+    resumed = restored(*sharded_run(mesh_of(RANKS), hidden=512))
+    for run in unbroken, resumed:
+        train(*run, range(2, 4), rank)
+    assert_bitwise(tensors_of(*resumed), tensors_of(*unbroken))
+    two_by_two = train(*restored(*sharded_run(mesh_of(2, 2), hidden=512)), [2], rank // 2)
+    assert_same_on_every_rank(scales_of(two_by_two).values())
+    restored(*initialize(mlp(), None, "O2"), no_dist=True)
+
+
+SCENARIOS = [
+    the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes,
+    the_hook_rounds_twice_and_gives_every_rank_the_same,
+    a_nan_on_one_rank_makes_every_rank_skip_the_step,
+    ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales,
+    ranks_that_hold_other_layers_do_not_wait_for_each_other,
+    tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise,
+    a_shard_is_rounded_by_the_scale_of_the_whole,
+    compiled_tensor_parallelism_is_eager_bitwise,
+    a_sharded_optimizer_step_is_one_processs_bitwise,
+    o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise,
+    a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts,
+]
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(minutes=2)
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, patience, world_size=RANKS, rank=rank)
+    meshes = {
+        (RANKS,): init_device_mesh("cpu", (RANKS,)),
+        (2, 2): init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")),
+    }
+    for scenario in SCENARIOS:
+        scenario(lambda *shape: meshes[shape], folder)
+        (folder / f"{scenario.__name__}-{rank}").touch()
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+    try:
+        torch.multiprocessing.start_processes(run_rank, (folder,), RANKS, start_method="forkserver")
+    except torch.multiprocessing.ProcessRaisedException:
+        return folder, traceback.format_exc()
+    return folder, ""
+
+
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_on_every_rank(outcome, name):
+    folder, failure = outcome
+    passed = [len(list(folder.glob(f"{s.__name__}-*"))) == RANKS for s in SCENARIOS]
+    index = [scenario.__name__ for scenario in SCENARIOS].index(name)
+    assert passed[index], failure if all(passed[:index]) else "An earlier scenario failed."
