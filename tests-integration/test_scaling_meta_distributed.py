@@ -186,6 +186,18 @@ def a_shard_is_rounded_by_the_scale_of_the_whole(mesh_of, folder):
         assert_bitwise([out, whole(sharded.weight.grad)], [expected, single.weight.grad])
 
 
+def ranks_with_no_rows_of_a_weight_keep_step(mesh_of, folder):
+    for recipe in "delayed", "current":
+        results = []
+        for mesh in None, mesh_of(RANKS):
+            layer, (x, _) = convert(mlp(1)[0], recipe), batch(0)
+            if mesh is not None:
+                parallelize_module(layer, mesh, ColwiseParallel(use_local_output=False))
+            whole(layer(x.requires_grad_())).sum().backward()
+            results.append([x.grad, whole(layer.weight.grad), scales_of(layer)])
+        assert_bitwise(*results)
+
+
 def compiled_tensor_parallelism_is_eager_bitwise(mesh_of, folder):
     models = [tensor_parallel(convert(mlp(), "delayed"), mesh_of(RANKS)) for _ in range(2)]
     models[1].compile(fullgraph=True, backend="aot_eager")
@@ -281,6 +293,7 @@ SCENARIOS = [
     ranks_that_hold_other_layers_do_not_wait_for_each_other,
     tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise,
     a_shard_is_rounded_by_the_scale_of_the_whole,
+    ranks_with_no_rows_of_a_weight_keep_step,
     compiled_tensor_parallelism_is_eager_bitwise,
     a_sharded_optimizer_step_is_one_processs_bitwise,
     o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise,

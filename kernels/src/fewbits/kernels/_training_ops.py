@@ -70,8 +70,8 @@ def _allocate_cast(
     if (given is None) != (block in MEASURED_BLOCKS):
         raise ValueError("cast_fp8: amax= goes with a scale for each row or for the whole matrix.")
     if given is not None:
-        shape = () if block == WHOLE else (rows + cols,)
-        _require("cast_fp8", "scale" if is_scale else "amax", given, shape, torch.float32, x)
+        size = () if block == WHOLE else (rows + cols,)
+        _require("cast_fp8", "scale" if is_scale else "amax", given, size, torch.float32, x)
     outputs = []
     for wanted, shape in (straight, (rows, cols)), (transposed, (cols, rows)):
         scales_shape = parsed.scales_shape(*shape) if wanted else (0, 0)

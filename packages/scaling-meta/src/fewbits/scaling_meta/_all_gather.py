@@ -82,5 +82,6 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
 def gather_in_fp8(records: list[Any]) -> None:
     for record in records:
         if not hasattr(record, "_in_fp8"):
-            record.__class__ = _with_extension(type(record))
+            kind: type = type(record)
+            record.__class__ = _with_extension(kind)
             record._init_extensions()

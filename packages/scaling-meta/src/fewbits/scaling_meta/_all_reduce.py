@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from fewbits.kernels import E4M3, E8M0, PackedMatrix, Scheme, cast_fp8, dequantize_blocks
 
@@ -43,7 +44,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def fp8_allreduce_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def fp8_allreduce_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """For ``ddp.register_comm_hook(group, fp8_allreduce_hook)``; None is the default group.
 
     Each rank receives everybody's codes for one slice, averages them in fp32, and shares the

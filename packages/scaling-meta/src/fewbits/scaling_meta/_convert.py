@@ -59,7 +59,8 @@ def convert(
         if module in reasons:
             continue
         if not isinstance(module, Float8Layer):
-            module.__class__ = converted_class(type(module))
+            plain: type = type(module)
+            module.__class__ = converted_class(plain)
         elif (module.recipe, repr(module.scaling_metas)) == (recipe, wanted):
             continue
         assert isinstance(module, Float8Layer)
@@ -74,9 +75,9 @@ def revert(model: M) -> M:
     require_module("revert", model)
     _hide_scales_from_ddp(model, False)
     for layer in layers_of(model).values():
-        kind = plain_class(type(layer))
+        kind: type = type(layer)
         layer._tear_down()
-        layer.__class__ = kind
+        layer.__class__ = plain_class(kind)
     return model
 
 

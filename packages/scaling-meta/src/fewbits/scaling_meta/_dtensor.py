@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def is_dtensor(tensor: object) -> bool:
-    # Importing it takes a second, and there is none before somebody has.
+    # Importing the class would cost every user a second.
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
@@ -35,7 +35,8 @@ def sharded_linear(
         )
     mesh, last, splits = weight.device_mesh, x.ndim - 1, ""
     # For each dimension of the mesh: the input, its gradient, the weight's gradient, the output.
-    plan: list[tuple[Any, Any, Any, Any]] = []
+    row: tuple[Any, Any, Any, Any]
+    plan = []
     for dim, (held, given) in enumerate(zip(weight.placements, x.placements, strict=True)):
         if held == Shard(int(inputs_first)):
             axis, row = "out", (Replicate(), Partial(), held, Shard(last))
@@ -50,7 +51,7 @@ def sharded_linear(
         plan.append(row)
         if axis and mesh.size(dim) > 1:
             splits += f"{axis}={mesh.get_group(dim).group_name},"
-    inputs, input_grads, weight_grads, outputs = ([row[i] for row in plan] for i in range(4))
+    inputs, input_grads, weight_grads, outputs = ([each[i] for each in plan] for i in range(4))
     local_input = x.redistribute(mesh, inputs).to_local(grad_placements=input_grads)
     out = run(local_input, weight.to_local(grad_placements=weight_grads), None, splits)
     shape, strides = (*x.shape[:-1], weight.shape[inputs_first]), [1]

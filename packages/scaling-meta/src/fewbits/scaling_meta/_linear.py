@@ -60,7 +60,7 @@ class Float8Layer(ScalingModule):
     weight: Any
     bias: Any
     _inputs_first = False
-    _plain_class: type[nn.Module] = nn.Linear
+    _plain_class: type = nn.Linear
     _monitor: LayerHealth | None = None
     _last_dtype: torch.dtype | None = None
 
@@ -80,6 +80,8 @@ class Float8Layer(ScalingModule):
         if is_dtensor(self.weight) or is_dtensor(input):
             return sharded_linear(self._run, input, self.weight, self.bias, self._inputs_first)
         if input.is_nested:
+            if input.layout != torch.jagged or not input.is_contiguous():
+                raise RuntimeError("Float8Linear: a nested input must be jagged and contiguous.")
             rows = self._run(input.values(), self.weight, self.bias, "")
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets())  # type: ignore[attr-defined]
         return self._run(input, self.weight, self.bias, "")
@@ -115,7 +117,7 @@ class Float8Layer(ScalingModule):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         vars(self).pop("_monitor", None)
         self._handle = _ops.new_handle(self)
         self._sharding.notice(self.weight)
@@ -151,7 +153,7 @@ def is_conv1d(kind: type) -> bool:
 
 
 @functools.cache
-def converted_class(plain: type[nn.Module]) -> type[Float8Layer]:
+def converted_class(plain: type) -> type[Float8Layer]:
     if plain is nn.Linear:
         return Float8Linear
     namespace = {
@@ -165,7 +167,7 @@ def converted_class(plain: type[nn.Module]) -> type[Float8Layer]:
     return Float8Linear.register(kind)
 
 
-def _blank(plain: type[nn.Module]) -> Float8Layer:
+def _blank(plain: type) -> Float8Layer:
     return object.__new__(converted_class(plain))
 
 

@@ -67,7 +67,7 @@ class ScalingModule(nn.Module):
         held: dict[str, Any] = {name: self._buffers[name] for name in self._scale_buffer_names()}
         self._buffers.update(dict.fromkeys(held))
         try:
-            super()._apply(fn, *args, **kwargs)
+            super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             self._buffers.update(held)
         if held:
@@ -118,7 +118,7 @@ class ScalingModule(nn.Module):
                     meta.reset()
 
     def _problem_with(self, given: dict[str, Tensor]) -> str | None:
-        version = given.get(_VERSION_NAME)
+        version: Any = given.get(_VERSION_NAME)
         if version is not None and not version.is_meta and version.tolist() != FORMAT_VERSION:
             return (
                 f"is in format {version.tolist()}, and this release reads format {FORMAT_VERSION}. "

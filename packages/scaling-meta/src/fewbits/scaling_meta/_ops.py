@@ -62,7 +62,7 @@ def _fake_forward(
         x.new_empty(
             scheme.scales_shape(features, tokens) if keep else (0, 0), dtype=scheme.scale_dtype
         ),
-        x.new_empty(3 if scheme.block == WHOLE and weight.numel() else 0, dtype=torch.float32),
+        x.new_empty(3 if scheme.block == WHOLE else 0, dtype=torch.float32),
     )
 
 

@@ -38,8 +38,8 @@ class Saved(NamedTuple):
 
 def _groups(call: Call, axis: str) -> list[Any]:
     pairs = (split.split("=", 1) for split in call.splits.split(",") if split)
-    resolve: Any = dist.distributed_c10d._resolve_process_group if call.splits else None
-    return [resolve(name) for split_axis, name in pairs if split_axis == axis]
+    c10d: Any = dist
+    return [c10d.distributed_c10d._resolve_process_group(name) for of, name in pairs if of == axis]
 
 
 def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
@@ -108,8 +108,10 @@ def forward(
         layer._monitor.record("input", x, inputs)
         layer._monitor.record("weight", weight.T if call.inputs_first else weight, weights)
     notes = input_amax.new_empty(0)
-    if recipe.weight.block == WHOLE and weight.numel():
-        notes = torch.stack([weights.scales[0, 0], input_amax, weight_amax])
+    if recipe.weight.block == WHOLE:
+        # An empty shard has no scale, but must join the other ranks' collectives all the same.
+        inverse = weights.scales[0, 0] if weight.numel() else torch.ones_like(weight_amax)
+        notes = torch.stack([inverse, input_amax, weight_amax])
     if kept is None:
         return out, Saved(inputs.codes.new_empty(0, 0), inputs.scales.new_empty(0, 0), notes)
     return out, Saved(kept.codes, kept.scales, notes)
@@ -145,7 +147,7 @@ def backward(
         layer._monitor.record(
             "ograd", *((grad, grads) if wanted[0] else (grad.T, grads_transposed))
         )
-    if call.training and recipe.delayed and len(saved.notes):
+    if call.training and recipe.delayed:
         seen = {"input": saved.notes[1], "weight": saved.notes[2], "ograd": grad_amax}
         if wanted[1]:
             seen["wgrad"] = largest_magnitudes(weight_grad)

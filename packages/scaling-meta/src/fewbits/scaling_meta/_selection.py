@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -61,7 +62,7 @@ def _obstacle(module: nn.Module) -> str | None:
         return f"this {name} has a forward of its own"
     if parametrize.is_parametrized(module):
         return "it is parametrized"
-    weight = module.get_parameter("weight") if "weight" in module._parameters else module.weight
+    weight: Any = module.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
     if hasattr(type(weight), "__tensor_flatten__") and not (is_dtensor(weight) or weight.is_meta):
