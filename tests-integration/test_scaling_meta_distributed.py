@@ -27,6 +27,7 @@ from fewbits.scaling_meta import (
     convert,
     fp8_allreduce_hook,
     initialize,
+    model_state,
     revert,
 )
 
@@ -98,8 +99,8 @@ def hooked(layer):
 
 
 def the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes(mesh_of, folder):
-    model = hooked(nn.Linear(4095, 16))
-    loss = model(torch.ones(1, 4095)).sum()
+    model = hooked(nn.Linear(511, 128))
+    loss = model(torch.ones(1, 511)).sum()
     with Traffic() as traffic:
         loss.backward()
     assert all((param.grad == 1).all() for param in model.parameters())
@@ -114,6 +115,14 @@ def the_hook_rounds_twice_and_gives_every_rank_the_same(mesh_of, folder):
     grad = model.module.weight.grad[0]
     assert ((grad - grads.mean(0)).abs() <= grads.abs().mean(0) / 8 + 1e-24).all()
     assert_same_on_every_rank([grad])
+
+
+def the_hook_keeps_a_small_gradient_beside_a_large_one(mesh_of, folder):
+    model = hooked(nn.Linear(3, 1))
+    for _ in range(2):  # DDP orders its buckets anew after the first pass
+        model.zero_grad()
+        model(torch.full((3,), 2.0**-40)).backward()
+        assert [p.grad.unique().tolist() for p in model.parameters()] == [[2.0**-40], [1]]
 
 
 def a_nan_on_one_rank_makes_every_rank_skip_the_step(mesh_of, folder):
@@ -147,6 +156,7 @@ def ranks_that_hold_other_layers_do_not_wait_for_each_other(mesh_of, folder):
         train(model, AdamW(model.parameters()), range(dist.get_rank()), 0)
     assert not traffic.calls
     convert(model, "delayed", window_size=2, group=dist.group.WORLD)
+    model_state.register_scaling_metas(model)
     train(model, AdamW(model.parameters()), [0], dist.get_rank())
     assert model[0].scaling_metas["input"].amax[0] == 24
 
@@ -250,7 +260,9 @@ def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(mesh_of, folder):
         assert gathered[1] < gathered[0] * (0.6 if "mp_policy" in options else 0.32)
     with pytest.raises(ValueError, match="reshard_after_forward"):
         sharded_run(mesh_of(RANKS), "O3", reshard_after_forward=2)
-    mlp(512).load_state_dict(whole(revert(model).state_dict()), strict=True)
+    plain, (x, _) = mlp(512), batch(0)
+    plain.load_state_dict(whole(revert(model).state_dict()), strict=True)
+    torch.testing.assert_close(model(x) + 0, plain(x), rtol=0, atol=1e-2)
 
 
 def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(mesh_of, folder):
@@ -288,6 +300,7 @@ def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(mesh_of,
 SCENARIOS = [
     the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes,
     the_hook_rounds_twice_and_gives_every_rank_the_same,
+    the_hook_keeps_a_small_gradient_beside_a_large_one,
     a_nan_on_one_rank_makes_every_rank_skip_the_step,
     ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales,
     ranks_that_hold_other_layers_do_not_wait_for_each_other,

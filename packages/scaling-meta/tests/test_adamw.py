@@ -124,3 +124,13 @@ def test_a_sparse_gradient_is_refused_before_any_parameter_moves():
     with pytest.raises(RuntimeError, match="sparse"):
         AdamW(model.parameters()).step()
     assert_bitwise(model.state_dict(), before)
+
+
+def test_a_compiled_step_is_the_eager_one_bitwise():
+    models = []
+    for wrap in lambda f: f, torch.compile(backend="aot_eager"):
+        optimizer = AdamW((model := mlp()).parameters())
+        loss_of(model, 0).backward()
+        wrap(optimizer.step)()
+        models.append(model.state_dict())
+    assert_bitwise(*models)

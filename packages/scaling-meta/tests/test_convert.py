@@ -150,3 +150,9 @@ def test_weights_are_freed_with_the_model_but_not_before_its_graph():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_revert_reaches_a_forward_that_a_wrapper_kept():
+    model = convert(mlp())
+    model[0].kept = model[0].forward
+    assert_bitwise(revert(model)[0].kept(batch(0)), mlp()[0](batch(0)))

@@ -151,7 +151,7 @@ def test_layers_share_compiled_code_at_any_length_but_not_their_scales():
 def test_the_operator_passes_opcheck(recipe, device):
     layer, x = Float8Linear(8, 6, recipe=recipe, device=device), torch.randn(5, 8, device=device)
     tensors = layer._handle, x.requires_grad_(), layer.weight, layer.bias
-    torch.library.opcheck(_ops.linear, (*tensors, True, recipe, x.dtype, False, True, ""))
+    torch.library.opcheck(_ops.linear, (*tensors, True, recipe, x.dtype, False, True, False, ""))
 
 
 def test_the_gradient_scaler_skips_an_overflowing_step(recipe, device):
@@ -187,6 +187,5 @@ def test_bad_input_and_a_second_derivative_are_errors():
     with pytest.raises(RuntimeError, match=r"not torch\.float16 and torch\.float32"):
         layer(torch.ones(2, 8).half())
     x = torch.ones(2, 8, requires_grad=True)
-    (grad,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)

@@ -9,7 +9,12 @@ from fewbits.kernels import cast_fp8
 from fewbits.scaling_meta import Float8Linear, _products, _scaled_mm, report
 from fewbits.scaling_meta._recipes import RECIPES
 
-HAS_BLOCK_SCALES = torch.__version__ >= "2.10"
+FIRST_TORCH = {"mxfp8": "2.8", "block": "2.10"}
+
+
+def skip_if_torch_is_too_old(recipe):
+    if torch.__version__ < FIRST_TORCH.get(recipe, "2"):
+        pytest.skip(f"this torch has no scaled matmul for {recipe}")
 
 
 class OnAFakeGpu(TorchDispatchMode):
@@ -35,8 +40,7 @@ class OnAFakeGpu(TorchDispatchMode):
 @pytest.mark.parametrize("shape", [(3, 10, 1), (130, 200, 129), (512, 512, 512)])
 @pytest.mark.parametrize("inputs_first", [False, True])
 def test_torch_accepts_all_three_products_for_a_gpu(recipe, shape, inputs_first, monkeypatch):
-    if recipe == "block" and not HAS_BLOCK_SCALES:
-        pytest.skip("this torch has no block-scaled matmul")
+    skip_if_torch_is_too_old(recipe)
     tokens, features, outputs = shape
     layer = Float8Linear(features, outputs, recipe=recipe, dtype=torch.bfloat16)
     if inputs_first:
@@ -63,6 +67,8 @@ def test_the_fake_gpu_refuses_what_is_not_padded(monkeypatch):
 
 
 def test_torchs_own_scaled_matmul_passes_the_trial_and_a_wrong_layout_fails(monkeypatch):
+    if torch.__version__ < "2.8":
+        pytest.skip("this torch has no scaled matmul on the CPU")
     cpu = torch.device("cpu")
     assert _products.trial_failure("current", cpu, torch.float32) is None
     monkeypatch.setattr(_scaled_mm, "_laid_out", lambda _, scales, second: 1 / scales.view(()))
@@ -89,7 +95,8 @@ def test_a_card_that_has_fp8_tensor_cores_uses_them(recipe, device):
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if recipe == "block" and major >= 9 and (major, torch.version.cuda >= "12.9") != (9, True):
         pytest.skip("torch multiplies 1x128 blocks only on sm_90, from CUDA 12.9")
-    expected = 10 * major + minor >= RECIPES[recipe].oldest_arch
+    if expected := 10 * major + minor >= RECIPES[recipe].oldest_arch:
+        skip_if_torch_is_too_old(recipe)
     assert (report(layer).paths[""] == "FP8 tensor cores") == expected
 
 

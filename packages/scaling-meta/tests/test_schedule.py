@@ -84,7 +84,7 @@ def test_frozen_and_unused_layers_hold_nobody_back():
     frozen(used(first(batch(1)))).sum().backward()
     assert set(counters(first).values()) == {0}
     assert set(counters(used).values()) == {1}
-    assert counters(frozen) == {"input": 1, "weight": 1, "wgrad": 0, "ograd": 1}
+    assert set(counters(frozen).values()) == {0}
     assert_bitwise(scale_state(unused), before)
 
 
@@ -139,3 +139,36 @@ def test_plain_weights_load_strictly_and_restart_the_warm_up():
         loss_of(each, 1).backward()
     assert_bitwise(gradients(model), gradients(fresh))
     assert_bitwise(model.state_dict(), fresh.state_dict())
+
+
+@pytest.mark.parametrize("stop", [lambda m: m.requires_grad_(False), lambda m: m.eval()])
+def test_a_layer_that_no_longer_trains_ignores_its_stale_history(stop):
+    model = convert(mlp(), "delayed")
+    loss_of(model, 0).backward()
+    assert_bitwise(stop(model)(batch(0) * 20), convert(mlp(), "current")(batch(0) * 20))
+
+
+def test_a_compiled_layer_that_the_loss_ignores_does_not_move():
+    used, unused = convert(nn.ModuleList([mlp(), mlp()]), "delayed")
+    run = torch.compile(lambda x: (used(x), unused(x)), backend="aot_eager")
+    run(batch(0))[0].sum().backward()
+    assert [set(counters(model[0]).values()) for model in (used, unused)] == [{1}, {0}]
+
+
+@pytest.mark.parametrize("source", [mlp, lambda: convert(mlp(), "delayed")])
+def test_loading_discards_what_was_observed_but_not_yet_recorded(source):
+    model = convert(mlp(), "delayed")
+    model[0].scaling_metas["input"].observe(1000.0)
+    with torch.inference_mode():
+        model.to("cpu")
+    model.load_state_dict(source().state_dict())
+    loss_of(model, 0).backward()
+    assert model[0].scaling_metas["input"].amax[0] == batch(0).abs().max()
+
+
+def test_scales_that_were_cast_to_16_bits_are_not_trusted():
+    model = convert(mlp(), "delayed")
+    loss_of(model, 0).backward()
+    with pytest.warns(UserWarning, match="cast to 16 bits"):
+        model.load_state_dict({name: t.half() for name, t in model.state_dict().items()})
+    assert_bitwise(scale_state(model), scale_state(convert(mlp(), "delayed")))

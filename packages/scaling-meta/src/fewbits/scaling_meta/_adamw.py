@@ -76,6 +76,8 @@ class AdamW(torch.optim.Optimizer):
                 self._update(index, group, param)
         return loss
 
+    # Compiled, it would be reused for the next parameter with this one's gradient.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
         state = self.state[param]
         if not state:

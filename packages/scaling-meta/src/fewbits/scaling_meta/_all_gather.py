@@ -7,6 +7,7 @@ only the tensor that FSDP2 looks at carries it.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from fewbits.kernels import E4M3, PackedMatrix, Scheme, cast_fp8, dequantize_blo
 
 # A scale for each row needs no agreement between ranks, and is the same at any world size.
 _SCHEME = Scheme(E4M3, (1, None))
+_RECORD = "_fp8_gather"
 
 
-def _before(shard: Tensor, mesh: Any) -> tuple[tuple[Tensor, Tensor], None]:
-    packed = cast_fp8(shard, _SCHEME)[0]
+def _before(shard: Tensor, dtype: torch.dtype, mesh: Any) -> tuple[tuple[Tensor, Tensor], None]:
+    packed = cast_fp8(shard.to(dtype), _SCHEME)[0]
     assert packed is not None
     return (packed.codes, packed.scales), None
 
@@ -41,7 +43,8 @@ def _after(
 def _with_extension(kind: type) -> type:
     def shard(self: Any) -> Tensor:
         padded: Any = self._sharded_param_data.view(self.padded_sharded_param_size)
-        padded.fsdp_pre_all_gather = functools.partial(_before, padded.detach())
+        dtype = self.mp_policy.param_dtype or padded.dtype
+        padded.fsdp_pre_all_gather = functools.partial(_before, padded.detach(), dtype)
         padded.fsdp_post_all_gather = _after
         return padded  # type: ignore[no-any-return]
 
@@ -85,3 +88,18 @@ def gather_in_fp8(records: list[Any]) -> None:
             kind: type = type(record)
             record.__class__ = _with_extension(kind)
             record._init_extensions()
+            vars(record._module_info.module)[_RECORD] = record
+
+
+def gather_plainly(layers: Iterable[nn.Module]) -> None:
+    records = {layer: vars(layer)[_RECORD] for layer in layers if _RECORD in vars(layer)}
+    if any(record.sharded_state.name != "SHARDED" for record in records.values()):
+        raise RuntimeError(
+            "revert: FSDP2 still holds weights gathered in FP8. Call reshard() first."
+        )
+    for layer, record in records.items():
+        del vars(layer)[_RECORD]
+        record.__class__ = type(record).__base__
+        record.all_gather_outputs = []
+        vars(record).pop("_unsharded_param", None)
+        record._init_extensions()

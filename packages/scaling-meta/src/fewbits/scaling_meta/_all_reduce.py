@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
@@ -27,16 +26,22 @@ def _values(message: Tensor) -> Tensor:
     return dequantize_blocks(PackedMatrix(_SCHEME, _BLOCK, message[:, :-1], message[:, -1:]))
 
 
-def _average_(grads: Tensor, group: Any) -> None:
+def _average_(bucket: GradBucket, group: Any) -> None:
     ranks = dist.get_world_size(group)
     if ranks == 1:
         return
-    sent = _message(F.pad(grads, (0, -len(grads) % (ranks * _BLOCK))))
+    # Each gradient starts a block, so the result does not depend on how DDP fills its buckets.
+    grads = bucket.buffer().split([grad.numel() for grad in bucket.gradients()])
+    zeros = grads[0].new_zeros(ranks * _BLOCK)
+    pieces = [piece for grad in grads for piece in (grad, zeros[: -len(grad) % _BLOCK])]
+    pieces.append(zeros[: -sum(map(len, pieces)) % len(zeros)])
+    sent = _message(torch.cat(pieces))
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
-    mine = _message(_values(received).view(ranks, -1).sum(0).div_(ranks))
-    dist.all_gather(list(received.chunk(ranks)), mine, group=group)
-    grads.copy_(_values(received).view(-1)[: len(grads)])
+    total = functools.reduce(torch.add, _values(received).view(ranks, -1))
+    dist.all_gather(list(received.chunk(ranks)), _message(total.div_(ranks)), group=group)
+    averages = _values(received).view(-1).split(list(map(len, pieces)))
+    torch._foreach_copy_(grads, averages[:-1:2])
 
 
 @functools.cache
@@ -60,10 +65,10 @@ def fp8_allreduce_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[T
         future, stream = torch.futures.Future(devices=[grads.device]), _side_stream(grads.device)
         stream.wait_stream(torch.cuda.current_stream(grads.device))
         with torch.cuda.stream(stream):
-            _average_(grads, group)
+            _average_(bucket, group)
             future.set_result(grads)
     else:
-        _average_(grads, group)
+        _average_(bucket, group)
         future = torch.futures.Future()
         future.set_result(grads)
     return future

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._linear import Float8Layer, converted_class, new_metas, plain_class
+from ._all_gather import gather_plainly
+from ._linear import Float8Layer, converted_class, new_metas
 from ._ranks import require_group
 from ._selection import is_linear, obstacles, skipped_modules
 from ._state import flatten_metas
@@ -73,11 +74,11 @@ def convert(
 def revert(model: M) -> M:
     """Gives each converted layer its own class back, in place, and drops the scale state."""
     require_module("revert", model)
+    layers = layers_of(model).values()
+    gather_plainly(layers)
     _hide_scales_from_ddp(model, False)
-    for layer in layers_of(model).values():
-        kind: type = type(layer)
-        layer._tear_down()
-        layer.__class__ = plain_class(kind)
+    for layer in layers:
+        layer._become_plain()
     return model
 
 

@@ -53,7 +53,13 @@ def sharded_linear(
             splits += f"{axis}={mesh.get_group(dim).group_name},"
     inputs, input_grads, weight_grads, outputs = ([each[i] for each in plan] for i in range(4))
     local_input = x.redistribute(mesh, inputs).to_local(grad_placements=input_grads)
-    out = run(local_input, weight.to_local(grad_placements=weight_grads), None, splits)
+    local_bias = None
+    # Partial sums must get the bias only once, so there it is left to DTensor.
+    if bias is not None and not any(place.is_partial() for place in outputs):
+        parts = [Shard(0) if place.is_shard() else place for place in weight.placements]
+        grads = [Shard(0) if place.is_shard() else place for place in weight_grads]
+        local_bias, bias = bias.redistribute(mesh, parts).to_local(grad_placements=grads), None
+    out = run(local_input, weight.to_local(grad_placements=weight_grads), local_bias, splits)
     shape, strides = (*x.shape[:-1], weight.shape[inputs_first]), [1]
     for size in reversed(shape[1:]):
         strides.insert(0, strides[0] * size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
+import types
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,10 +72,16 @@ class Float8Layer(ScalingModule):
         if metas and not self.weight.is_meta:
             self._move_scale_buffers(self.weight.device)
 
-    def _tear_down(self) -> None:
+    def _become_plain(self) -> None:
+        kind: type = type(self)
+        plain: Any = plain_class(kind)
         self.scaling_metas = {}
-        for name in _ATTRIBUTES:
-            vars(self).pop(name, None)
+        for name, value in list(vars(self).items()):
+            if name in _ATTRIBUTES:
+                del vars(self)[name]
+            elif getattr(value, "__func__", None) is Float8Layer.forward:  # kept by a wrapper
+                vars(self)[name] = types.MethodType(plain.forward, self)
+        self.__class__ = plain
 
     def forward(self, input: Tensor) -> Tensor:
         if is_dtensor(self.weight) or is_dtensor(input):
@@ -101,7 +108,9 @@ class Float8Layer(ScalingModule):
             )
         dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
         keep = weight.requires_grad and torch.is_grad_enabled()
-        call = self.recipe, dtype, self._inputs_first, self.training, splits
+        # A history that nothing keeps up to date would go stale, and saturate for ever.
+        delayed = self.recipe == "delayed" and self.training and self.weight.requires_grad
+        call = self.recipe, dtype, self._inputs_first, self.training, delayed, splits
         rows = x.reshape(math.prod(x.shape[:-1]), features)
         out: Tensor = _ops.linear(self._handle, rows, weight, bias, keep, *call)[0]
         # Not a view, so that hooks on it survive an in-place operation.

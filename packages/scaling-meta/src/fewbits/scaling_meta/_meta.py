@@ -64,6 +64,7 @@ class ScalingMeta:
         for tensor, value in zip(self._tensors(), initial_values(self.window_size), strict=True):
             tensor.copy_(value)
         self._forget_counter()
+        self._forget_observations()
 
     def clone(self) -> ScalingMeta:
         """A copy that no update moves."""
@@ -99,3 +100,7 @@ class ScalingMeta:
     def _forget_counter(self) -> None:
         if self._table is not None:
             self._table.forget_counters()
+
+    def _forget_observations(self) -> None:
+        if self._table is not None:
+            self._table.forget_observations(self)

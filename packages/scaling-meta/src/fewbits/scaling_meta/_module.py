@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,7 +93,8 @@ class ScalingModule(nn.Module):
             tensor = destination[prefix + name]
             if type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda):
                 # The same memory in a storage of its own: safetensors refuses partial views.
-                destination[prefix + name] = torch.from_dlpack(tensor)  # type: ignore[attr-defined]
+                with torch.cuda.device_of(tensor):
+                    destination[prefix + name] = torch.from_dlpack(tensor)  # type: ignore[attr-defined]
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
@@ -108,8 +110,16 @@ class ScalingModule(nn.Module):
             if (loaded := self._buffers[name]) is not tensor and loaded is not None:  # assign=True
                 empty = torch.empty_like(tensor, device=loaded.device) if tensor.is_meta else tensor
                 self._buffers[name] = empty.copy_(loaded)
-        for meta in self._own_metas():
+        for meta in self._own_metas() if given else ():
             meta._forget_counter()
+            meta._forget_observations()
+        if any(tensor.element_size() < 4 for tensor in given.values()):
+            warnings.warn(
+                "The checkpoint's scales were cast to 16 bits, so their history starts again.",
+                stacklevel=1,
+            )
+            for meta in self._own_metas():
+                meta.reset()
         if names and not given:
             absent = {prefix + name for name in names}
             missing[:] = [key for key in missing if key not in absent]
@@ -136,4 +146,5 @@ class ScalingModule(nn.Module):
 
 
 def _version_on(device: torch.device) -> Tensor:
-    return torch.full((), FORMAT_VERSION, dtype=torch.int32, device=device)
+    with torch.inference_mode(False):
+        return torch.full((), FORMAT_VERSION, dtype=torch.int32, device=device)

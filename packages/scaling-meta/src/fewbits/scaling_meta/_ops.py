@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _passes
 from ._passes import Call, Saved
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 _layers: weakref.WeakValueDictionary[int, Float8Layer] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("fewbits_scaling", "DEF")
-_CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, str splits"
+_CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
 # A replayed graph would not run the bookkeeping.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
@@ -111,8 +110,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
         ctx.layer = _layers.get(int(handle))
 
 
-@once_differentiable
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
+            "Leave the layer out with convert(..., skip=...)."
+        )
     handle, *saved = ctx.saved_tensors
     of_input, of_weight, of_bias = ctx.needs_input_grad[1:4]
     grads: list[Tensor | None] = [None] * (5 + len(ctx.call))

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
     inputs_first: bool  # the weight is [in, out]
     training: bool
+    delayed: bool  # the scales come from the history, which this call will add to
     splits: str  # "axis=group," for each process group that holds parts of tokens, in or out
 
 
@@ -76,7 +77,7 @@ def _cast(
     scale: Tensor | None = None,
 ) -> tuple[Any, Any, Tensor]:
     recipe, amax = RECIPES[call.recipe], None
-    if scale is None and recipe.delayed:
+    if scale is None and call.delayed:
         scale = _delayed_scale(layer, x, role, call)
     elif scale is None and call.splits:
         amax = _shared_amax(x, role, call)
@@ -99,7 +100,7 @@ def forward(
     weights, weight_amax = _cast_weight(layer, weight, call, flip=call.inputs_first)
     out = product(inputs, weights, call.recipe, call.dtype, bias)
     vars(layer)["_last_dtype"] = call.dtype
-    if call.training and recipe.delayed:
+    if call.delayed:
         table = layer.scaling_metas["input"]._settled_table()
         table.replicas.notice(layer._sharding.mesh)
         if is_in_backward():  # a reentrant checkpoint is about to start a backward pass of its own
@@ -147,11 +148,13 @@ def backward(
         layer._monitor.record(
             "ograd", *((grad, grads) if wanted[0] else (grad.T, grads_transposed))
         )
-    if call.training and recipe.delayed:
-        seen = {"input": saved.notes[1], "weight": saved.notes[2], "ograd": grad_amax}
+    if call.delayed:
+        # A compiled graph sends zeros to a layer that the loss did not use.
+        notes = saved.notes * (grad_amax != 0)
+        seen = {"input": notes[1], "weight": notes[2], "ograd": grad_amax}
         if wanted[1]:
             seen["wgrad"] = largest_magnitudes(weight_grad)
         for role, amax in seen.items():
-            layer.scaling_metas[role].observe(amax if len(grad) else 0.0)
+            layer.scaling_metas[role].observe(amax)
         update_after_backward(layer.scaling_metas["input"]._settled_table())
     return input_grad, weight_grad

@@ -32,8 +32,8 @@ class Replicas:
     """
 
     def __init__(self, given: Any = None) -> None:
-        self._given = [] if given is None else [given]
-        self._groups = list(self._given)
+        self.given = [] if given is None else [given]
+        self._groups = list(self.given)
         self._meshes: list[Any] = []
 
     def notice(self, mesh: Any) -> None:
@@ -53,7 +53,7 @@ class Replicas:
 
     # Process groups can be neither copied nor pickled.
     def __deepcopy__(self, memo: dict[int, Any]) -> Replicas:
-        return Replicas(*self._given)
+        return Replicas(*self.given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, ()

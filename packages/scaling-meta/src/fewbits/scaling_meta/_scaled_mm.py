@@ -56,6 +56,8 @@ def scaled_mm(a: PackedMatrix, b: PackedMatrix, bias: Tensor | None, dtype: torc
     a_rows, b_rows, depth = _MULTIPLES[a.scheme.block]
     (a_codes, a_scales), (b_codes, b_scales) = _padded(a, a_rows, depth), _padded(b, b_rows, depth)
     fused = dtype != torch.float32 and a.scheme.block in (WHOLE, EACH_ROW) and b.rows % b_rows == 0
+    if bias is not None and bias.storage_offset():  # cuBLAS needs it aligned
+        bias = bias.clone()
     out = torch._scaled_mm(
         a_codes,
         b_codes.t(),

@@ -34,6 +34,9 @@ def flatten_metas(named_modules: Iterable[tuple[str, Any]], group: Any) -> Scale
     for _, module in modules:
         if isinstance(module, ScalingModule):
             module._house_metas()
+    if group is None:  # registering again must not end an agreement between ranks
+        earlier = (g for meta in owners if meta._table for g in meta._table.replicas.given)
+        group = next(earlier, None)
     return ScaleTable(keyed, group)
 
 

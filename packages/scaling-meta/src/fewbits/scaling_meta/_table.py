@@ -154,3 +154,6 @@ class ScaleTable:
 
     def forget_counters(self) -> None:
         self._with_history, self._counters_moved = set(), True
+
+    def forget_observations(self, meta: ScalingMeta) -> None:
+        self._places[meta].seen.zero_()
