@@ -195,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--width", type=int, help="1024 on the CPU, and 8192 on a GPU")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--rehearse", action="store_true", help="run the GPU's steps on the CPU")
     parser.add_argument("--no-torchao", dest="torchao", action="store_false")
     options = parser.parse_args()
