@@ -2,78 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fewbits.kernels import Scheme
+from fewbits.kernels import PackedMatrix, Scheme
 
+from ._calibration.gptq import Target, calibrate
+from ._calibration.inputs import Input, checked_inputs
 from ._quantize import ScaleRule, as_scheme, pack_finite, relative_error
 from ._report import LayerReport, Report
 from ._selection import Selection, stores_inputs_first
 from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups
 from ._tensor import QuantizedTensor, matrix_shape, wrap
 
+SchemeOrMapping = str | Scheme | Mapping[str, str | Scheme | None]
 
-def _quantize_weight(
-    slot: Slot, scheme: Scheme, scales: ScaleRule
-) -> tuple[QuantizedTensor, LayerReport]:
-    weight, transposed = slot.tensor.detach(), stores_inputs_first(slot)
+
+def _inputs_last(slot: Slot) -> Tensor:
+    weight = slot.tensor.detach()
+    return weight.mT if stores_inputs_first(slot) else weight
+
+
+def _matrix(slot: Slot) -> Tensor:
+    stored = _inputs_last(slot)
+    return stored.reshape(matrix_shape(stored.shape)).contiguous()
+
+
+def _rounded(slot: Slot, scheme: Scheme, scales: ScaleRule) -> PackedMatrix:
     subject = f"quantize_model: {slot.name!r}"
-    if weight.is_meta:
+    if slot.tensor.is_meta:
         raise ValueError(
             f"{subject} is on the meta device and has no values. Load the weights first, or fill "
             "the model from a quantized file with load()."
         )
-    stored = weight.mT if transposed else weight
-    matrix = stored.reshape(matrix_shape(stored.shape)).contiguous()
     advice = f" Repair the checkpoint or pass skip=[{slot.name!r}]."
-    packed = pack_finite(matrix, scheme, scales, subject, advice)
-    quantized = wrap(packed, weight.shape, weight.dtype, transposed)
+    return pack_finite(_matrix(slot), scheme, scales, subject, advice)
+
+
+def _finished(slot: Slot, packed: PackedMatrix) -> tuple[QuantizedTensor, LayerReport]:
+    weight = slot.tensor
+    quantized = wrap(packed, weight.shape, weight.dtype, stores_inputs_first(slot))
     sizes = weight.nbytes, quantized.packed_nbytes
-    error = relative_error(matrix, packed)
-    return quantized, LayerReport(slot.name, tuple(weight.shape), scheme, *sizes, error)
+    error = relative_error(_matrix(slot), packed)
+    return quantized, LayerReport(slot.name, tuple(weight.shape), packed.scheme, *sizes, error)
 
 
-@torch.inference_mode(False)
-def quantize_model(
-    model: nn.Module,
-    scheme: str | Scheme,
-    *,
-    skip: str | Iterable[str] = (),
-    scales: ScaleRule = "search",
-    progress: bool = True,
-) -> Report:
-    """Replaces the weights of linear layers by frozen QuantizedTensors. On any error, none is.
-
-    It takes ``nn.Linear``, ``nn.MultiheadAttention``, transformers' ``Conv1D`` and 3-D expert
-    weights, and keeps ties. Embeddings, the output head and anything tied to them are left alone.
-    A ``skip`` pattern is a name or glob for any run of whole parts of a parameter's dotted name,
-    such as ``"down_proj"`` or ``"layers.0"``; one that matches nothing raises ValueError.
-    """
-    scheme = as_scheme(scheme)
-    if scales not in ("absmax", "search"):
-        raise ValueError(f"quantize_model: scales must be 'absmax' or 'search', not {scales!r}.")
+def _choose(
+    model: nn.Module, scheme: SchemeOrMapping, skip: str | Iterable[str]
+) -> tuple[list[tuple[list[Slot], Scheme]], dict[str, str]]:
+    """The tied slots to quantize with their schemes, and why each other matrix is left alone."""
+    mapping, single = (scheme, None) if isinstance(scheme, Mapping) else (None, as_scheme(scheme))
+    if not (mapping or single):
+        raise ValueError("quantize_model: the mapping from patterns to schemes is empty.")
     slots = [slot for slot in slots_of(model, "quantize_model") if slot.is_parameter]
-    selection = Selection(model, slots, skip)
+    selection = Selection(model, slots, skip, mapping)
     chosen, skipped = [], {}
     for group in tied_groups(slots):
         name, tensor = group[0].name, group[0].tensor
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"quantize_model: {name!r} is lazy. Run the model once first.")
         reason = selection.reason_to_leave(group)
-        if reason is None:
-            chosen.append(group)
-        elif tensor.ndim >= 2:
+        if reason is None and (its_scheme := single or selection.mapped_scheme(group)):
+            chosen.append((group, its_scheme))
+        elif reason and tensor.ndim >= 2:
             skipped[name] = reason
             skipped |= {slot.name: f"tied to {name}: {reason}" for slot in group[1:]}
-    with tqdm(chosen, desc=f"Quantizing to {scheme}", unit="layer", disable=not progress) as bar:
-        results = [_quantize_weight(group[0], scheme, scales) for group in bar]
-    for group, (weight, _) in zip(chosen, results, strict=True):
+    return chosen, skipped
+
+
+@torch.inference_mode(False)
+def quantize_model(
+    model: nn.Module,
+    scheme: SchemeOrMapping,
+    *,
+    skip: str | Iterable[str] = (),
+    scales: ScaleRule = "search",
+    calibration: Iterable[Input] | None = None,
+    progress: bool = True,
+) -> Report:
+    """Replaces the weights of linear layers by frozen QuantizedTensors. On any error, none is.
+
+    It takes ``nn.Linear``, ``nn.MultiheadAttention``, transformers' ``Conv1D`` and 3-D expert
+    weights, and keeps ties. A pattern is a name or glob for any run of whole parts of a parameter's
+    dotted name, such as ``"down_proj"`` or ``"layers.0"``; one that matches nothing raises
+    ValueError. ``skip`` takes patterns. ``scheme`` may map patterns to schemes or None, and the
+    first match decides. Embeddings, the output head and anything tied to them are taken only by a
+    pattern that matches no other linear weight: ``{"lm_head": "mxfp8", "*": "nvfp4"}``.
+
+    ``calibration`` holds model inputs, each a tensor or a dict of keyword arguments. GPTQ then
+    rounds each weight so that its outputs on them change least, and stores the same format.
+    """
+    if scales not in ("absmax", "search"):
+        raise ValueError(f"quantize_model: scales must be 'absmax' or 'search', not {scales!r}.")
+    chosen, skipped = _choose(model, scheme, skip)
+    inputs = None if calibration is None else checked_inputs(calibration)
+    label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
+    with tqdm(chosen, desc=label, unit="layer", disable=not progress) as bar:
+        rounded = [(group, _rounded(group[0], its_scheme, scales)) for group, its_scheme in bar]
+    uncalibrated: dict[str, str] = {}
+    if inputs is not None:
+        targets = {}
+        for group, packed in rounded:
+            if all(isinstance(slot.module, nn.Embedding) for slot in group):
+                uncalibrated[group[0].name] = "an embedding, which is only looked up"
+            else:
+                targets[group[0].name] = Target(_inputs_last(group[0]), packed)
+        uncalibrated |= calibrate(model, targets, inputs, scales == "search", progress)
+    results = [_finished(group[0], packed) for group, packed in rounded]
+    for (group, _), (weight, _) in zip(rounded, results, strict=True):
         install_quantized(group, weight)
-    return Report(tuple(layer for _, layer in results), skipped)
+    return Report(tuple(layer for _, layer in results), skipped, uncalibrated)
 
 
 @torch.inference_mode(False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fewbits.kernels import Scheme
 
@@ -28,10 +28,14 @@ def _size(nbytes: int) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. ``skipped`` maps each weight that was left alone to the reason."""
+    """Prints as a table. ``skipped`` maps each weight that was left alone to the reason.
+
+    ``uncalibrated`` does so for weights that were plainly rounded in spite of ``calibration``.
+    """
 
     layers: tuple[LayerReport, ...]
     skipped: dict[str, str]
+    uncalibrated: dict[str, str] = field(default_factory=dict)
 
     @property
     def original_nbytes(self) -> int:
@@ -54,4 +58,5 @@ class Report:
             "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
         ]
         lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
+        lines += [f"not calibrated: {name}: {why}" for name, why in self.uncalibrated.items()]
         return "\n".join(line.rstrip() for line in lines)

@@ -1,15 +1,18 @@
-"""Decides which of a model's parameters are quantized."""
+"""Decides which of a model's parameters are quantized, and to which scheme."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fewbits.kernels import Scheme
+
+from ._quantize import as_scheme
 from ._slots import Slot
 from ._tensor import QuantizedTensor
 
@@ -33,6 +36,8 @@ def stores_inputs_first(slot: Slot) -> bool:
 
 
 def _is_linear_weight(slot: Slot) -> bool:
+    if nn.parameter.is_lazy(slot.tensor):
+        return False
     module, shape = slot.module, slot.tensor.shape
     if len(shape) == 3:
         names = f"{slot.name} {type(module).__name__}".lower()
@@ -71,26 +76,48 @@ def _memory_of(slot: Slot) -> object:
     return id(tensor)
 
 
+def _matches(slots: list[Slot], patterns: Iterable[str], argument: str) -> dict[str, set[str]]:
+    """The names that each pattern matches."""
+    runs = {slot.name: _dotted_runs(slot.name) for slot in slots}
+    known = {run for name in runs for run in runs[name]}
+    names = {}
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"quantize_model: {argument} takes names or globs, not {pattern!r}.")
+        matched = {run for run in known if run == pattern or fnmatchcase(run, pattern)}
+        if not matched:
+            near = difflib.get_close_matches(pattern, sorted(known))
+            raise ValueError(
+                f"quantize_model: the {argument} pattern {pattern!r} matches no parameter."
+                + (f" Near matches: {', '.join(near)}." if near else "")
+            )
+        names[pattern] = {name for name in runs if not matched.isdisjoint(runs[name])}
+    return names
+
+
 class Selection:
-    def __init__(self, model: nn.Module, slots: list[Slot], skip: str | Iterable[str]) -> None:
+    """Without ``schemes``, it takes every linear weight but the head and those skipped."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        slots: list[Slot],
+        skip: str | Iterable[str],
+        schemes: Mapping[str, str | Scheme | None] | None = None,
+    ) -> None:
         self._heads = _output_heads(model)
         self._sharers: dict[object, list[Slot]] = {}
         for slot in slots:
             self._sharers.setdefault(_memory_of(slot), []).append(slot)
-        self._skipped: dict[str, str] = {}
-        runs = {slot.name: _dotted_runs(slot.name) for slot in slots}
-        known = {run for name in runs for run in runs[name]}
-        for pattern in [skip] if isinstance(skip, str) else skip:
-            if not isinstance(pattern, str):
-                raise TypeError(f"quantize_model: skip takes names or globs, not {pattern!r}.")
-            matched = {run for run in known if run == pattern or fnmatchcase(run, pattern)}
-            if not matched:
-                near = difflib.get_close_matches(pattern, sorted(known))
-                raise ValueError(
-                    f"quantize_model: the skip pattern {pattern!r} matches no parameter."
-                    + (f" Near matches: {', '.join(near)}." if near else "")
-                )
-            self._skipped |= {name: pattern for name in runs if not matched.isdisjoint(runs[name])}
+        skipped = _matches(slots, [skip] if isinstance(skip, str) else skip, "skip")
+        self._skipped = {name: pattern for pattern in skipped for name in skipped[pattern]}
+        self._schemes = {
+            pattern: None if scheme is None else as_scheme(scheme)
+            for pattern, scheme in (schemes or {}).items()
+        }
+        self._deciding: dict[str, str] = {}
+        for pattern, names in _matches(slots, self._schemes, "scheme").items():
+            self._apply(pattern, names)
 
     def reason_to_leave(self, group: list[Slot]) -> str | None:
         """Why these tied slots keep their tensor, or None if it is to be quantized."""
@@ -99,18 +126,51 @@ class Selection:
                 return reason if slot is group[0] else f"tied to {slot.name} ({reason})"
         return None
 
+    def mapped_scheme(self, group: list[Slot]) -> Scheme | None:
+        pattern = self._deciding.get(group[0].name)
+        return None if pattern is None else self._schemes[pattern]
+
+    def _apply(self, pattern: str, names: set[str]) -> None:
+        """Gives the pattern the weights that it matches and that no earlier one has."""
+        groups = [g for g in self._sharers.values() if any(slot.name in names for slot in g)]
+        vocabulary = [group for group in groups if any(map(self._vocabulary_role, group))]
+        linear = [group for group in groups if all(map(self._is_inner_linear, group))]
+        # A broad pattern such as "*" must not take embeddings and heads unasked.
+        wanted = [slot.name for group in linear or vocabulary for slot in group]
+        earlier = {self._deciding.setdefault(name, pattern): name for name in wanted}
+        if earlier and all(self._schemes[other] != self._schemes[pattern] for other in earlier):
+            other, name = earlier.popitem()
+            raise ValueError(
+                f"quantize_model: the scheme pattern {pattern!r} has no effect, because {other!r} "
+                f"comes first and takes {name!r} or a weight tied to it. Put narrow patterns "
+                "first, and give tied weights one scheme."
+            )
+
+    def _vocabulary_role(self, slot: Slot) -> str | None:
+        if isinstance(slot.module, _EMBEDDINGS):
+            return "embedding"
+        return "output head" if slot.module in self._heads else None
+
+    def _is_inner_linear(self, slot: Slot) -> bool:
+        return not self._vocabulary_role(slot) and _is_linear_weight(slot)
+
     def _reason(self, slot: Slot) -> str | None:
-        tensor = slot.tensor
+        tensor, module, pattern = slot.tensor, slot.module, self._deciding.get(slot.name)
         if slot.name in self._skipped:
             return f"matches skip pattern {self._skipped[slot.name]!r}"
         if isinstance(tensor, QuantizedTensor):
             return f"already quantized to {tensor.scheme}"
-        if isinstance(slot.module, _EMBEDDINGS):
-            return "embedding"
-        if slot.module in self._heads:
-            return "output head"
+        if pattern is None and (role := self._vocabulary_role(slot)):
+            return role
+        if pattern is not None and self._schemes[pattern] is None:
+            return f"the scheme pattern {pattern!r} maps to None"
         if type(tensor) is not nn.Parameter and not tensor.is_meta:  # which is an error later
             return f"a {type(tensor).__name__}, not a plain parameter"
-        if not _is_linear_weight(slot):
-            return f"not a linear weight ({type(slot.module).__name__})"
+        if isinstance(module, nn.Embedding) and slot.attribute == "weight":
+            if module.max_norm is not None:
+                return "an embedding with max_norm, whose lookup writes to the weight"
+        elif not _is_linear_weight(slot):
+            return f"not a linear weight ({type(module).__name__})"
+        if self._schemes and pattern is None:
+            return "matches no scheme pattern"
         return None if tensor.numel() else "empty"

@@ -44,9 +44,10 @@ def _contiguous_strides(shape: Sequence[int]) -> list[int]:
 class QuantizedTensor(ReadOnlyTensor):
     """A quantized tensor with the shape and dtype of the original. Made by ``quantize``.
 
-    ``F.linear`` and matrix products with it on the right are fused. Any other read dequantizes. A
-    write raises, except ``copy_`` from a tensor of the same scheme and shape. A cast between
-    floating dtypes changes only the dtype that it dequantizes to.
+    ``F.linear`` and matrix products with it on the right are fused, and ``F.embedding`` decodes
+    only the rows asked for. Any other read dequantizes. A write raises, except ``copy_`` from a
+    tensor of the same scheme and shape. A cast between floating dtypes changes only the dtype that
+    it dequantizes to.
     """
 
     _scheme: Scheme

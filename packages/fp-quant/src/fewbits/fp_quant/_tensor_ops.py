@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fewbits.kernels import PackedMatrix, Scheme
+
 from ._tensor import (
     KERNEL_DTYPES,
     LOGICAL_DTYPES,
@@ -155,6 +157,38 @@ def _split(tensor: QuantizedTensor, sizes: int | list[int], dim: int = 0) -> Any
         parts.append(_leading(tensor, dim, start, start + len(shape), shape.shape))
         start += len(shape)
     return _all_packed(parts)
+
+
+def _is_lookup(table: Tensor, ids: Tensor | None) -> bool:
+    is_table = isinstance(table, QuantizedTensor) and table.ndim == 2 and not table._transposed
+    return is_table and ids is not None and ids.dtype in (torch.int32, torch.int64)
+
+
+@_serves(aten.embedding.default)
+def _embedding(table: QuantizedTensor, ids: Tensor, *_: Any, **__: Any) -> Any:
+    """Decodes only the rows asked for. The other arguments concern the table's gradient."""
+    if not _is_lookup(table, ids):
+        return NotImplemented
+    scheme, cols, codes, scales, global_scale = table.packed
+    rows, (height, width) = ids.reshape(-1), scheme.block
+    codes = codes.index_select(0, rows)
+    if height != 1:
+        scheme = Scheme(scheme.element, (1, width), scheme.scale)
+        rows = torch.zeros_like(rows) if height is None else rows // height
+    packed = PackedMatrix(scheme, cols, codes, scales.index_select(0, rows), global_scale)
+    return wrap(packed, (*ids.shape, cols), table.dtype).dequantize()
+
+
+@_serves(aten.index_select.default)
+def _index_select(table: QuantizedTensor, dim: int, ids: Tensor) -> Any:
+    return _embedding(table, ids) if dim in (0, -2) and ids.ndim == 1 else NotImplemented
+
+
+@_serves(aten.index.Tensor)
+def _index(table: QuantizedTensor, indices: list[Any]) -> Any:
+    if len(indices) != 1 or not _is_lookup(table, ids := indices[0]):
+        return NotImplemented
+    return _embedding(table, torch.where(ids < 0, ids + table.shape[0], ids).to(table.device))
 
 
 @_serves(aten.mm.default)

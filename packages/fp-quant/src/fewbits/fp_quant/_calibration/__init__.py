@@ -1,0 +1,1 @@
+"""GPTQ: rounding that keeps each layer's output close on sample inputs."""

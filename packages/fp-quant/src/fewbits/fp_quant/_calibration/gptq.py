@@ -1,0 +1,85 @@
+"""Improves a model's plainly rounded weights with the Hessians of their inputs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from fewbits.kernels import PackedMatrix, Scheme
+
+from .hessians import Hessian, Hessians
+from .inputs import Input, evaluating
+from .passes import Passes
+from .solver import can_search, refine
+from .watcher import Reader
+
+_NO_TOKEN, _OVERFLOW = "saw no token", "would overflow its dtype"
+_ONLY_ZEROS = "saw only zeros"
+
+
+class Target(NamedTuple):
+    """A view of the model's weight with its inputs last, and that weight plainly rounded."""
+
+    weight: Tensor
+    packed: PackedMatrix
+
+    @property
+    def experts(self) -> int:
+        return len(self.weight) if self.weight.ndim == 3 else 1
+
+    def part(self, expert: int) -> tuple[Tensor, PackedMatrix]:
+        rows = self.weight.shape[-2]
+        matrix = self.weight[expert] if self.weight.ndim == 3 else self.weight
+        return matrix, self.packed.slice_rows(expert * rows, (expert + 1) * rows)
+
+
+def _apply(hessian: Hessian, targets: dict[str, Target], search: bool) -> dict[Reader, str | None]:
+    """For each reader, None or why it keeps its plain rounding."""
+    if not hessian.matrix.diagonal().any():
+        return dict.fromkeys(hessian.readers, _ONLY_ZEROS)
+    by_scheme: dict[Scheme, list[Reader]] = {}
+    for reader in hessian.readers:
+        by_scheme.setdefault(targets[reader.name].packed.scheme, []).append(reader)
+    outcomes = {}
+    for scheme, readers in by_scheme.items():
+        matrices, packed = zip(*(targets[name].part(i) for name, i in readers), strict=True)
+        searches = search and can_search(scheme)
+        done = refine(matrices, packed, hessian.matrix, hessian.tokens, searches)
+        outcomes |= {r: None if ok else _OVERFLOW for r, ok in zip(readers, done, strict=True)}
+    return outcomes
+
+
+def _summary(outcomes: list[str | None]) -> str:
+    if len(set(outcomes)) == 1:
+        return outcomes[0] or ""
+    reasons = [(expert, reason) for expert, reason in enumerate(outcomes) if reason]
+    return "; ".join(f"expert {expert} {reason}" for expert, reason in reasons)
+
+
+def calibrate(
+    model: nn.Module, targets: dict[str, Target], inputs: list[Input], search: bool, progress: bool
+) -> dict[str, str]:
+    """Rewrites each ``packed`` in place, and says which were left and why. The model is only read.
+
+    Every layer sees the inputs that it has in the unquantized model, so each block runs once.
+    """
+    if not targets:
+        return {}
+    outcomes: dict[Reader, str | None] = {}
+
+    def use(names: list[str], hessians: Hessians) -> None:
+        for hessian in hessians:
+            outcomes.update(_apply(hessian, targets, search))
+        bar.update(len(names))
+
+    weights = {name: target.weight for name, target in targets.items()}
+    bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
+    with bar, evaluating(model):
+        Passes(model, weights, inputs).run(use)
+    summaries = {
+        name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(target.experts)])
+        for name, target in targets.items()
+    }
+    return {name: summary for name, summary in summaries.items() if summary}

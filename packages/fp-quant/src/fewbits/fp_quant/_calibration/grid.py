@@ -1,0 +1,81 @@
+"""The values that a scheme can store: rounding to them, the scales worth trying, and packing."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import E8M0, FloatFormat, Scheme, decode, encode, quantize_blocks
+
+_FP32_EXPONENT, _FP32_MANTISSA_BITS = 0x7F800000, 23
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class Rounder:
+    """``decode(encode(x))`` in place. The solver calls it once a column, so overhead counts."""
+
+    def __init__(self, fmt: FloatFormat, like: Tensor) -> None:
+        self._max, self._min_normal = fmt.max, fmt.min_normal
+        self._shift = 1.5 * 2.0 ** (_FP32_MANTISSA_BITS - fmt.mantissa_bits)
+        self._mask = like.new_full((), _FP32_EXPONENT, dtype=torch.int32)
+        self._binade = torch.empty_like(like)
+        self._bits = self._binade.view(torch.int32)
+
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
+        torch.clamp(x, -self._max, self._max, out=out)
+        torch.bitwise_and(out.view(torch.int32), self._mask, out=self._bits)
+        binade = self._binade.clamp_(min=self._min_normal)
+        # Adding a large number makes fp32 itself drop the bits that the format lacks.
+        return out.add_(binade, alpha=self._shift).sub_(binade, alpha=self._shift)
+
+
+def multipliers(scales: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
+    """What stored scales multiply their elements by."""
+    values = decode(scales, scheme.scale) if isinstance(scheme.scale, FloatFormat) else scales
+    return values if divisor is None else values / divisor
+
+
+def _candidates(amax: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
+    """Stored scales from a little below the published rule's to nearly twice it."""
+    fmt, top = scheme.scale, scheme.element.max
+    if not isinstance(fmt, FloatFormat):
+        ratios = torch.exp2(torch.arange(-1, 8, device=amax.device) / 8)
+        return (ratios[:, None, None] * (amax / top)).clamp_(min=_TINY)
+    if fmt == E8M0:
+        first = (amax.view(torch.int32) >> _FP32_MANTISSA_BITS) - math.floor(math.log2(top))
+        steps, lowest = torch.arange(2, device=amax.device), 0
+    else:
+        assert divisor is not None
+        first = encode(amax / top * divisor, fmt).int()
+        steps, lowest = torch.arange(-2, (1 << fmt.mantissa_bits) - 1, device=amax.device), 1
+    return (first + steps[:, None, None]).clamp_(lowest, fmt._max_code).to(torch.uint8)
+
+
+def best_scales(
+    blocks: Tensor, importance: Tensor, scheme: Scheme, divisor: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Stored scales and their multipliers, [blocks, rows], with the least weighted squared error.
+
+    ``blocks`` is [blocks, width, rows], and ``importance`` is [blocks, width].
+    """
+    stored = _candidates(blocks.abs().amax(1), scheme, divisor)
+    scales = multipliers(stored, scheme, divisor)
+    scaled, rounded = torch.empty_like(blocks), torch.empty_like(blocks)
+    rounder, errors = Rounder(scheme.element, blocks), torch.empty_like(scales)
+    importance = importance[:, None]
+    for scale, error in zip(scales[:, :, None], errors[:, :, None], strict=True):
+        torch.div(blocks, scale, out=scaled)
+        torch.bmm(importance, scaled.sub_(rounder(scaled, rounded)).square_(), out=error)
+    # Relative to the largest scale, so that the weights' magnitude cannot overflow the square.
+    best = errors.mul_((scales / scales[-1]).square_()).min(0, keepdim=True).indices
+    return stored.gather(0, best)[0], scales.gather(0, best)[0]
+
+
+def packed_codes(elements: Tensor, fmt: FloatFormat) -> Tensor:
+    """The rows of codes for a matrix of the format's own values."""
+    # An extra row of the largest value makes the one scale exactly 1.
+    padded = elements.new_full((len(elements) + 1, elements.shape[1]), fmt.max)
+    padded[:-1] = elements
+    return quantize_blocks(padded, Scheme(fmt, (None, None), E8M0))[0].codes[:-1]

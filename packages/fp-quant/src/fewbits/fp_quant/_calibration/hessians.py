@@ -1,0 +1,103 @@
+"""Sums XᵀX over the rows X that each weight meets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .watcher import Reader
+
+# torch has no symmetric product, so the lower triangle is summed in bands, at half the work.
+_BANDS, _NARROWEST_BAND = 16, 96
+
+
+class Hessian(NamedTuple):
+    """The sum, in fp32, and the readers that met exactly these rows."""
+
+    readers: list[Reader]
+    matrix: Tensor
+    tokens: int
+
+
+class _Sum:
+    """Keeps the rows themselves while they are the smaller, as most experts' are."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._rows: list[Tensor] = []
+        self._lower: Tensor | None = None
+
+    def add(self, rows: Tensor) -> None:
+        self._rows.append(rows)
+        self.tokens += len(rows)
+        if self.tokens >= rows.shape[1]:
+            self._lower, self._rows = self.lower(), []
+
+    def lower(self) -> Tensor:
+        """Only the lower triangle is right."""
+        lower = self._lower
+        if self._rows:
+            rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows)
+            size = rows.shape[1]
+            lower = rows.new_zeros(size, size) if lower is None else lower
+            band = max(size // _BANDS, _NARROWEST_BAND)
+            for start in range(0, size, band):
+                stop = start + band
+                lower[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+        assert lower is not None
+        return lower
+
+    def is_finite(self) -> bool:
+        squares = [rows.square().sum(0) for rows in self._rows]
+        squares += [] if self._lower is None else [self._lower.diagonal()]
+        return bool(torch.stack(squares).sum(0).isfinite().all())
+
+
+def _same(kept: Tensor, rows: Tensor) -> bool:
+    is_like = kept.device == rows.device and kept.shape == rows.shape
+    return is_like and torch.equal(kept, rows.float())
+
+
+class Hessians:
+    """Weights that read the same rows one after another, such as q, k and v, share one sum."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[Reader, ...], _Sum] = {}
+        self._latest: Tensor | None = None
+        self._readers: list[Reader] = []
+
+    def add(self, reader: Reader, rows: Tensor) -> None:
+        latest = self._latest
+        if latest is None or reader in self._readers or not _same(latest, rows):
+            self._settle()
+            self._latest = rows.to(torch.float32, copy=True)  # the model may overwrite its own
+        self._readers.append(reader)
+
+    def _settle(self) -> None:
+        if self._latest is not None:
+            self._sums.setdefault(tuple(self._readers), _Sum()).add(self._latest)
+        self._latest, self._readers = None, []
+
+    def first_not_finite(self) -> str | None:
+        self._settle()
+        return next((key[0].name for key, sum_ in self._sums.items() if not sum_.is_finite()), None)
+
+    def __iter__(self) -> Iterator[Hessian]:
+        """Each reader appears once. Only one whole matrix is built at a time."""
+        self._settle()
+        shares: dict[Reader, list[_Sum]] = {}
+        for readers, share in self._sums.items():
+            for reader in readers:
+                shares.setdefault(reader, []).append(share)
+        alike: dict[tuple[_Sum, ...], list[Reader]] = {}
+        for reader, sums in shares.items():
+            alike.setdefault(tuple(sums), []).append(reader)
+        for (first, *others), group in alike.items():
+            lower = first.lower().tril()
+            for other in others:
+                lower += other.lower().tril()
+            tokens = first.tokens + sum(other.tokens for other in others)
+            yield Hessian(group, lower.add_(lower.tril(-1).T), tokens)

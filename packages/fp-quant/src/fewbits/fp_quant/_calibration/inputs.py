@@ -1,0 +1,87 @@
+"""Checks calibration inputs, and runs a model on them without leaving a trace."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+Input = Tensor | Mapping[str, Any]
+
+_ADVICE = {
+    Tensor: " For one batch pass [batch]; for one sequence at a time, batch.split(1).",
+    Mapping: " For one batch pass [batch].",
+    str: " Tokenize text first.",
+}
+
+
+def _kind(value: object) -> str:
+    advice = (text for kind, text in _ADVICE.items() if isinstance(value, kind))
+    return f"{type(value).__name__}.{next(advice, '')}"
+
+
+def checked_inputs(calibration: Iterable[Input]) -> list[Input]:
+    """Reads the iterable once. Copies, because a loader may fill the same buffer again."""
+    if isinstance(calibration, tuple(_ADVICE)) or not isinstance(calibration, Iterable):
+        raise TypeError(
+            "quantize_model: calibration must be an iterable of model inputs, not "
+            + _kind(calibration)
+        )
+    inputs: list[Input] = []
+    for index, batch in enumerate(calibration):
+        if not isinstance(batch, Tensor | Mapping):
+            raise TypeError(
+                f"quantize_model: calibration input {index} must be a tensor or a dict of keyword "
+                f"arguments, not {_kind(batch)}"
+            )
+        inputs.append(_copied(batch, None))
+    if not inputs:
+        raise ValueError("quantize_model: calibration holds no inputs. Was its iterator used up?")
+    return inputs
+
+
+def _copied(batch: Input, device: torch.device | None) -> Input:
+    def leaf(value: Any) -> Any:
+        is_tensor = isinstance(value, Tensor)
+        return value.detach().to(device, copy=True) if is_tensor else copy.deepcopy(value)
+
+    result: Input = tree_map(leaf, batch if isinstance(batch, Tensor) else dict(batch))
+    return result
+
+
+def run(model: nn.Module, inputs: list[Input], index: int) -> None:
+    """On a copy, because each input runs many times and a model may write to it."""
+    batch = _copied(inputs[index], next(model.parameters()).device)
+    try:
+        model(batch) if isinstance(batch, Tensor) else model(**batch)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        given = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"keys {[*batch]}"
+        raise ValueError(
+            f"quantize_model: the model failed on calibration input {index} ({given}) with "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with every product an operator of its own and in the precision it was given."""
+    with ExitStack() as stack:
+        for module in model.modules():  # not eval(), which some modules override to merge weights
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        for device in {parameter.device.type for parameter in model.parameters()} - {"meta"}:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.no_grad())
+        yield

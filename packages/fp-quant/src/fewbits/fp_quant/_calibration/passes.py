@@ -1,0 +1,147 @@
+"""Plans the passes over the calibration inputs, and gathers a few weights' Hessians in each."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .blocks import Replay, blocks_of, intercepted
+from .hessians import Hessians
+from .inputs import Input, run
+from .watcher import Reader, Watcher
+
+# Weights whose Hessians could together take more than this are spread over several passes.
+PASS_BYTES = 2 << 30
+
+
+class _Pass(NamedTuple):
+    names: list[str]
+    block: nn.Module | None = None
+    finishes_block: bool = False
+
+
+class _Fingerprints(dict[str, Tensor]):
+    """For each weight, the summed magnitude of each of its input channels."""
+
+    def add(self, reader: Reader, rows: Tensor) -> None:
+        self[reader.name] = rows.abs().sum(0, dtype=torch.float32) + self.get(reader.name, 0)
+
+    def agree_with(self, whole_run: _Fingerprints, names: list[str]) -> bool:
+        return self.keys() == whole_run.keys() & names and all(
+            torch.allclose(sums, whole_run[name], rtol=1e-2, atol=0) for name, sums in self.items()
+        )
+
+
+class Passes:
+    """``weights`` are views of the model's own, with their inputs last."""
+
+    def __init__(self, model: nn.Module, weights: dict[str, Tensor], inputs: list[Input]) -> None:
+        self._model, self._weights, self._inputs = model, weights, inputs
+        self._expected = _Fingerprints()
+
+    def run(self, use: Callable[[list[str], Hessians], None]) -> None:
+        """Calls ``use`` once for each group of weights. Their Hessians are freed as it returns."""
+        waiting = list(self._weights)
+        replay: Replay | None = Replay(self._model, self._inputs)
+        plan = self._plan()
+        while waiting:
+            step = plan.pop(0)
+            try:
+                hessians = self._measure(step, replay)
+            except ValueError:
+                if replay is None:
+                    raise
+                # The blocks are no chain, as in a U-Net, or the error will come again without them.
+                replay, plan = None, [_Pass(names) for names in self._within_budget(waiting)]
+                continue
+            use(step.names, hessians)
+            del hessians
+            waiting = [name for name in waiting if name not in step.names]
+
+    def _measure(self, step: _Pass, replay: Replay | None) -> Hessians:
+        hessians, found = Hessians(), _Fingerprints()
+
+        def see(reader: Reader, rows: Tensor) -> None:
+            hessians.add(reader, rows)
+            if index == 0:
+                found.add(reader, rows)
+
+        weights = {name: self._weights[name] for name in step.names}
+        for index in range(len(self._inputs)):
+            if replay is None:
+                with Watcher(weights, see):
+                    run(self._model, self._inputs, index)
+            else:
+                replay.run(index, step.block, Watcher(weights, see), step.finishes_block)
+                if index == 0 and not found.agree_with(self._expected, step.names):
+                    raise ValueError("A block alone saw other inputs than in the whole model.")
+        if name := hessians.first_not_finite():
+            raise ValueError(
+                f"quantize_model: during calibration, the inputs of {name!r} hold NaN or infinity, "
+                "or are too large to square. Check the calibration inputs, and use bfloat16 or "
+                "float32 if the model overflows float16."
+            )
+        return hessians
+
+    def _plan(self) -> list[_Pass]:
+        """Runs the first input whole, to learn the order of the blocks and what each one reads."""
+        calls: list[nn.Module] = []
+        active: list[nn.Module] = []
+        places: dict[str, set[tuple[nn.Module, ...]]] = {name: set() for name in self._weights}
+
+        def call(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+            calls.append(block)
+            active.append(block)
+            try:
+                return forward(*args, **kw)
+            finally:
+                active.pop()
+
+        def see(reader: Reader, rows: Tensor) -> None:
+            self._expected.add(reader, rows)
+            places[reader.name].add(tuple(active))
+
+        blocks = blocks_of(self._model)
+        with intercepted(blocks, call), Watcher(self._weights, see):
+            run(self._model, self._inputs, 0)
+        for name, found in places.items():  # a later input may reach what this one did not
+            found.update((block,) for block in self._holders(name, blocks))
+        # A block that runs twice or shares a weight is never skipped, and waits for the last pass.
+        own: dict[nn.Module, list[str]] = {b: [] for b, n in Counter(calls).items() if n == 1}
+        for name, found in places.items():
+            inside = {block for place in found for block in place}
+            for block in inside & own.keys():
+                if found == {(block,)}:
+                    own[block].append(name)
+                else:
+                    del own[block]
+        plan = []
+        for block, names in own.items():
+            groups = self._within_budget(names)
+            plan += [_Pass(group, block, group is groups[-1]) for group in groups]
+        planned = {name for step in plan for name in step.names}
+        rest = [name for name in self._weights if name not in planned]
+        return plan + [_Pass(names) for names in self._within_budget(rest)]
+
+    def _holders(self, name: str, blocks: dict[nn.Module, nn.Module]) -> list[nn.Module]:
+        parts = name.split(".")[:-1]
+        parents = (self._model.get_submodule(".".join(parts[: i + 1])) for i in range(len(parts)))
+        return [parent for parent in parents if parent in blocks]
+
+    def _within_budget(self, names: list[str]) -> list[list[str]]:
+        groups: list[list[str]] = [[]]
+        total = 0
+        for name in names:
+            *experts, _, inputs = self._weights[name].shape
+            size = 4 * math.prod(experts) * inputs**2
+            if groups[-1] and total + size > PASS_BYTES:
+                groups.append([])
+                total = 0
+            groups[-1].append(name)
+            total += size
+        return groups

@@ -1,0 +1,167 @@
+"""GPTQ (Frantar et al., 2022) for any scheme.
+
+Columns are rounded one at a time, and those still to come absorb the error. With the Hessian as
+U·D·Uᵀ, where U is unit upper triangular, column k is rounded from w[k] + Σ U[j, k]·(w[j] - q[j])
+over j < k, and its own rounding error costs D[k]. That form needs no inverse. Matrices are held
+transposed, so that a column is contiguous.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewbits.kernels import E8M0, PackedMatrix, Scheme
+
+from .grid import Rounder, best_scales, multipliers, packed_codes
+
+# Errors reach later columns in two steps, so that nearly all the work is large products.
+_RUN, _PANEL = 16, 128
+_SEARCH_ELEMENTS = 1 << 16  # a piece that stays in the cache
+
+
+def _damped(hessian: Tensor, tokens: int) -> Tensor:
+    """Positive definite, and trusted less the fewer tokens there are for each column.
+
+    The usual share of the mean diagonal would drown a layer with one massive channel.
+    """
+    diagonal = hessian.diagonal()
+    typical = diagonal[diagonal > 0].median().clamp(min=diagonal.max() * 1e-30)
+    damped = hessian / typical
+    damped.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
+    return damped
+
+
+def _factors(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """U and the diagonal of D, for the columns in this order."""
+    backward = order.flip(0)
+    matrix = hessian.index_select(0, backward).index_select(1, backward)
+    lower, failed = torch.linalg.cholesky_ex(matrix)
+    while failed:  # only rounding can do this; doubling ends with a dominant diagonal
+        matrix.diagonal().mul_(2)
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+    upper = lower.flip(0, 1)
+    pivots = upper.diagonal().clone()
+    return upper.div_(pivots), pivots.square_()
+
+
+def _column_order(energy: Tensor, together: int) -> Tensor:
+    """The strongest inputs first, keeping each ``together`` neighbours side by side."""
+    strongest, within = energy.view(-1, together).sort(dim=1, descending=True, stable=True)
+    groups = strongest[:, 0].argsort(descending=True, stable=True)
+    return (within[groups] + together * groups[:, None]).flatten()
+
+
+class _Problem:
+    """Rows that share a Hessian and a scheme. Columns are padded to whole blocks."""
+
+    def __init__(
+        self, matrix: Tensor, rounded: Sequence[PackedMatrix], hessian: Tensor, search: bool
+    ) -> None:
+        self.scheme = scheme = rounded[0].scheme
+        cols = matrix.shape[1]
+        self.width = min(scheme.block[1] or cols, cols)
+        self.divisor = None
+        if divisors := [
+            p.global_scale.expand(p.rows) for p in rounded if p.global_scale is not None
+        ]:
+            self.divisor = torch.cat(divisors)
+        self.stored = torch.cat([_scales_by_row(packed) for packed in rounded]).T.contiguous()
+        self.scales = multipliers(self.stored, scheme, self.divisor)
+        # A fine scale is best chosen late, for the values that its block then has. A power of two
+        # gains less from that than from a free order of columns.
+        self.late = search and scheme.scale != E8M0
+        self.run = self.width if self.late else _RUN
+        if padding := -cols % self.width:
+            matrix = F.pad(matrix, (0, padding))
+            hessian = F.pad(hessian, (0, padding, 0, padding))
+            hessian.diagonal()[cols:] = hessian.diagonal()[:cols].min()
+        self.order = _column_order(hessian.diagonal(), self.width if self.late else 1)
+        self.feedback, self.costs = _factors(hessian, self.order)
+        columns = matrix.T.contiguous()
+        if search and not self.late:
+            self._choose_early(columns)
+        self.columns = columns.index_select(0, self.order)
+
+    def _choose_early(self, columns: Tensor) -> None:
+        blocks = columns.unflatten(0, (-1, self.width))
+        costs = self.costs[self.order.argsort()].view(-1, self.width)
+        step = max(_SEARCH_ELEMENTS // blocks[0].numel(), 1)
+        for start in range(0, len(blocks), step):
+            some = slice(start, start + step)
+            found = best_scales(blocks[some], costs[some], self.scheme, self.divisor)
+            self.stored[some], self.scales[some] = found
+
+    def _scales_for(self, run: slice, drift: Tensor) -> Tensor:
+        blocks = self.order[run] // self.width
+        if self.late:
+            within = self.feedback[run, run].T
+            moved = torch.linalg.solve_triangular(within, drift, upper=False, unitriangular=True)
+            values, costs = (self.columns[run] + moved)[None], self.costs[None, run]
+            found = best_scales(values, costs, self.scheme, self.divisor)
+            self.stored[blocks[:1]], self.scales[blocks[:1]] = found
+        return self.scales.index_select(0, blocks)
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The elements in their own order, [columns, rows], and the largest value of each row."""
+        columns, feedback, total = self.columns, self.feedback, len(self.columns)
+        elements, errors = torch.empty_like(columns), torch.empty_like(columns)
+        largest, rounder = torch.zeros_like(columns[0]), Rounder(self.scheme.element, columns[0])
+        panel = max(_PANEL // self.run, 1) * self.run
+        for first in range(0, total, panel):
+            drifts = feedback[:first, first : first + panel].T @ errors[:first]
+            for index, drift in enumerate(drifts.split(self.run)):
+                start = first + index * self.run
+                run = slice(start, start + len(drift))
+                drift.addmm_(feedback[first:start, run].T, errors[first:start])
+                scales, within = self._scales_for(run, drift), feedback[run, run].T.contiguous()
+                targets, values = drift.addmm_(within, columns[run]), torch.zeros_like(drift)
+                rounded_so_far = values.T
+                steps = zip(targets, within, scales, elements[run], values, strict=True)
+                for target, weights, scale, element, value in steps:
+                    target.addmv_(rounded_so_far, weights, alpha=-1).div_(scale)
+                    torch.mul(rounder(target, element), scale, out=value)
+                torch.sub(columns[run], values, out=errors[run])
+                torch.maximum(largest, values.abs_().amax(0), out=largest)
+        return torch.index_select(elements, 0, self.order.argsort(), out=errors), largest
+
+
+def _scales_by_row(packed: PackedMatrix) -> Tensor:
+    rows = torch.arange(packed.rows, device=packed.scales.device)
+    return packed.scales[rows // (packed.scheme.block[0] or packed.rows)]
+
+
+def can_search(scheme: Scheme) -> bool:
+    """A scale that many rows share, or a very long block, is left as plain rounding chose it."""
+    height, width = scheme.block
+    return height == 1 and width is not None and width <= _PANEL
+
+
+@torch.inference_mode()
+def refine(
+    matrices: Sequence[Tensor],
+    rounded: Sequence[PackedMatrix],
+    hessian: Tensor,
+    tokens: int,
+    search: bool,
+) -> list[bool]:
+    """Overwrites the codes of each plainly rounded matrix, and with ``search`` its block scales.
+
+    A matrix whose result would overflow its dtype is left as it was, and gets False.
+    """
+    joined = torch.cat([matrix.float() for matrix in matrices])
+    problem = _Problem(joined, rounded, _damped(hessian, tokens), search)
+    del joined
+    elements, largest = problem.solve()
+    done, start = [], 0
+    for matrix, packed in zip(matrices, rounded, strict=True):
+        rows = slice(start, start := start + packed.rows)
+        done.append(bool(largest[rows].max() <= torch.finfo(matrix.dtype).max))
+        if done[-1]:
+            packed.codes.copy_(packed_codes(elements[: packed.cols, rows].T, packed.scheme.element))
+            if search:
+                packed.scales.copy_(problem.stored[:, rows].T)
+    return done
