@@ -3,90 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import copy
 import statistics
-import time
-from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
 
-from fewbits.fp_quant import QuantizedTensor, Scheme, quantize_model
-
-WINDOW = 512
-MAX_TEXT_BYTES = 64 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from fewbits.fp_quant import Scheme, quantize_model
+from fewbits.fp_quant._cli.measures import qualities, seconds_per_token, size_of
+from fewbits.fp_quant._cli.text import python_manual, read_text, windows_of
 
 
-def read_text(name: str) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte order mark, with any line ends."""
-    try:
-        with Path(name).open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise ValueError(f"it is over {MAX_TEXT_BYTES >> 20} MiB; only its start is needed")
-        text = data.decode(next((e for m, e in _MARKS.items() if data.startswith(m)), "utf-8-sig"))
-        if "\0" in text:
-            raise ValueError("it holds NUL characters; save it as UTF-8 text")
-    except UnicodeError as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error}; save it as UTF-8 text") from None
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def windows_of(text: str, tokenizer: Any, count: int) -> torch.Tensor:
-    """The text's first ``count`` whole windows of tokens, or one short one."""
-    tokens = tokenizer(text[: 64 * count * WINDOW], verbose=False).input_ids[: count * WINDOW]
-    if len(tokens) < 2:
-        raise SystemExit("The text needs at least two tokens to have a perplexity.")
-    width = min(len(tokens), WINDOW)
-    return torch.tensor(tokens[: len(tokens) // width * width]).view(-1, width)
-
-
-@torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     """With fp32 activations, so that only the weights differ between models."""
-    wide = copy.deepcopy(model).float()
-    return float(
-        torch.stack([wide(row[None], labels=row[None]).loss for row in windows]).mean().exp()
-    )
-
-
-class TokenClock:
-    """A streamer that notes when each token arrives."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def seconds_per_token(model: Any, prompt: torch.Tensor, tokens: int = 24) -> float:
-    """Decoding alone: the clock starts at the first new token, after the prompt."""
-    clock = TokenClock()
-    model.generate(
-        prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=clock
-    )
-    return (clock.times[-1] - clock.times[1]) / (tokens - 1)
-
-
-def size_of(model: torch.nn.Module) -> int:
-    return sum(
-        p.packed_nbytes if isinstance(p, QuantizedTensor) else p.nbytes for p in model.parameters()
-    )
+    return qualities([copy.deepcopy(model).float()], windows)[0].perplexity
 
 
 def main() -> None:
@@ -104,8 +35,10 @@ def main() -> None:
         parser.error(str(error))
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
-    text = topics["execmodel"] + topics["types"] if options.text is None else options.text
-    windows = windows_of(text, tokenizer, 4)
+    try:
+        windows = windows_of(options.text or python_manual(), tokenizer, 4)
+    except ValueError as error:
+        parser.error(str(error))
     dense = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     models: dict[str, Any] = {"bf16": dense, str(scheme): copy.deepcopy(dense)}
     quantize_model(models[str(scheme)], scheme)

@@ -40,7 +40,7 @@ def rewrite(path, change, *, sign=False):
     change(manifest, entries)
     if sign:
         del manifest["sha256"]
-        manifest["sha256"] = _file._checksum(manifest, entries)
+        manifest["sha256"] = _file.checksum(manifest, entries)
     safetensors.torch.save_file(entries, path, {"fewbits.fp_quant": json.dumps(manifest)})
 
 

@@ -4,6 +4,7 @@ from fewbits.kernels import Scheme
 
 from ._checkpoint import load, save
 from ._deepspeed.config import LoRAConfig, QuantizationConfig
+from ._deepspeed.convert import from_deepspeed
 from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
 from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
@@ -23,6 +24,7 @@ __all__ = [
     "Report",
     "Scheme",
     "dequantize_model",
+    "from_deepspeed",
     "load",
     "quantize",
     "quantize_model",

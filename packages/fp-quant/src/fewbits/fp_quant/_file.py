@@ -25,7 +25,7 @@ from ._tensor import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, sw
 VERSION = 1
 MAX_DIMENSIONS = 64
 _KEY = "fewbits.fp_quant"
-_SUFFIXES = ("", ".scales", ".global_scale")
+SUFFIXES = ("", ".scales", ".global_scale")
 _FIELDS = {"quantized": dict, "aliases": dict, "non_persistent": list, "sha256": str}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in LOGICAL_DTYPES}
 
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
     non_persistent: list[str]
 
 
-def _canonical(value: object) -> str:
+def canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
@@ -50,20 +50,20 @@ def _bytes(tensor: Tensor) -> Tensor:
     )
 
 
-def _checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(_canonical(manifest).encode())
+def checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(canonical(manifest).encode())
     for name, tensor in sorted(entries.items()):
-        digest.update(_canonical([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        digest.update(canonical([name, str(tensor.dtype), list(tensor.shape)]).encode())
         digest.update(_bytes(tensor).numpy().data)
     return digest.hexdigest()
 
 
-def _entries(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def plain_entries(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Plain contiguous CPU tensors that share no memory, as safetensors requires."""
     entries, storages = {}, set()
     for name, tensor in tensors.items():
         parts = map(_bytes, tensor._parts()) if isinstance(tensor, QuantizedTensor) else [tensor]
-        for suffix, part in zip(_SUFFIXES, parts, strict=False):
+        for suffix, part in zip(SUFFIXES, parts, strict=False):
             part = part.detach().cpu().resolve_conj().resolve_neg()
             storage = part.untyped_storage().data_ptr()
             if storage in storages or not part.is_contiguous() or part.numel() == 1:
@@ -73,8 +73,22 @@ def _entries(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return entries
 
 
+def layouts_of(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """What the bytes of each quantized tensor mean."""
+    return {
+        name: {
+            "scheme": tensor.scheme._spec,
+            "shape": list(tensor.shape),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "transposed": tensor._transposed,
+        }
+        for name, tensor in tensors.items()
+        if isinstance(tensor, QuantizedTensor)
+    }
+
+
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of ``path`` once it is whole and on the disk."""
     temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(8)}.tmp")
     temporary.touch(exist_ok=False)
@@ -94,28 +108,18 @@ def write(path: Path, contents: Contents) -> None:
         raise IsADirectoryError(f"save: {str(path)!r} is a folder. Give the name of a file.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"save: the folder {str(path.parent)!r} does not exist.")
-    layouts = {
-        name: {
-            "scheme": tensor.scheme._spec,
-            "shape": list(tensor.shape),
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "transposed": tensor._transposed,
-        }
-        for name, tensor in contents.tensors.items()
-        if isinstance(tensor, QuantizedTensor)
-    }
     manifest: dict[str, Any] = {
         "version": VERSION,
-        "quantized": layouts,
+        "quantized": layouts_of(contents.tensors),
         "aliases": contents.aliases,
         "non_persistent": contents.non_persistent,
     }
-    entries = _entries(contents.tensors)
-    manifest["sha256"] = _checksum(manifest, entries)
-    with _replacing(path.resolve()) as temporary:
+    entries = plain_entries(contents.tensors)
+    manifest["sha256"] = checksum(manifest, entries)
+    with replacing(path.resolve()) as temporary:
         try:
             # One key only: safetensors writes several in a random order.
-            save_file(entries, temporary, {_KEY: _canonical(manifest)})
+            save_file(entries, temporary, {_KEY: canonical(manifest)})
         except SafetensorError as error:
             raise OSError(f"save: could not write {str(path)!r}: {error}") from error
 
@@ -148,7 +152,7 @@ def _parse_manifest(metadata: dict[str, str] | None) -> dict[str, Any]:
     return dict(manifest)
 
 
-def _take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> QuantizedTensor:
+def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> QuantizedTensor:
     match layout:
         case {
             "scheme": str(spec),
@@ -171,7 +175,7 @@ def _take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quant
     if scheme.has_global_scale:
         forms.append(((), torch.float32))
     parts = []
-    for suffix, (part_shape, part_dtype) in zip(_SUFFIXES, forms, strict=False):
+    for suffix, (part_shape, part_dtype) in zip(SUFFIXES, forms, strict=False):
         flat, nbytes = entries.pop(name + suffix, None), math.prod(part_shape) * part_dtype.itemsize
         if flat is None or (flat.dtype, flat.shape) != (torch.uint8, (nbytes,)):
             raise ValueError(f"{name + suffix!r} is missing or is not {nbytes} bytes")
@@ -185,11 +189,11 @@ def _read(path: Path) -> Contents:
         manifest = _parse_manifest(file.metadata())
         entries = {name: file.get_tensor(name) for name in file.offset_keys()}
     _require(
-        manifest.pop("sha256") == _checksum(manifest, entries),
+        manifest.pop("sha256") == checksum(manifest, entries),
         "its checksum does not match, so it was altered or damaged after it was saved",
     )
     for name, layout in manifest["quantized"].items():
-        entries[name] = _take_quantized(name, layout, entries)
+        entries[name] = take_quantized(name, layout, entries)
     for alias, name in manifest["aliases"].items():
         _require(name in entries and alias not in entries, f"its alias {alias!r} is damaged")
     return Contents(entries, manifest["aliases"], manifest["non_persistent"])

@@ -1,0 +1,178 @@
+"""The command line's grammar and help."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+
+from fewbits.kernels import Scheme
+
+from .._folder.writer import SHARD_BYTES
+from .text import WINDOW, read_text
+
+_SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"
+_TEXT = 'plain text, or JSON Lines of strings or of objects with a "text"'
+_MODEL = "a folder, or a name on the Hugging Face hub"
+_EXAMPLES = """examples:
+  fewbits-quant compare HuggingFaceTB/SmolLM2-135M-Instruct
+  fewbits-quant convert HuggingFaceTB/SmolLM2-135M-Instruct smol --scheme nvfp4
+  fewbits-quant inspect smol
+  fewbits-quant generate smol "What is gravity?"
+
+exit codes: 0 done, 1 failed, 2 bad arguments or text file, 130 interrupted, 143 terminated"""
+
+
+def _scheme(text: str) -> Scheme:
+    try:
+        return Scheme.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _rule(text: str) -> tuple[str, Scheme]:
+    pattern, _, scheme = text.rpartition("=")
+    return pattern or "*", _scheme(scheme)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number, 0 or more, not {text!r}")
+
+
+def _device(text: str) -> torch.device:
+    try:
+        torch.zeros(1, device=text).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {cause:.200}") from None
+    return torch.device(text)
+
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("out", metavar="OUT", type=Path, help="the folder to write")
+    add(
+        "--scheme",
+        metavar="[PATTERN=]SCHEME",
+        type=_rule,
+        action="append",
+        help=f"{_SCHEMES} (default: nvfp4). Repeat it with patterns, such as lm_head=fp8, to "
+        "give some weights another",
+    )
+    add(
+        "--skip",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="leave the weights with this name or glob alone; may be repeated",
+    )
+    add(
+        "--calibrate",
+        metavar="FILE",
+        type=read_text,
+        help=f"run GPTQ on this {_TEXT}. The model must then fit in memory",
+    )
+    add(
+        "--windows",
+        metavar="N",
+        type=_count,
+        default=32,
+        help=f"calibrate on the first N windows of {WINDOW} tokens (default: %(default)s)",
+    )
+    add(
+        "--format",
+        choices=["fewbits", "compressed-tensors"],
+        default="fewbits",
+        help="compressed-tensors is vLLM's format (default: %(default)s)",
+    )
+    add(
+        "--shard-mb",
+        metavar="N",
+        type=_count,
+        default=SHARD_BYTES // 10**6,
+        help="the size of a shard, which bounds the memory needed (default: %(default)s)",
+    )
+    add("--force", action="store_true", help="replace OUT if it holds a model")
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", help="a chat message, or the text to continue")
+    add("--max-tokens", metavar="N", type=_count, default=128, help="default: %(default)s")
+    add(
+        "--temperature",
+        metavar="T",
+        type=_temperature,
+        default=0.0,
+        help="sample if above 0 (default: always the likeliest token)",
+    )
+    add("--raw", action="store_true", help="do not apply the model's chat template")
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--scheme",
+        type=_scheme,
+        action="append",
+        help=f"{_SCHEMES}; may be repeated (default: nvfp4, mxfp4, mxfp6, mxfp8 and fp8)",
+    )
+    add("--text", metavar="FILE", type=read_text, help=f"{_TEXT} (default: Python's manual)")
+    add(
+        "--windows",
+        metavar="N",
+        type=_count,
+        default=4,
+        help=f"measure on the first N windows of {WINDOW} tokens (default: %(default)s)",
+    )
+    add(
+        "--plot",
+        metavar="FILE",
+        type=Path,
+        default=Path("compare.png"),
+        help="a .png, .svg or .pdf file to write (default: %(default)s)",
+    )
+    add("--force", action="store_true", help="replace the plot if it exists")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fewbits-quant",
+        description="Stores the weights of Hugging Face models in 4, 6 or 8 bits.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary, add_own in (
+        ("convert", "quantize a model, or change a quantized one's format", _add_convert),
+        ("generate", "stream a model's answer to a prompt", _add_generate),
+        ("inspect", "list a checkpoint's tensors and verify its checksums", None),
+        ("compare", "measure size, speed and quality in several schemes", _add_compare),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add = command.add_argument
+        if add_own is None:
+            add("model", metavar="PATH", help=f"{_MODEL}, or a file that save() wrote")
+        else:
+            add("model", metavar="PATH" if name == "generate" else "MODEL", help=_MODEL)
+            add_own(command)
+            add("--device", type=_device, default="cpu", help="where the model runs (default: cpu)")
+            add("--trust-remote-code", action="store_true", help="run the model's own Python code")
+        add("--allow-pickle", action="store_true", help="read pytorch_model.bin if need be")
+        add("--json", action="store_true", help="print the result as one JSON object")
+        add("--quiet", action="store_true", help="show no progress bars")
+    return parser

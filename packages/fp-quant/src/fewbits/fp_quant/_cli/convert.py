@@ -1,0 +1,117 @@
+"""fewbits-quant convert."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .._folder import writer
+from .._folder.compressed_tensors import check_storable, fused_with
+from .._report import _size
+from .._tensor import QuantizedTensor
+from ..hf._config import FewbitsConfig
+from ..hf._names import Incoming
+from ..hf._plan import Choice, plan
+from ..hf._saving import check_layer_kind, write_config, write_weights
+from ..hf._source import Source
+from .calibration import calibrated_weights
+from .measures import nbytes
+from .output import Result
+
+
+def _config(options: argparse.Namespace) -> FewbitsConfig:
+    rules = dict(options.scheme or [("*", "nvfp4")])
+    if len(rules) < len(options.scheme or ()):
+        raise ValueError("--scheme is given twice for the same weights.")
+    if "*" in rules:
+        rules["*"] = rules.pop("*")  # last, so that it takes what the patterns leave
+    return FewbitsConfig(rules["*"] if list(rules) == ["*"] else rules, skip=options.skip)
+
+
+def _shared_maxima(incoming: Incoming, choices: dict[str, Choice]) -> dict[str, float]:
+    """For weights that vLLM joins, the largest magnitude of all, which sets their global scale."""
+    maxima: dict[str, float] = {}
+    for name, choice in choices.items():
+        group = [other for other in fused_with(name) if choices.get(other) == choice]
+        if choice.scheme.has_global_scale and len(group) > 1 and name not in maxima:
+            steps = (incoming.read(other) for other in group if other in incoming.steps)
+            tops = [t.abs().max() for step in steps for n, t in step.items() if n in group]
+            # A weight that is not finite is reported by its own name later.
+            finite = [float(top) for top in tops if top.isfinite()]
+            maxima |= dict.fromkeys(group, max(finite, default=0.0))
+    return maxima
+
+
+def run(options: argparse.Namespace) -> Result:
+    writer.check_destination(options.out, options.force)
+    source = Source(options.model, options.trust_remote_code, options.allow_pickle)
+    writer.check_destination(options.out, options.force, source.folder)
+    model, config, choices = source.skeleton, _config(options), {}
+    if source.checkpoint.method is None:
+        choices = plan(model, config)
+    elif options.scheme or options.skip or options.calibrate:
+        raise ValueError(
+            f"{source.name!r} is quantized already, and rounding twice loses accuracy. Start from "
+            "the original, or drop --scheme, --skip and --calibrate to change only the format."
+        )
+    incoming, maxima = Incoming(source.checkpoint, model), {}
+    if options.format == "compressed-tensors":
+        for name, choice in choices.items():
+            check_layer_kind(model, name)
+            check_storable(name, choice.scheme, model.get_parameter(name).shape[-1])
+        maxima = _shared_maxima(incoming, choices)
+
+    def rounded(name: str, weight: Tensor) -> QuantizedTensor:
+        return choices[name].quantize(name, weight, maxima.get(name))
+
+    calibrated, tokens = (
+        calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
+    )
+    read_bytes, dtypes = 0, collections.Counter[torch.dtype]()
+
+    def converted(bar: Any) -> Iterator[tuple[str, Tensor]]:
+        nonlocal read_bytes
+        for name, tensor in source.checked(incoming):
+            read_bytes += nbytes(tensor)
+            dtypes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+            if name in calibrated:
+                tensor = calibrated[name].to("cpu", tensor.dtype)
+            elif name in choices:
+                tensor = rounded(name, tensor)
+            yield name, tensor
+            bar.update(name in incoming.steps)
+
+    with (
+        writer.staging(options.out, options.force) as draft,
+        tqdm(None, "Converting", len(incoming.steps), unit="tensor", disable=options.quiet) as bar,
+    ):
+        shards = writer.ShardWriter(draft, options.shard_mb * 10**6)
+        quantization, schemes = write_weights(model, converted(bar), shards, options.format)
+        if choices and options.format == "fewbits":
+            quantization = config.to_dict()
+        settings = dict(source.checkpoint.config)
+        if not (settings.get("dtype") or settings.get("torch_dtype")):
+            settings["dtype"] = str(dtypes.most_common(1)[0][0]).removeprefix("torch.")
+        write_config(draft, settings, quantization)
+        writer.copy_companions(source.folder, draft)
+
+    counts = collections.Counter(map(str, schemes))
+    weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())
+    sizes = f"{_size(read_bytes)} became {_size(shards.nbytes)}"
+    return Result(
+        {
+            "path": str(options.out),
+            "format": options.format,
+            "schemes": counts,
+            "source_bytes": read_bytes,
+            "bytes": shards.nbytes,
+            "calibration_tokens": tokens,
+        },
+        f"Wrote {str(options.out)!r}: {weights}; {sizes}.",
+    )

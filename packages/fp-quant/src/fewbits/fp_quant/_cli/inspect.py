@@ -1,0 +1,59 @@
+"""fewbits-quant inspect."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .. import _file
+from .._folder import files
+from .._folder.reader import Checkpoint
+from .._report import _size
+from .._tensor import QuantizedTensor
+from .measures import nbytes
+from .output import Result, table
+
+
+def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {
+        "name": name,
+        "shape": list(tensor.shape),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "scheme": str(tensor.scheme) if isinstance(tensor, QuantizedTensor) else None,
+        "values": tensor.numel(),
+        "bytes": nbytes(tensor),
+    }
+
+
+def _row(name: str, shape: str, kind: str, values: int, size: int) -> list[str]:
+    return [name, shape, kind, _size(size), f"{8 * size / values:.2f}" if values else ""]
+
+
+def run(options: argparse.Namespace) -> Result:
+    if Path(options.model).is_file():
+        tensors = [_describe(*item) for item in _file.read(Path(options.model)).tensors.items()]
+        format, verified = "fewbits", True
+    else:
+        folder = files.locate(options.model, options.allow_pickle)
+        checkpoint = Checkpoint.of_folder(folder, options.allow_pickle)
+        with tqdm(checkpoint.parts, "Reading", unit="tensor", disable=options.quiet) as names:
+            tensors = [_describe(name, checkpoint.read(name)) for name in names]
+        format, verified = checkpoint.method or "unquantized", checkpoint.manifest is not None
+    tensors.sort(
+        key=lambda tensor: [part.zfill(9 * part.isdigit()) for part in tensor["name"].split(".")]
+    )
+    values, size = (sum(tensor[field] for tensor in tensors) for field in ("values", "bytes"))
+    rows = [["tensor", "shape", "stored as", "size", "bits"]]
+    for each in tensors:
+        shape, kind = "x".join(map(str, each["shape"])), each["scheme"] or each["dtype"]
+        rows.append(_row(each["name"], shape, kind, each["values"], each["bytes"]))
+    rows.append(_row("total", "", "", values, size))
+    verdict = "All checksums match." if verified else "It has no checksums to verify."
+    return Result(
+        {"format": format, "checksums_verified": verified, "bytes": size, "tensors": tensors},
+        f"{table(rows)}\nFormat: {format}. {verdict}",
+    )

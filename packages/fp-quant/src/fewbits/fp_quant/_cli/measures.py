@@ -1,0 +1,74 @@
+"""The size, speed and quality of a language model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._tensor import QuantizedTensor
+
+
+def nbytes(tensor: Tensor) -> int:
+    return tensor.packed_nbytes if isinstance(tensor, QuantizedTensor) else tensor.nbytes
+
+
+def size_of(model: nn.Module) -> int:
+    return sum(map(nbytes, model.parameters()))
+
+
+class _TokenClock:
+    """A streamer that notes when each token arrives."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def seconds_per_token(model: Any, prompt: Tensor, tokens: int = 24) -> float:
+    """Decoding alone: the clock starts at the first new token, after the prompt."""
+    clock = _TokenClock()
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+        num_beams=1,
+        streamer=clock,
+    )
+    return (clock.times[-1] - clock.times[1]) / (len(clock.times) - 2)
+
+
+class Quality(NamedTuple):
+    perplexity: float
+    # KL(first model || this one), in nats for each token.
+    kl_divergence: float
+
+
+@torch.no_grad()
+def qualities(models: list[Any], windows: Iterable[Tensor]) -> list[Quality]:
+    """Window by window, so that only two sets of logits exist at a time."""
+    sums, count = torch.zeros(len(models), 2, dtype=torch.float64), 0
+    for window in windows:
+        count += len(window) - 1
+        for index, model in enumerate(models):
+            logits = model(window[None], use_cache=False).logits[0, :-1]
+            predicted = logits.float().log_softmax(-1)
+            sums[index, 0] += F.nll_loss(predicted, window[1:], reduction="sum").item()
+            if index == 0:
+                reference = predicted
+                continue
+            terms = F.kl_div(predicted, reference, reduction="none", log_target=True)
+            # Models that mask tokens give -inf, and 0 * inf would be NaN.
+            sums[index, 1] += terms.masked_fill_(reference.isneginf(), 0).sum().item()
+    return [Quality(float(loss.exp()), float(divergence)) for loss, divergence in sums / count]

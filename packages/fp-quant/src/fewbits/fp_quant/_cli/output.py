@@ -1,0 +1,28 @@
+"""What a command prints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# Control characters, and those that reverse the direction of what follows.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]
+    text: str
+
+
+def printable(text: str) -> str:
+    """Names and generated text come from strangers' files, and must not steer the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = ("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells)
+    return "\n".join(line.rstrip() for line in lines)

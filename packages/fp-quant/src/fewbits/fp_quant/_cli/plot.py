@@ -1,0 +1,51 @@
+"""The picture that fewbits-quant compare draws."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .._file import replacing
+
+_SUFFIXES = ".png", ".svg", ".pdf"
+_PANELS = (
+    ("bytes", 1e-6, "Size, MB\n(lower is better)"),
+    ("tokens_per_second", 1, "Tokens a second\n(higher is better)"),
+    ("perplexity", 1, "Perplexity\n(lower is better)"),
+    ("kl_divergence", 1, "KL divergence, nats a token\n(lower is better)"),
+)
+
+
+def check_path(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(
+            f"The plot's name must end in {', '.join(_SUFFIXES)}, unlike {path.name!r}."
+        )
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist.")
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise FileExistsError(f"{str(path)!r} exists. Pass --force, or another name with --plot.")
+
+
+def draw(path: Path, title: str, rows: list[dict[str, Any]]) -> None:
+    """One bar for each row in each panel. The first row is the unquantized model."""
+    figure = Figure(figsize=(12, 1.6 + 0.4 * len(rows)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = figure.subplots(1, len(_PANELS), sharey=True)
+    colours = ["#999999"] + ["#2a6fb0"] * (len(rows) - 1)
+    for axes, (field, scale, heading) in zip(panels, _PANELS, strict=True):
+        values = [scale * (row[field] or 0) for row in rows]
+        bars = axes.barh([row["scheme"] for row in rows], values, color=colours)
+        labels = [
+            "not finite" if row[field] is None else f"{value:.4g}"
+            for row, value in zip(rows, values, strict=True)
+        ]
+        axes.bar_label(bars, labels, padding=3)
+        axes.set_title(heading, fontsize="medium")
+        axes.margins(x=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    with replacing(path.resolve()) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)

@@ -1,0 +1,1 @@
+"""Model folders as transformers lays them out. Nothing here imports transformers."""

@@ -1,0 +1,105 @@
+"""Finds a model's files, on the disk or on the hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+MAX_JSON_BYTES = 100 << 20
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"]
+_COMPANIONS += ["*.md", "LICENSE*", "NOTICE*"]
+_CHAT_TEMPLATES = "additional_chat_templates"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{str(path)!r} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{str(path)!r} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{str(path)!r} must hold a JSON object.")
+    return value
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not (isinstance(shards, dict) and shards) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shards.values()
+    ):
+        raise ValueError(f"The weight_map of {str(index)!r} must name files in its own folder.")
+    return sorted(set(shards.values()))
+
+
+def _listed_files(folder: Path, weights: str) -> list[str]:
+    if (folder / weights).is_file():
+        return [weights]
+    index = folder / (weights + INDEX_SUFFIX)
+    return _shard_names(index) if index.is_file() else []
+
+
+def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
+    names = _listed_files(folder, WEIGHTS)
+    if not names and allow_pickle:
+        names = _listed_files(folder, _PICKLED_WEIGHTS)
+    if not names:
+        advice = (
+            ""
+            if allow_pickle
+            else f" Pickled weights ({_PICKLED_WEIGHTS}) are read only with --allow-pickle."
+        )
+        raise FileNotFoundError(f"{str(folder)!r} has no {WEIGHTS} and no index of shards.{advice}")
+    for name in names:
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"The shard {str(folder / name)!r} is missing.")
+    return [folder / name for name in names]
+
+
+def companions(folder: Path) -> list[Path]:
+    """The tokenizer, the other configs, the code and the licence, relative to the folder."""
+    return [
+        path.relative_to(folder)
+        for path in sorted([*folder.iterdir(), *folder.glob(f"{_CHAT_TEMPLATES}/*")])
+        if path.is_file()
+        and any(fnmatchcase(path.name, pattern) for pattern in _COMPANIONS)
+        and not (path.name == CONFIG or path.name.endswith(INDEX_SUFFIX) or path.name[0] == ".")
+    ]
+
+
+def _download(name: str, allow_pickle: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=[*_COMPANIONS, WEIGHTS]))
+        # The same commit for every file, and only the shards that the index names.
+        shards = _listed_files(folder, WEIGHTS)
+        if not shards and allow_pickle:
+            shards = _listed_files(folder, _PICKLED_WEIGHTS) or [_PICKLED_WEIGHTS]
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            snapshot_download(name, revision=folder.name, allow_patterns=missing)
+    except OSError as error:
+        raise OSError(f"{name!r} is not a folder, and the hub did not serve it: {error}") from error
+    return folder
+
+
+def locate(model: str | os.PathLike[str], allow_pickle: bool = False) -> Path:
+    """The folder itself, or the downloaded copy of the hub's model of that name."""
+    name, folder = os.fspath(model), Path(model)
+    if not folder.exists():
+        if not (isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+            raise FileNotFoundError(f"There is no folder {name!r}.")
+        folder = _download(name, allow_pickle)
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{name!r} is a file. Give the folder that holds {CONFIG}.")
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{name!r} has no {CONFIG}, so it is not a transformers model.")
+    return folder

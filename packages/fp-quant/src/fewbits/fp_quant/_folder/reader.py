@@ -1,0 +1,116 @@
+"""Reads a folder's weights one tensor at a time, in any layout that we know."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .. import _file
+from . import files, foreign
+from .manifest import METHOD, Manifest, check_version
+
+_FLOATS = {"float32": torch.float32, "float16": torch.float16}
+
+
+def quantization_of(config: dict[str, Any]) -> Any:
+    nested = config.get("text_config")
+    inner = nested.get("quantization_config") if isinstance(nested, dict) else None
+    return config.get("quantization_config") or inner
+
+
+class Checkpoint:
+    """``parts`` maps each tensor's name to its entries. Any fault raises ValueError."""
+
+    def __init__(self, paths: Sequence[Path], config: dict[str, Any]) -> None:
+        self.folder, self.config = paths[0].parent, config
+        # The logical dtype of foreign weights, whose files do not record one.
+        self._dtype = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")))
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._blocks: list[foreign.Block] = []
+        self.method: str | None = None
+        with self._naming_the_folder():
+            self.manifest = Manifest.find([self._open(path) for path in paths])
+            self.parts = self._group(quantization_of(config))
+
+    @classmethod
+    def of_folder(cls, folder: Path, allow_pickle: bool = False) -> Checkpoint:
+        return cls(files.weight_files(folder, allow_pickle), files.read_json(folder / files.CONFIG))
+
+    @contextlib.contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            with torch.device("cpu"):
+                yield
+        except (ValueError, SafetensorError) as error:
+            problem = str(error).rstrip(".")
+            raise ValueError(f"Cannot use {str(self.folder)!r}: {problem}.") from None
+
+    def _open(self, path: Path) -> dict[str, str]:
+        metadata: dict[str, str] = {}
+        try:
+            if path.suffix == ".bin":
+                state = torch.load(path, "cpu", weights_only=True)
+                if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+                    raise ValueError(f"{path.name!r} is not a dict of tensors")
+                readers = {name: tensor.detach().clone for name, tensor in state.items()}
+            else:
+                # Not memory-mapped: pages that were read once would stay in the process.
+                file = safe_open(path, "pt", backend="pread")
+                metadata = file.metadata() or {}
+                readers = {n: functools.partial(file.get_tensor, n) for n in file.offset_keys()}
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise ValueError(
+                f"{path.name!r} is truncated, damaged or not a file of weights ({error})"
+            ) from None
+        if twice := readers.keys() & self._readers.keys():
+            raise ValueError(f"{min(twice)!r} is in more than one shard")
+        self._readers |= readers
+        return metadata
+
+    def _group(self, quantization: Any) -> dict[str, list[str]]:
+        entries, manifest = self._readers, self.manifest
+        if not isinstance(quantization, dict | None):
+            raise ValueError("its quantization_config is not a JSON object")
+        self.method = None if quantization is None else str(quantization.get("quant_method"))
+        if self.method == METHOD:
+            check_version((quantization or {}).get("version"))
+            if manifest is None:
+                raise ValueError("no shard holds its manifest, so it is incomplete or rewritten")
+        if manifest and (odd := manifest.sha256.keys() ^ entries.keys()):
+            state = "is not in its manifest" if min(odd) in entries else "is missing"
+            raise ValueError(f"{min(odd)!r} {state}")
+        if quantization is not None and self.method != METHOD:
+            self._blocks = foreign.blocks_of(quantization)
+            return foreign.group_entries(entries)
+        groups = {
+            name: [name + suffix for suffix in _file.SUFFIXES if name + suffix in entries]
+            for name in (manifest.quantized if manifest else ())
+        }
+        if groups and self.method is None:
+            raise ValueError("its weights are quantized, but config.json lost quantization_config")
+        taken = {entry for group in groups.values() for entry in group}
+        return groups | {entry: [entry] for entry in entries if entry not in taken}
+
+    def read(self, name: str) -> Tensor:
+        """A plain or quantized tensor on the CPU, verified if the folder has checksums."""
+        with self._naming_the_folder():
+            entries = {entry: self._readers[entry]() for entry in self.parts[name]}
+            if self.manifest:
+                for entry, tensor in entries.items():
+                    self.manifest.verify(entry, tensor)
+                if name in self.manifest.quantized:
+                    return _file.take_quantized(name, self.manifest.quantized[name], entries)
+            if len(entries) > 1:
+                return foreign.assemble(name, entries, self._blocks, self._dtype or torch.bfloat16)
+            tensor = entries[name]
+            if tensor.is_floating_point() and tensor.element_size() == 1:
+                raise ValueError(f"{name!r} is {tensor.dtype}, and has no scales that we know of")
+            return tensor

@@ -1,0 +1,122 @@
+"""Reads and writes the tensors of GGUF files, keeping MXFP4 packed. Needs the ``gguf`` extra."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, Scheme
+
+from ._file import replacing
+from ._tensor import QuantizedTensor, matrix_shape, wrap
+
+__all__ = ["load_file", "save_file"]
+
+_TYPES = gguf.GGMLQuantizationType
+_MXFP4 = Scheme.parse("mxfp4")
+_BLOCK, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_TYPES.MXFP4]
+_PLAIN = torch.float64, torch.float32, torch.float16
+_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
+# ggml's limits.
+_MAX_DIMENSIONS, _MAX_NAME_BYTES = 4, 63
+
+
+def _to_blocks(tensor: QuantizedTensor) -> Tensor:
+    """Each block is its scale and 16 bytes, of which byte j holds elements j and j + 16."""
+    codes = tensor.packed.codes.cpu().reshape(-1, _BLOCK // 2)
+    low, high = torch.stack([codes & 15, codes >> 4], -1).flatten(1).chunk(2, 1)
+    blocks = torch.cat([tensor.packed.scales.cpu().reshape(-1, 1), low | high << 4], 1)
+    return blocks.view(*tensor.shape[:-1], -1)
+
+
+def _from_blocks(name: str, data: Tensor) -> QuantizedTensor:
+    shape = *data.shape[:-1], data.shape[-1] // _BLOCK_BYTES * _BLOCK
+    rows, cols = matrix_shape(shape)
+    scales, halves = data.view(-1, _BLOCK_BYTES).split([1, _BLOCK // 2], 1)
+    if (scales == 0xFF).any():
+        raise ValueError(f"{name!r} has the scale byte 255, which MXFP4 reserves for NaN")
+    elements = torch.cat([halves & 15, halves >> 4], 1)
+    codes = (elements[:, ::2] | elements[:, 1::2] << 4).view(rows, cols // 2)
+    scales = scales.contiguous().view(rows, cols // _BLOCK)
+    return wrap(PackedMatrix(_MXFP4, cols, codes, scales), shape, torch.float32)
+
+
+def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
+    subject = f"save_file: {name!r}"
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise ValueError(f"{subject} is longer than ggml's limit of {_MAX_NAME_BYTES} bytes.")
+    if not (1 <= tensor.ndim <= _MAX_DIMENSIONS and tensor.numel()):
+        raise ValueError(
+            f"{subject} has shape {tuple(tensor.shape)}, but needs 1 to {_MAX_DIMENSIONS} "
+            "dimensions and an element."
+        )
+    if isinstance(tensor, QuantizedTensor):
+        if tensor.scheme != _MXFP4:
+            raise ValueError(f"{subject} is {tensor.scheme}. Use mxfp4, or call dequantize().")
+        if tensor._transposed:
+            raise ValueError(f"{subject} has its blocks down its columns. Save its transpose.")
+        if tensor.shape[-1] % _BLOCK:
+            raise ValueError(f"{subject} has {tensor.shape[-1]} columns, not a multiple of 32.")
+        return _to_blocks(tensor), _TYPES.MXFP4
+    tensor = tensor.detach().cpu().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.uint8), _TYPES.BF16
+    if tensor.dtype not in _PLAIN + _INTEGERS:
+        raise ValueError(f"{subject} is {tensor.dtype}, which GGUF cannot store.")
+    return tensor, None
+
+
+def save_file(
+    tensors: Mapping[str, Tensor], path: str | os.PathLike[str], *, architecture: str
+) -> None:
+    """Writes mxfp4 and plain tensors, bit for bit, under the names given.
+
+    ``architecture`` becomes ``general.architecture``, the only metadata. A failed save leaves an
+    existing file as it was.
+    """
+    encoded = {name: _encode(name, tensor) for name, tensor in tensors.items()}
+    with replacing(Path(path).resolve()) as temporary:
+        writer = gguf.GGUFWriter(temporary, architecture)
+        try:
+            for name, (data, kind) in encoded.items():
+                writer.add_tensor(name, data.numpy(), raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _decode(stored: Any) -> Tensor:
+    kind, data = stored.tensor_type, torch.from_numpy(np.array(stored.data))
+    if kind == _TYPES.MXFP4:
+        return _from_blocks(stored.name, data)
+    if kind == _TYPES.BF16:
+        return data.view(torch.bfloat16)
+    if data.dtype == torch.uint8:
+        return torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    return data
+
+
+def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """All tensors, on the CPU. MXFP4 ones are float32 QuantizedTensors with the file's codes.
+
+    Plain ones keep their dtype, and ggml's other quantized types are expanded to float32. A
+    damaged file raises ValueError, but GGUF has no checksum that would reveal altered values.
+    """
+    try:
+        reader = gguf.GGUFReader(path)
+        if reader.byte_order != "I":
+            raise ValueError("its byte order is not this machine's")
+        return {stored.name: _decode(stored) for stored in reader.tensors}
+    except (ValueError, IndexError, KeyError, OverflowError, NotImplementedError) as error:
+        raise ValueError(
+            f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported: {error}."
+        ) from None

@@ -1,0 +1,71 @@
+"""FewbitsConfig."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fewbits.kernels import Scheme
+
+from .._folder.manifest import METHOD, VERSION, check_version
+from .._quantize import ScaleRule, as_scheme
+
+
+class FewbitsConfig(QuantizationConfigMixin):
+    """Makes ``from_pretrained`` quantize each weight as it is read.
+
+    The arguments and the result are those of ``quantize_model``. A saved folder records them, but
+    its shards decide each tensor's scheme.
+    """
+
+    def __init__(
+        self,
+        scheme: str | Scheme | Mapping[str, str | Scheme | None],
+        *,
+        skip: str | Iterable[str] = (),
+        scales: ScaleRule = "search",
+    ) -> None:
+        if scales not in ("absmax", "search"):
+            raise ValueError(f"FewbitsConfig: scales must be 'absmax' or 'search', not {scales!r}.")
+        self.quant_method = METHOD
+        self.scheme: str | dict[str, str | None]
+        if not isinstance(scheme, Mapping):
+            self.scheme = str(as_scheme(scheme))
+        elif scheme:
+            self.scheme = {k: None if v is None else str(as_scheme(v)) for k, v in scheme.items()}
+        else:
+            raise ValueError("FewbitsConfig: the mapping of patterns to schemes is empty.")
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.scales = scales
+
+    def to_dict(self) -> dict[str, Any]:
+        scheme = self.scheme
+        return {
+            "quant_method": METHOD,
+            "version": VERSION,
+            # Pairs, because the order of the patterns matters and config.json sorts its keys.
+            "scheme": scheme if isinstance(scheme, str) else list(map(list, scheme.items())),
+            "skip": list(self.skip),
+            "scales": self.scales,
+        }
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        try:
+            check_version(config_dict.get("version"))
+            scheme, skip, scales = (config_dict[key] for key in ("scheme", "skip", "scales"))
+            config = cls(dict(scheme) if type(scheme) is list else scheme, skip=skip, scales=scales)
+        except (KeyError, TypeError, ValueError) as error:
+            problem = f"it has no {error}" if type(error) is KeyError else str(error).rstrip(".")
+            raise ValueError(f"Cannot use this quantization_config: {problem}.") from None
+        return (config, kwargs) if return_unused_kwargs else config
+
+
+def describing(schemes: Iterable[Scheme]) -> FewbitsConfig:
+    """A config for weights that are quantized already, which names their commonest scheme."""
+    return FewbitsConfig(collections.Counter(schemes).most_common(1)[0][0])

@@ -1,0 +1,49 @@
+"""Chooses the weights of a model that has no values yet, and quantizes them as they arrive."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import Scheme
+
+from .._model import _choose
+from .._quantize import ScaleRule, pack_finite
+from .._selection import stores_inputs_first
+from .._tensor import QuantizedTensor, matrix_shape, wrap
+from ._config import FewbitsConfig
+
+
+class Choice(NamedTuple):
+    scheme: Scheme
+    scales: ScaleRule
+    transposed: bool
+
+    def quantize(self, name: str, weight: Tensor, amax: float | None = None) -> QuantizedTensor:
+        """``amax`` sets the global scale, and is at least the weight's own largest magnitude."""
+        stored = weight.detach().mT if self.transposed else weight.detach()
+        matrix = stored.reshape(matrix_shape(stored.shape)).contiguous()
+        rows = len(matrix)
+        if amax is not None:
+            matrix = torch.cat([matrix, torch.full_like(matrix[:1], amax)])
+        advice = " Repair the checkpoint, or skip that weight."
+        packed = pack_finite(matrix, self.scheme, self.scales, f"The weight {name!r}", advice)
+        return wrap(packed.slice_rows(0, rows), weight.shape, weight.dtype, self.transposed)
+
+
+def plan(model: Any, config: FewbitsConfig) -> dict[str, Choice]:
+    """What ``quantize_model`` would do, under every name of each weight."""
+    # from_pretrained ties weights only after it has loaded them.
+    for target, source in model.all_tied_weights_keys.items():
+        parent, _, attribute = target.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, model.get_parameter_or_buffer(source))
+    choices = {
+        slot.name: Choice(scheme, config.scales, stores_inputs_first(group[0]))
+        for group, scheme in _choose(model, config.scheme, config.skip)[0]
+        for slot in group
+    }
+    if not choices:
+        raise ValueError(f"This {type(model).__name__} has no weight left to quantize.")
+    return choices

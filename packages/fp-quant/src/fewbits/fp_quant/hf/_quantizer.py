@@ -1,0 +1,180 @@
+"""The plug-in that from_pretrained and save_pretrained call."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+
+from .. import _file
+from .._folder.manifest import METHOD, Manifest
+from .._folder.reader import Checkpoint
+from .._model import dequantize_model
+from .._tensor import QuantizedTensor
+from ._config import FewbitsConfig
+from ._names import places_of
+from ._plan import Choice, plan
+
+
+def stored_state(model: Any) -> dict[str, Tensor]:
+    """The state dict with one name for each tied tensor, chosen as transformers does."""
+    state = model.state_dict()
+    ignored = set(model._keys_to_ignore_on_save or ())
+    stand_ins = {
+        name: tensor.packed.codes if isinstance(tensor, QuantizedTensor) else tensor
+        for name, tensor in state.items()
+        if name not in ignored
+    }
+    for name, tensor in stand_ins.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
+        if ".base_layer." in name:
+            raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
+    return {name: state[name] for name in remove_tied_weights_from_state_dict(stand_ins, model)}
+
+
+def _frozen(weight: Tensor) -> Tensor:
+    return nn.Parameter(weight, requires_grad=False)
+
+
+class _Operation(ConversionOps):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Operation:
+        return self  # transformers copies a converter for each entry that it matches
+
+
+class _Quantize(_Operation):
+    def __init__(self, choices: dict[str, Choice]) -> None:
+        self.choices = choices
+        # transformers would replace an exception by one that does not name the cause.
+        self.error: Exception | None = None
+
+    def convert(self, input_dict: dict[str, Any], model: Any, **_: Any) -> dict[str, Tensor]:
+        results = {n: t[0] if isinstance(t, list) else t for n, t in input_dict.items()}
+        for name in results.keys() & self.choices.keys():
+            if results[name].shape != model.get_parameter(name).shape:
+                del self.choices[name]  # transformers checks the shapes of plain weights only
+            elif self.error is None:
+                try:
+                    results[name] = _frozen(self.choices[name].quantize(name, results[name]))
+                except (TypeError, ValueError) as error:
+                    self.error = error
+        return results
+
+
+class _Assemble(_Operation):
+    def __init__(self, checkpoint: Checkpoint, places: dict[str, str]) -> None:
+        layouts = checkpoint.manifest.quantized if checkpoint.manifest else {}
+        self.layouts = {places[name]: layout for name, layout in layouts.items()}
+        self.routes = {
+            entry: (places[name], "weight" + entry.removeprefix(name))
+            for name, entries in checkpoint.parts.items()
+            for entry in entries
+        }
+
+    def convert(
+        self, input_dict: dict[str, Any], full_layer_name: str, model: Any, **_: Any
+    ) -> dict[str, Tensor]:
+        name = full_layer_name
+        if name not in self.layouts:
+            return {name: input_dict["weight"][0]}
+        # Copies, because the entries are views of a mapped file.
+        entries = {part: tensors[0].clone() for part, tensors in input_dict.items()}
+        weight = _file.take_quantized("weight", self.layouts[name], entries)
+        dtypes = model._get_dtype_plan(model.config.dtype).items()
+        kept = (dtype for glob, dtype in dtypes if re.search(glob.replace("*", ".*"), name))
+        dtype = next(kept, model.get_parameter_or_buffer(name).dtype)
+        return {name: _frozen(weight._map(lambda part: part, dtype))}
+
+
+class _Router(WeightConverter):
+    """Matches a folder's entries by look-up; a pattern for each would take quadratic time."""
+
+    __slots__ = ()
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        route: tuple[str, str | None] = self.operations[0].routes.get(
+            source_key, (source_key, None)
+        )
+        return route
+
+
+class FewbitsQuantizer(HfQuantizer):
+    is_trainable = True
+    _checkpoint: Checkpoint | None = None
+
+    def __init__(self, quantization_config: FewbitsConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self._quantize = _Quantize({})
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def update_device_map(self, device_map: Any) -> Any:
+        places = (
+            {str(place) for place in device_map.values()} if type(device_map) is dict else set()
+        )
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError("Quantized weights cannot be offloaded. Change the device_map.")
+        return device_map
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self._quantize.choices
+
+    def get_quantize_ops(self) -> _Quantize:
+        return self._quantize
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("Quantized weights cannot be sharded. Drop the distributed_config.")
+        if not self.pre_quantized:
+            self._quantize.choices = plan(model, self.quantization_config)
+        elif checkpoint_files:
+            config = {"quantization_config": self.quantization_config.to_dict()}
+            self._checkpoint = Checkpoint([Path(file) for file in checkpoint_files], config)
+            # transformers casts tensors before we see them, so they are verified beforehand.
+            for name in self._checkpoint.parts:
+                self._checkpoint.read(name)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if not self.pre_quantized:
+            return weight_conversions
+        if self._checkpoint is None:
+            return []  # load_pretrained passes whole tensors under the model's names
+        places = places_of(self._checkpoint.parts, model, weight_conversions)
+        parts = ["weight" + suffix for suffix in _file.SUFFIXES]
+        return [_Router(parts, "weight", [_Assemble(self._checkpoint, places)])]
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        self._checkpoint = None  # open files, which cannot be copied with the model
+        if self._quantize.error is not None:
+            raise self._quantize.error
+        for parameter in model.parameters():
+            if isinstance(parameter, QuantizedTensor):
+                parameter.requires_grad_(False)
+        # Packed tensors are saved under the model's names; they cannot be split like plain ones.
+        model._weight_conversions = []
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapters are saved
+        manifest = Manifest()
+        entries = manifest.add(stored_state(model))
+        return entries, manifest.metadata()
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize_model(model)
+        return model if dtype in (None, model.dtype) else model.to(dtype)
+
+
+def register() -> None:
+    register_quantization_config(METHOD)(FewbitsConfig)
+    register_quantizer(METHOD)(FewbitsQuantizer)
