@@ -23,10 +23,10 @@ FP_QUANT = PACKAGES["fp-quant"]
 TORCH = "torch==2.13.0"
 GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
-TRANSFORMERS = "transformers>=5,<6"
+TRANSFORMERS = "transformers>=5.27,<6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
-INTEGRATION = TRANSFORMERS, "lightning"
+INTEGRATION = TRANSFORMERS, "lightning", "peft", "matplotlib", "gguf"
 NATIVE = {"FEWBITS_REQUIRE_NATIVE": "1"}
 
 nox.needs_version = ">=2026.10.20"
@@ -153,7 +153,7 @@ def gpu(session: nox.Session, torch: str) -> None:
 @nox.session
 def integration(session: nox.Session) -> None:
     """The packages together, on real models and against peers."""
-    install(session, list(PACKAGES), *INTEGRATION, TORCHAO, extras="[test]")
+    install(session, list(PACKAGES), *INTEGRATION, TORCHAO, "compressed-tensors", extras="[test]")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
 
 

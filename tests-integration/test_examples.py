@@ -1,6 +1,5 @@
 """The demo, and every Python block in the READMEs and docs."""
 
-import argparse
 import re
 import runpy
 import sys
@@ -21,25 +20,6 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     assert blocks
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks), page, "exec"), {})
-
-
-@pytest.fixture
-def read_text():
-    return runpy.run_path(DEMO)["read_text"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_reads_the_same_however_it_was_saved(read_text, tmp_path, encoding, newline):
-    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    assert read_text(tmp_path / "text") == TEXT
-
-
-@pytest.mark.parametrize("data", [TEXT.encode("cp1252"), "plain".encode("utf-16-le")])
-def test_text_in_an_unmarked_encoding_is_refused(read_text, tmp_path, data):
-    (tmp_path / "text").write_bytes(data)
-    with pytest.raises(argparse.ArgumentTypeError, match="save it as UTF-8"):
-        read_text(tmp_path / "text")
 
 
 def test_the_demo_reports_both_models(tmp_path, monkeypatch, capsys):

@@ -47,6 +47,13 @@ class Source:
         self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
         self.folder = files.locate(model, allow_pickle)
         self.checkpoint = Checkpoint.of_folder(self.folder, allow_pickle)
+        settings = self.checkpoint.config
+        is_known = str(settings.get("model_type")) in transformers.CONFIG_MAPPING
+        if "auto_map" in settings and not (is_known or trust_remote_code):
+            raise ValueError(
+                f"{self.name!r} needs its own Python code. Read that code, then pass "
+                "--trust-remote-code or trust_remote_code=True."
+            )
         self.config = transformers.AutoConfig.from_pretrained(
             self.folder, trust_remote_code=trust_remote_code
         )

@@ -1,0 +1,89 @@
+"""The peak memory of converting and loading SmolLM2-135M's shape, and ten times its size.
+
+Each measurement has a fresh process, and counts the rise after imports. Linux only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+import transformers
+from memory import _rise, _status
+from safetensors.torch import save_file
+
+from fewbits.fp_quant._cli import convert  # noqa: F401 (so that importing it is not measured)
+from fewbits.fp_quant._cli.main import main as command
+from fewbits.fp_quant.hf import FewbitsConfig
+
+FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+FIELDS += ("num_hidden_layers",)
+SHAPES = {"1x": (576, 1536, 9, 3, 30), "10x": (1920, 5120, 30, 10, 32)}
+SHARD_MB = 500, 100
+
+
+def write_model(folder: Path, shape: tuple[int, ...]) -> dict[str, float]:
+    config = transformers.LlamaConfig(
+        **dict(zip(FIELDS, shape, strict=True)),
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        parameters = dict(transformers.LlamaForCausalLM(config).named_parameters())
+    noise = (torch.randn(max(p.numel() for p in parameters.values())) / 50).bfloat16()
+    weights = {name: noise[: p.numel()].view(p.shape).clone() for name, p in parameters.items()}
+    save_file(weights, folder / "model.safetensors")
+    sizes = [weight.nbytes / 1e6 for weight in weights.values()]
+    return {"source": sum(sizes), "largest tensor": max(sizes)}
+
+
+def converting(folder: Path, shard_mb: int) -> float:
+    arguments = ["convert", f"{folder}/in", f"{folder}/out", f"--shard-mb={shard_mb}", "--force"]
+    codes = []
+    with contextlib.redirect_stdout(io.StringIO()):
+        rise = _rise(lambda: codes.append(command([*arguments, "--quiet"])))
+    if codes != [0]:
+        raise RuntimeError("The conversion failed.")
+    return rise
+
+
+def loading(folder: Path) -> float:
+    """Sampled, because the peak that Linux keeps includes the mapped file's page cache."""
+    samples, done = [_status("RssAnon")], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.002):
+            samples.append(_status("RssAnon"))
+
+    threading.Thread(target=sample, daemon=True).start()
+    transformers.logging.disable_progress_bar()
+    config = FewbitsConfig("nvfp4")
+    transformers.LlamaForCausalLM.from_pretrained(folder / "in", quantization_config=config)
+    done.set()
+    return max(samples) - samples[0]
+
+
+def main() -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name, shape in SHAPES.items():
+            with tempfile.TemporaryDirectory() as temporary:
+                folder = Path(temporary)
+                results = write_model(folder / "in", shape)
+                for size in SHARD_MB:
+                    results[f"convert, {size} MB shards"] = pool.apply(converting, [folder, size])
+                results["result"] = sum(p.stat().st_size for p in folder.glob("out/*")) / 1e6
+                results["from_pretrained, without page cache"] = pool.apply(loading, [folder])
+            for what, megabytes in results.items():
+                print(f"{name:4}{what:38}{megabytes:6.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

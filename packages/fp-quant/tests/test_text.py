@@ -1,0 +1,71 @@
+"""Text and JSON Lines, as people save them."""
+
+import argparse
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fewbits.fp_quant._cli import text
+from fewbits.fp_quant._cli.text import read_text
+
+TEXT = "Zürich lies on a lake.\n\nIt is the largest city in Switzerland.\n"
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+NEWLINES = ["\n", "\r\n", "\r"]
+RECORDS = st.text(st.characters(codec="utf-8", exclude_characters="\r")).filter(str.strip)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("newline", NEWLINES)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert read_text(tmp_path / "text") == TEXT
+
+
+@settings(max_examples=50)
+@given(
+    st.lists(RECORDS, min_size=1, max_size=4),
+    st.sampled_from(ENCODINGS),
+    st.sampled_from(NEWLINES),
+    st.sampled_from(["\n", "\n\n", " \n\t\n", "\n\ufeff"]),
+    st.sampled_from(["data.jsonl", "data.txt"]),
+    st.booleans(),
+)
+def test_json_lines_give_their_texts(tmp_path, texts, encoding, newline, gap, name, escaped):
+    lines = [json.dumps({"id": 1, "text": each}, ensure_ascii=escaped) for each in texts]
+    (tmp_path / name).write_text(gap + gap.join(lines), encoding, newline=newline)
+    assert read_text(tmp_path / name) == "\n\n".join(texts)
+
+
+def test_json_lines_may_be_strings_with_line_separators(tmp_path):
+    (tmp_path / "a.JSONL").write_text('"one\u2028two"\n""\n"three\\r\\n"', "utf-8")
+    assert read_text(tmp_path / "a.JSONL") == "one\u2028two\n\nthree\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", TEXT.encode("cp1252"), "save it as UTF-8"),
+        ("a.txt", "plain".encode("utf-16-le"), "save it as UTF-8"),
+        ("a.txt", b"\xef\xbb\xbf \r\n", "no text"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"', "line 3 is not JSON"),
+        ("a.jsonl", b'{"prompt": "a"}', r"line 1 .* keys \['prompt'\]"),
+        ("a.jsonl", b'{"text": null}', 'a string "text"'),
+        ("a.jsonl", b'"\\ud83d"', "surrogate"),
+        ("a.jsonl", b"[" * 100_000, "line 1 is not JSON"),
+        ("a.json", b'[\n{"text": "a"}\n]', "one whole record on each line"),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(argparse.ArgumentTypeError, match=cause):
+        read_text(tmp_path / name)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.truncate(text.MAX_TEXT_BYTES + 1)
+    with pytest.raises(argparse.ArgumentTypeError, match="over 64 MiB"):
+        read_text(tmp_path / "text")

@@ -1,0 +1,87 @@
+"""GGUF files, against the gguf package's own quantizer, reader and writer."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fewbits.fp_quant import quantize
+from fewbits.fp_quant.gguf import load_file, save_file
+
+MXFP4, Q8_0 = gguf.GGMLQuantizationType.MXFP4, gguf.GGMLQuantizationType.Q8_0
+
+
+def written_by_gguf(path, data, kind=MXFP4):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("w", data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 3), max_size=3), st.integers(1, 3), st.integers(0, 2**31))
+def test_any_blocks_have_ggufs_values_and_are_written_back_unchanged(
+    tmp_path_factory, leading, blocks, seed
+):
+    data = np.random.default_rng(seed).integers(0, 256, (*leading, blocks * 17), np.uint8)
+    data[..., ::17] %= 253  # larger scales overflow fp32
+    path = written_by_gguf(tmp_path_factory.mktemp("gguf") / "model.gguf", data)
+    tensors = load_file(path)
+    assert str(tensors["w"].scheme) == "mxfp4"
+    assert np.array_equal(tensors["w"].numpy(), gguf.dequantize(data, MXFP4))
+    save_file(tensors, path.with_suffix(".again"), architecture="llama")
+    assert path.with_suffix(".again").read_bytes() == path.read_bytes()
+
+
+def test_gguf_reads_our_values_and_plain_tensors(tmp_path, device):
+    x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(device)
+    tensors = {"q": quantize(x, "mxfp4", scales="search"), "b": x.bfloat16(), "h": x.half().T}
+    save_file(tensors | {"i": x.int()}, tmp_path / "file", architecture="llama")
+    loaded = load_file(tmp_path / "file")
+    assert torch.equal(loaded["i"], x.int().cpu())
+    for stored in gguf.GGUFReader(tmp_path / "file").tensors[:3]:
+        tensor = tensors[stored.name].cpu()
+        values = gguf.dequantize(stored.data, stored.tensor_type)
+        assert np.array_equal(values, tensor.float().numpy())
+        assert loaded[stored.name].dtype == tensor.dtype
+        assert torch.equal(loaded[stored.name], tensor)
+
+
+def test_other_quantized_types_are_expanded(tmp_path):
+    data = gguf.quantize(np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32), Q8_0)
+    loaded = load_file(written_by_gguf(tmp_path / "file", data, Q8_0))["w"]
+    assert np.array_equal(loaded.numpy(), gguf.dequantize(data, Q8_0))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        ("w", quantize(torch.ones(2, 32), "nvfp4"), "is nvfp4"),
+        ("w", quantize(torch.ones(2, 40), "mxfp4"), "40 columns"),
+        ("w", quantize(torch.ones(32, 32), "mxfp4").T, "Save its transpose"),
+        ("w", torch.ones(2, dtype=torch.bool), "torch.bool"),
+        ("w", torch.ones(()), "1 to 4 dimensions"),
+        ("w" * 64, torch.ones(2), "63 bytes"),
+    ],
+)
+def test_what_gguf_cannot_hold_is_refused_and_the_old_file_stays(name, tensor, cause, tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(ValueError, match=cause):
+        save_file({name: tensor}, tmp_path / "file", architecture="llama")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_truncated_file_and_a_nan_scale_are_refused(tmp_path):
+    path = written_by_gguf(tmp_path / "file", np.full((32, 17), 255, np.uint8))
+    with pytest.raises(ValueError, match="scale byte 255"):
+        load_file(path)
+    whole = written_by_gguf(path, np.ones((32, 17), np.uint8)).read_bytes()
+    for length in range(0, len(whole), 7):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            load_file(path)
