@@ -20,7 +20,7 @@ from .inputs import Input, run
 
 def blocks_of(module: nn.Module) -> dict[nn.Module, nn.Module]:
     """The entries with weights of the outermost ModuleLists and Sequentials, each with its list."""
-    blocks = {}
+    blocks: dict[nn.Module, nn.Module] = {}
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         if not is_list or isinstance(child, nn.ModuleList | nn.ModuleDict):

@@ -15,8 +15,7 @@ from .passes import Passes
 from .solver import can_search, refine
 from .watcher import Reader
 
-_NO_TOKEN, _OVERFLOW = "saw no token", "would overflow its dtype"
-_ONLY_ZEROS = "saw only zeros"
+_NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would overflow its dtype"
 
 
 class Target(NamedTuple):
@@ -42,11 +41,11 @@ def _apply(hessian: Hessian, targets: dict[str, Target], search: bool) -> dict[R
     by_scheme: dict[Scheme, list[Reader]] = {}
     for reader in hessian.readers:
         by_scheme.setdefault(targets[reader.name].packed.scheme, []).append(reader)
-    outcomes = {}
+    outcomes: dict[Reader, str | None] = {}
     for scheme, readers in by_scheme.items():
         matrices, packed = zip(*(targets[name].part(i) for name, i in readers), strict=True)
-        searches = search and can_search(scheme)
-        done = refine(matrices, packed, hessian.matrix, hessian.tokens, searches)
+        # By the whole stack's scheme: a slice that cuts a tall block holds a copy of its scales.
+        done = refine(matrices, packed, hessian, search and can_search(scheme))
         outcomes |= {r: None if ok else _OVERFLOW for r, ok in zip(readers, done, strict=True)}
     return outcomes
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fewbits.kernels import E8M0, FloatFormat, Scheme, decode, encode, quantize_blocks
 
 _FP32_EXPONENT, _FP32_MANTISSA_BITS = 0x7F800000, 23
+CACHED_ELEMENTS = 1 << 17
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -41,7 +42,7 @@ def _candidates(amax: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
     """Stored scales from a little below the published rule's to nearly twice it."""
     fmt, top = scheme.scale, scheme.element.max
     if not isinstance(fmt, FloatFormat):
-        ratios = torch.exp2(torch.arange(-1, 8, device=amax.device) / 8)
+        ratios = torch.exp2(torch.arange(-1, 8).to(amax) / 8)
         return (ratios[:, None, None] * (amax / top)).clamp_(min=_TINY)
     if fmt == E8M0:
         first = (amax.view(torch.int32) >> _FP32_MANTISSA_BITS) - math.floor(math.log2(top))
@@ -62,12 +63,16 @@ def best_scales(
     """
     stored = _candidates(blocks.abs().amax(1), scheme, divisor)
     scales = multipliers(stored, scheme, divisor)
-    scaled, rounded = torch.empty_like(blocks), torch.empty_like(blocks)
-    rounder, errors = Rounder(scheme.element, blocks), torch.empty_like(scales)
-    importance = importance[:, None]
-    for scale, error in zip(scales[:, :, None], errors[:, :, None], strict=True):
-        torch.div(blocks, scale, out=scaled)
-        torch.bmm(importance, scaled.sub_(rounder(scaled, rounded)).square_(), out=error)
+    pieces = []
+    for some in scales[:, :, None].split(max(CACHED_ELEMENTS // blocks.numel(), 1)):
+        scaled = blocks / some
+        rounded = Rounder(scheme.element, scaled)(scaled, torch.empty_like(scaled))
+        squares = scaled.sub_(rounded).square_()
+        if scheme.scale == E8M0:
+            # Chosen before the values move, and one at the top can only move on into saturation.
+            squares.addcmul_(squares, rounded.abs_().eq_(scheme.element.max))
+        pieces.append(importance[:, None] @ squares)
+    errors = torch.cat(pieces)[:, :, 0]
     # Relative to the largest scale, so that the weights' magnitude cannot overflow the square.
     best = errors.mul_((scales / scales[-1]).square_()).min(0, keepdim=True).indices
     return stored.gather(0, best)[0], scales.gather(0, best)[0]

@@ -22,6 +22,11 @@ class Hessian(NamedTuple):
     tokens: int
 
 
+def _bands(size: int) -> list[slice]:
+    height = max(size // _BANDS, _NARROWEST_BAND)
+    return [slice(start, start + height) for start in range(0, size, height)]
+
+
 class _Sum:
     """Keeps the rows themselves while they are the smaller, as most experts' are."""
 
@@ -37,16 +42,14 @@ class _Sum:
             self._lower, self._rows = self.lower(), []
 
     def lower(self) -> Tensor:
-        """Only the lower triangle is right."""
+        """Each band of rows is right up to the end of its square on the diagonal."""
         lower = self._lower
         if self._rows:
             rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows)
             size = rows.shape[1]
             lower = rows.new_zeros(size, size) if lower is None else lower
-            band = max(size // _BANDS, _NARROWEST_BAND)
-            for start in range(0, size, band):
-                stop = start + band
-                lower[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+            for band in _bands(size):
+                lower[band, : band.stop].addmm_(rows[:, band].T, rows[:, : band.stop])
         assert lower is not None
         return lower
 
@@ -54,6 +57,12 @@ class _Sum:
         squares = [rows.square().sum(0) for rows in self._rows]
         squares += [] if self._lower is None else [self._lower.diagonal()]
         return bool(torch.stack(squares).sum(0).isfinite().all())
+
+
+def _mirrored(lower: Tensor) -> Tensor:
+    for band in _bands(len(lower)):
+        lower[: band.start, band] = lower[band, : band.start].T
+    return lower
 
 
 def _same(kept: Tensor, rows: Tensor) -> bool:
@@ -96,8 +105,6 @@ class Hessians:
         for reader, sums in shares.items():
             alike.setdefault(tuple(sums), []).append(reader)
         for (first, *others), group in alike.items():
-            lower = first.lower().tril()
-            for other in others:
-                lower += other.lower().tril()
-            tokens = first.tokens + sum(other.tokens for other in others)
-            yield Hessian(group, lower.add_(lower.tril(-1).T), tokens)
+            lower = sum((other.lower() for other in others), first.lower())
+            tokens = sum((other.tokens for other in others), first.tokens)
+            yield Hessian(group, _mirrored(lower), tokens)

@@ -16,33 +16,26 @@ from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix, Scheme
 
-from .grid import Rounder, best_scales, multipliers, packed_codes
+from .grid import CACHED_ELEMENTS, Rounder, best_scales, multipliers, packed_codes
+from .hessians import Hessian
 
 # Errors reach later columns in two steps, so that nearly all the work is large products.
 _RUN, _PANEL = 16, 128
-_SEARCH_ELEMENTS = 1 << 16  # a piece that stays in the cache
 
 
-def _damped(hessian: Tensor, tokens: int) -> Tensor:
-    """Positive definite, and trusted less the fewer tokens there are for each column.
-
-    The usual share of the mean diagonal would drown a layer with one massive channel.
-    """
-    diagonal = hessian.diagonal()
+def _factors(hessian: Tensor, tokens: int, order: Tensor) -> tuple[Tensor, Tensor]:
+    """U and the diagonal of D, for the damped Hessian with its columns in this order."""
+    backward, diagonal = order.flip(0), hessian.diagonal()
+    # The usual share of the mean diagonal would drown a layer that has one massive channel.
     typical = diagonal[diagonal > 0].median().clamp(min=diagonal.max() * 1e-30)
-    damped = hessian / typical
-    damped.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
-    return damped
-
-
-def _factors(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """U and the diagonal of D, for the columns in this order."""
-    backward = order.flip(0)
-    matrix = hessian.index_select(0, backward).index_select(1, backward)
-    lower, failed = torch.linalg.cholesky_ex(matrix)
-    while failed:  # only rounding can do this; doubling ends with a dominant diagonal
+    matrix = hessian[backward[:, None], backward].div_(typical)
+    # The fewer tokens there are for each column, the less their correlations are trusted.
+    matrix.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
+    lower, failed = torch.linalg.cholesky_ex(matrix.T)
+    if failed:  # only rounding in the sums can do this, and it is far below the diagonal
         matrix.diagonal().mul_(2)
-        lower, failed = torch.linalg.cholesky_ex(matrix)
+        lower = torch.linalg.cholesky(matrix.T)
+    del matrix
     upper = lower.flip(0, 1)
     pivots = upper.diagonal().clone()
     return upper.div_(pivots), pivots.square_()
@@ -59,29 +52,29 @@ class _Problem:
     """Rows that share a Hessian and a scheme. Columns are padded to whole blocks."""
 
     def __init__(
-        self, matrix: Tensor, rounded: Sequence[PackedMatrix], hessian: Tensor, search: bool
+        self,
+        matrices: Sequence[Tensor],
+        rounded: Sequence[PackedMatrix],
+        hessian: Hessian,
+        search: bool,
     ) -> None:
         self.scheme = scheme = rounded[0].scheme
-        cols = matrix.shape[1]
+        cols = rounded[0].cols
         self.width = min(scheme.block[1] or cols, cols)
-        self.divisor = None
-        if divisors := [
-            p.global_scale.expand(p.rows) for p in rounded if p.global_scale is not None
-        ]:
-            self.divisor = torch.cat(divisors)
+        divisors = [p.global_scale.expand(p.rows) for p in rounded if p.global_scale is not None]
+        self.divisor = torch.cat(divisors) if divisors else None
         self.stored = torch.cat([_scales_by_row(packed) for packed in rounded]).T.contiguous()
         self.scales = multipliers(self.stored, scheme, self.divisor)
         # A fine scale is best chosen late, for the values that its block then has. A power of two
         # gains less from that than from a free order of columns.
         self.late = search and scheme.scale != E8M0
         self.run = self.width if self.late else _RUN
+        columns = torch.cat([matrix.T for matrix in matrices], 1).float().contiguous()
+        sums = hessian.matrix
         if padding := -cols % self.width:
-            matrix = F.pad(matrix, (0, padding))
-            hessian = F.pad(hessian, (0, padding, 0, padding))
-            hessian.diagonal()[cols:] = hessian.diagonal()[:cols].min()
-        self.order = _column_order(hessian.diagonal(), self.width if self.late else 1)
-        self.feedback, self.costs = _factors(hessian, self.order)
-        columns = matrix.T.contiguous()
+            columns, sums = F.pad(columns, (0, 0, 0, padding)), F.pad(sums, (0, padding) * 2)
+        self.order = _column_order(sums.diagonal(), self.width if self.late else 1)
+        self.feedback, self.costs = _factors(sums, hessian.tokens, self.order)
         if search and not self.late:
             self._choose_early(columns)
         self.columns = columns.index_select(0, self.order)
@@ -89,13 +82,14 @@ class _Problem:
     def _choose_early(self, columns: Tensor) -> None:
         blocks = columns.unflatten(0, (-1, self.width))
         costs = self.costs[self.order.argsort()].view(-1, self.width)
-        step = max(_SEARCH_ELEMENTS // blocks[0].numel(), 1)
+        step = max(CACHED_ELEMENTS // blocks[0].numel(), 1)
         for start in range(0, len(blocks), step):
             some = slice(start, start + step)
             found = best_scales(blocks[some], costs[some], self.scheme, self.divisor)
             self.stored[some], self.scales[some] = found
 
     def _scales_for(self, run: slice, drift: Tensor) -> Tensor:
+        """The scale of each value in the run. ``drift`` is what earlier runs feed into it."""
         blocks = self.order[run] // self.width
         if self.late:
             within = self.feedback[run, run].T
@@ -142,19 +136,13 @@ def can_search(scheme: Scheme) -> bool:
 
 @torch.inference_mode()
 def refine(
-    matrices: Sequence[Tensor],
-    rounded: Sequence[PackedMatrix],
-    hessian: Tensor,
-    tokens: int,
-    search: bool,
+    matrices: Sequence[Tensor], rounded: Sequence[PackedMatrix], hessian: Hessian, search: bool
 ) -> list[bool]:
     """Overwrites the codes of each plainly rounded matrix, and with ``search`` its block scales.
 
     A matrix whose result would overflow its dtype is left as it was, and gets False.
     """
-    joined = torch.cat([matrix.float() for matrix in matrices])
-    problem = _Problem(joined, rounded, _damped(hessian, tokens), search)
-    del joined
+    problem = _Problem(matrices, rounded, hessian, search)
     elements, largest = problem.solve()
     done, start = [], 0
     for matrix, packed in zip(matrices, rounded, strict=True):

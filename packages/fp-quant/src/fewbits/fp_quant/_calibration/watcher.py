@@ -62,12 +62,12 @@ class Watcher(TorchDispatchMode):
     """Calls ``see(reader, rows)`` with the [tokens, inputs] rows that meet one of the weights."""
 
     def __init__(self, weights: dict[str, Tensor], see: Callable[[Reader, Tensor], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._see = see
-        self._weights = [
-            _Watched(name, weight, range(len(weight) if weight.ndim == 3 else 1))
-            for name, weight in weights.items()
-        ]
+        self._by_storage: dict[int, list[_Watched]] = {}
+        for name, weight in weights.items():
+            watched = _Watched(name, weight, range(len(weight) if weight.ndim == 3 else 1))
+            self._by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(watched)
         # The latest cast of a weight or choice of its experts. Holding it keeps its address ours.
         self._copies: list[_Watched] = []
 
@@ -89,7 +89,7 @@ class Watcher(TorchDispatchMode):
         return result
 
     def _owners(self, view: Tensor) -> Iterator[tuple[_Watched, int]]:
-        for watched in self._weights + self._copies:
+        for watched in self._by_storage.get(view.untyped_storage().data_ptr(), []) + self._copies:
             if (offset := watched.offset_of(view)) is not None:
                 yield watched, offset
 

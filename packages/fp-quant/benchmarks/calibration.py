@@ -1,0 +1,98 @@
+"""Perplexity with and without calibration, and the time that calibration takes.
+
+Prints one row of a Markdown table for each method and scheme. llm-compressor pins its own torch and
+transformers, so install it in a separate environment and run ``--methods llm-compressor`` there.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import demo
+import torch
+import transformers
+
+from fewbits.fp_quant import quantize_model
+
+PEER_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
+
+
+def rounded(model: Any, scheme: str, windows: torch.Tensor) -> None:
+    quantize_model(model, scheme, progress=False)
+
+
+def calibrated(model: Any, scheme: str, windows: torch.Tensor) -> None:
+    quantize_model(model, scheme, calibration=windows.split(1), progress=False)
+
+
+def llm_compressor(model: Any, scheme: str, windows: torch.Tensor) -> None:
+    """Its default GPTQ, on the same layers and tokens, with activations left alone."""
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    data = {"input_ids": windows.tolist(), "attention_mask": torch.ones_like(windows).tolist()}
+    oneshot(
+        model=model,
+        dataset=Dataset.from_dict(data),
+        recipe=GPTQModifier(targets="Linear", scheme=PEER_SCHEMES[scheme], ignore=["lm_head"]),
+        num_calibration_samples=len(windows),
+        max_seq_length=windows.shape[1],
+    )
+
+
+METHODS: dict[str, Callable[[Any, str, torch.Tensor], None]] = {
+    "unquantized": lambda *_: None,
+    "rounded": rounded,
+    "calibrated": calibrated,
+    "llm-compressor": llm_compressor,
+}
+
+
+@torch.no_grad()
+def perplexity(model: Any, windows: torch.Tensor) -> float:
+    losses = [model(row, labels=row, use_cache=False).loss for row in windows.split(1)]
+    return float(torch.stack(losses).mean().exp())
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    text = {"type": demo.read_text, "metavar": "FILE", "required": True}
+    parser.add_argument("--calibrate", **text, help="the text to calibrate on")
+    parser.add_argument("--text", **text, help="another text, for perplexity on 16 windows")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
+    parser.add_argument("--schemes", nargs="+", default=[*PEER_SCHEMES])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS][:3])
+    options = parser.parse_args()
+    if options.windows < 1:
+        parser.error("--windows must be 1 or more")
+    if "llm-compressor" in options.methods and set(options.schemes) - set(PEER_SCHEMES):
+        parser.error(f"llm-compressor is compared in {' and '.join(PEER_SCHEMES)} only")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    samples = demo.windows_of(options.calibrate, tokenizer, options.windows)
+    test = demo.windows_of(options.text, tokenizer, 16)
+    print(f"{options.model}, {samples.numel()} tokens, {torch.get_num_threads()} threads\n")
+    print("| Method | Scheme | Perplexity | Seconds |\n| --- | --- | --- | --- |")
+    for method in options.methods:
+        for scheme in ["fp32"] if method == "unquantized" else options.schemes:
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                options.model, dtype=torch.float32
+            )
+            start = time.perf_counter()
+            METHODS[method](model, scheme, samples)
+            seconds = time.perf_counter() - start
+            row = method, scheme, f"{perplexity(model, test):.2f}", f"{seconds:.1f}"
+            print("|", " | ".join(row), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
