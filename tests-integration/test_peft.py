@@ -88,6 +88,16 @@ def test_merging_is_exact_and_leaves_the_other_weights_packed(kind, dora, tmp_pa
     assert_same_bits(type(merged).from_pretrained(tmp_path / "merged").to(device), merged)
 
 
+def test_preparing_for_training_widens_the_dtype_and_keeps_the_codes(tmp_path):
+    base = base_in(tmp_path).to(torch.bfloat16)
+    logits(base)  # so that each weight has bound its kernel
+    expected = copy.deepcopy(base).to(torch.float32)
+    assert_same_bits(peft.prepare_model_for_kbit_training(base).eval(), expected)
+    attention = base.model.layers[0].self_attn
+    with pytest.raises(RuntimeError, match="read-only"):
+        attention.k_proj.weight.data = attention.v_proj.weight.data
+
+
 def test_a_merge_or_save_that_cannot_work_changes_nothing(tmp_path):
     model = adapted(base_in(tmp_path), init_lora_weights=False)
     expected = logits(model)

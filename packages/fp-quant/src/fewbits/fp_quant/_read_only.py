@@ -37,6 +37,9 @@ class ReadOnlyTensor(Tensor):
     def _values_for_reading(self) -> Tensor:
         raise NotImplementedError
 
+    def _differs_only_in_dtype(self, other: object) -> bool:
+        return False
+
     def _parts(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
 
@@ -63,7 +66,10 @@ class ReadOnlyTensor(Tensor):
         if func == _SET_DATA:
             if args[0] is args[1]:
                 return None
-            raise refuse_write("Assigning to .data")
+            if not (
+                isinstance(args[0], ReadOnlyTensor) and args[0]._differs_only_in_dtype(args[1])
+            ):
+                raise refuse_write("Assigning to .data")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 

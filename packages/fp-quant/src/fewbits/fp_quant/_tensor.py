@@ -102,6 +102,13 @@ class QuantizedTensor(ReadOnlyTensor):
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
 
+    def _differs_only_in_dtype(self, other: object) -> bool:
+        """PEFT prepares a model with ``p.data = p.data.to(torch.float32)``."""
+        if not isinstance(other, QuantizedTensor) or self.is_meta:
+            return False
+        mine, theirs = ((t._scheme, t.shape, t._transposed, t.device) for t in (self, other))
+        return mine == theirs and all(map(torch.equal, self._parts(), other._parts()))
+
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> QuantizedTensor:
