@@ -118,6 +118,26 @@ def test_a_faulty_model_is_named_and_the_old_result_stays(change, cause, command
     assert snapshot(folder) == before
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("config.json", '"silu"', '"SILU"', "config.json of 'plain': KeyError: 'SILU'"),
+        ("config.json", '"LlamaForCausalLM"', '"pipeline"', "no architecture 'pipeline'"),
+        ("tokenizer.json", '"BPE"', '"none"', "tokenizer of 'plain'"),
+    ],
+)
+def test_a_bad_setting_is_named(name, old, new, cause, command, folder):
+    path = folder / "plain" / name
+    path.write_text(path.read_text().replace(old, new))
+    assert cause in command("generate", "plain", "Hi", code=1)
+
+
+def test_a_config_cannot_ask_for_a_downloaded_kernel(folder):
+    path = folder / "plain" / "config.json"
+    path.write_text(path.read_text().replace("{", '{"attn_implementation": "nobody/kernel",', 1))
+    assert load_pretrained("plain").config._attn_implementation == "sdpa"
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_nothing_behind(number, folder, monkeypatch):
     monkeypatch.setattr(writer, "copy_companions", lambda *_: signal.raise_signal(number))

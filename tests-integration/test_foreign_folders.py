@@ -102,8 +102,12 @@ def test_unshared_global_scales_draw_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "fp8"])
-def test_experts_are_written_one_by_one_and_read_back_stacked(scheme, tmp_path):
+def test_experts_are_written_one_by_one_and_read_back_stacked(scheme, tmp_path, capsys):
     folder = export(tmp_path, "--scheme", scheme, kind="mixtral")
+    if scheme == "nvfp4":
+        assert "warning: transformers 5.27 ignores" in capsys.readouterr().err
+    else:
+        assert_same_weights(load_pretrained(folder), loaded_by_the_library(folder))
     expected = load_pretrained(tmp_path / "plain")
     quantize_model(expected, scheme, progress=False)
     stacked, entries = expected.model.layers[0].mlp.experts.gate_up_proj, entries_of(folder)

@@ -10,11 +10,12 @@ TOKENS = torch.tensor([[5, 17, 3, 42, 8], [9, 9, 61, 2, 30]])
 _ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 _ENCODER |= {"num_attention_heads": 2}
 _DECODER = _ENCODER | {"vocab_size": 99, "num_key_value_heads": 1, "max_position_embeddings": 48}
-_WHISPER = {"vocab_size": 99, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 6}
-_WHISPER |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
-_WHISPER |= {"decoder_start_token_id": 0, "begin_suppress_tokens": None}
+_SEQUENCES = {"vocab_size": 99, "d_model": 64, "decoder_start_token_id": 0}
+_SEQUENCES |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
 for _side in "encoder", "decoder":
-    _WHISPER |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 96}
+    _SEQUENCES |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 96}
+_WHISPER = _SEQUENCES | {"num_mel_bins": 8, "max_source_positions": 6}
+_WHISPER |= {"begin_suppress_tokens": None}
 _KINDS = {
     "llama": ("LlamaForCausalLM", _DECODER | {"tie_word_embeddings": True}),
     "untied": ("LlamaForCausalLM", _DECODER),
@@ -27,6 +28,7 @@ _KINDS = {
         {"vocab_size": 99, "d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1}
         | {"decoder_start_token_id": 0},
     ),
+    "marian": ("MarianMTModel", _SEQUENCES | {"max_position_embeddings": 48}),
     "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 8, "patch_size": 4}),
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
 }

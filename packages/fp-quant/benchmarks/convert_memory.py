@@ -72,11 +72,12 @@ def loading(folder: Path) -> float:
 
 
 def main() -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # This process does no work itself, so it is safe to fork, which saves the imports.
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for name, shape in SHAPES.items():
             with tempfile.TemporaryDirectory() as temporary:
                 folder = Path(temporary)
-                results = write_model(folder / "in", shape)
+                results = pool.apply(write_model, [folder / "in", shape])
                 for size in SHARD_MB:
                     results[f"convert, {size} MB shards"] = pool.apply(converting, [folder, size])
                 results["result"] = sum(p.stat().st_size for p in folder.glob("out/*")) / 1e6

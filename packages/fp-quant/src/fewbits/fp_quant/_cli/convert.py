@@ -34,12 +34,13 @@ def _config(options: argparse.Namespace) -> FewbitsConfig:
     return FewbitsConfig(rules["*"] if list(rules) == ["*"] else rules, skip=options.skip)
 
 
-def _shared_maxima(incoming: Incoming, choices: dict[str, Choice]) -> dict[str, float]:
+def _shared_maxima(incoming: Incoming, choices: dict[str, Choice], quiet: bool) -> dict[str, float]:
     """For weights that vLLM joins, the largest magnitude of all, which sets their global scale."""
     maxima: dict[str, float] = {}
-    for name, choice in choices.items():
-        group = [other for other in fused_with(name) if choices.get(other) == choice]
-        if choice.scheme.has_global_scale and len(group) > 1 and name not in maxima:
+    names = [name for name, choice in choices.items() if choice.scheme.has_global_scale]
+    for name in tqdm(names, "Finding global scales", unit="tensor", disable=quiet or not names):
+        group = [other for other in fused_with(name) if choices.get(other) == choices[name]]
+        if len(group) > 1 and name not in maxima:
             steps = (incoming.read(other) for other in group if other in incoming.steps)
             tops = [t.abs().max() for step in steps for n, t in step.items() if n in group]
             # A weight that is not finite is reported by its own name later.
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> Result:
         for name, choice in choices.items():
             check_layer_kind(model, name)
             check_storable(name, choice.scheme, model.get_parameter(name).shape[-1])
-        maxima = _shared_maxima(incoming, choices)
+        maxima = _shared_maxima(incoming, choices, options.quiet)
 
     def rounded(name: str, weight: Tensor) -> QuantizedTensor:
         return choices[name].quantize(name, weight, maxima.get(name))

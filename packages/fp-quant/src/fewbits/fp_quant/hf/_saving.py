@@ -41,11 +41,13 @@ def check_layer_kind(model: Any, name: str) -> None:
 def _write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) -> dict[str, Any]:
     outgoing, encoder, modules = Outgoing(model), Encoder(), dict(model.named_modules())
     plain = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
+    has_nvfp4_experts = False
     for name, tensor in tensors:
         layer = name.rpartition(".")[0]
         if isinstance(tensor, QuantizedTensor) and layer in modules:
             check_layer_kind(model, name)
             plain.discard(layer)
+            has_nvfp4_experts |= tensor.ndim == 3 and tensor.scheme.has_global_scale
         for stored_name, stored in outgoing.add(name, tensor).items():
             shards.add(encoder.entries(stored_name, stored, layer))
             # A server may have a linear layer where transformers has another, as for routers.
@@ -53,6 +55,12 @@ def _write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) 
             if is_matrix and not isinstance(stored, QuantizedTensor):
                 plain.add(stored_name.removesuffix(".weight"))
     outgoing.finish()
+    if has_nvfp4_experts:
+        warnings.warn(
+            "transformers 5.27 ignores the global scales of NVFP4 experts, and then gives wrong "
+            "results. In Python, read this folder with fewbits.fp_quant.hf.load_pretrained.",
+            stacklevel=4,
+        )
     if unshared := encoder.unshared_global_scales():
         warnings.warn(
             f"{unshared[0]!r} and the weights that vLLM joins with it have different global "

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +26,18 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(inner)
 
 
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Without its quantization config, since we read the weights ourselves."""
+    whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    for config in _configs(whole):
+        vars(config).pop("quantization_config", None)
+        # Other values name kernels that transformers would download and run.
+        for choice in "_attn_implementation_internal", "_experts_implementation_internal":
+            if not trust_remote_code and vars(config).get(choice) not in ("eager", "sdpa"):
+                setattr(config, choice, None)
+    return whole
+
+
 def _build(config: Any, trust_remote_code: bool) -> Any:
     architecture = (config.architectures or [None])[0]
     for auto, code in (getattr(config, "auto_map", None) or {}).items():
@@ -31,8 +46,8 @@ def _build(config: Any, trust_remote_code: bool) -> Any:
     kind: Any = getattr(transformers, str(architecture), None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ValueError(
-            f"config.json names the architecture {architecture!r}, which transformers does not "
-            "have. A model's own code runs only with --trust-remote-code."
+            f"transformers has no architecture {architecture!r}. A model's own code runs only "
+            "with --trust-remote-code."
         )
     return kind._from_config(config)
 
@@ -54,23 +69,27 @@ class Source:
                 f"{self.name!r} needs its own Python code. Read that code, then pass "
                 "--trust-remote-code or trust_remote_code=True."
             )
-        self.config = transformers.AutoConfig.from_pretrained(
-            self.folder, trust_remote_code=trust_remote_code
-        )
-        for config in _configs(self.config):
-            vars(config).pop("quantization_config", None)
-            # Other values name kernels that transformers would download and run.
-            for choice in "_attn_implementation_internal", "_experts_implementation_internal":
-                if not trust_remote_code and vars(config).get(choice) not in ("eager", "sdpa"):
-                    setattr(config, choice, None)
-        with torch.device("meta"):
-            self.skeleton = _build(self.config, trust_remote_code)
+        with self._blaming(files.CONFIG):
+            self.config = _read_config(self.folder, trust_remote_code)
+            with torch.device("meta"):
+                self.skeleton = _build(self.config, trust_remote_code)
         self._shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
 
+    @contextlib.contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        """A bad value in a user's file makes transformers raise exceptions of every type."""
+        try:
+            yield
+        except Exception as error:
+            raise ValueError(
+                f"Cannot use the {part} of {self.name!r}: {type(error).__name__}: {error}"
+            ) from error
+
     def tokenizer(self) -> Any:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self.folder, config=self.config, trust_remote_code=self.trust_remote_code
-        )
+        with self._blaming("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+            )
         # Without its files, transformers makes one that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise FileNotFoundError(f"{self.name!r} has no tokenizer.")
@@ -87,9 +106,14 @@ class Source:
                 )
             seen.add(name)
             yield name, tensor
-        parameters = dict(self.skeleton.named_parameters(remove_duplicate=False))
-        filled = {id(parameters[name]) for name in seen & parameters.keys()}
-        if missing := [name for name, value in parameters.items() if id(value) not in filled]:
+        state = self.skeleton.state_dict(keep_vars=True)
+        filled = {id(state[name]) for name in seen & state.keys()}
+        optional = [*(self.skeleton._keys_to_ignore_on_load_missing or ()), "num_batches_tracked$"]
+        if missing := [
+            name
+            for name, value in state.items()
+            if id(value) not in filled and not any(re.search(each, name) for each in optional)
+        ]:
             shown = ", ".join(map(repr, missing[:_NAMES_SHOWN]))
             raise ValueError(
                 f"{self.name!r} lacks {len(missing)} of the weights of a "
