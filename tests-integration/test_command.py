@@ -1,6 +1,7 @@
 """fewbits-quant, on tiny models, against transformers used directly."""
 
 import json
+import shutil
 import signal
 import weakref
 from xml.etree import ElementTree
@@ -171,6 +172,33 @@ def test_pickles_are_read_only_when_asked(command, folder):
         assert "--allow-pickle" in command(*arguments, code=1)
     command("convert", "plain", "out", "--allow-pickle")
     assert_same_bits(load_pretrained("out"), expected)
+
+
+def test_a_tied_head_that_is_stored_twice_is_calibrated_once_and_stays_tied(command):
+    edit_weights(lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"].clone()}))
+    command("convert", "plain", "out", "--scheme=lm_head=mxfp4", "--calibrate=text", "--windows=4")
+    model, expected = hf.AutoModelForCausalLM.from_pretrained("out"), plain()
+    quantize_model(expected, {"lm_head": "mxfp4"}, calibration=WINDOWS.split(1), progress=False)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_bits(model, expected)
+
+
+def test_only_the_indexed_shards_of_one_commit_are_downloaded(command, folder, monkeypatch):
+    build("llama").save_pretrained("hub", max_shard_size="50KB")
+    wanted = {path.name for path in folder.glob("hub/*")}
+    for other in "consolidated.safetensors", "pytorch_model.bin":
+        (folder / "hub" / other).touch()
+    (folder / "abc123").mkdir()
+
+    def download(name, allow_patterns, revision=None):
+        assert revision == ("abc123" if any(folder.glob("abc123/*")) else None)
+        for path in (path for each in allow_patterns for path in folder.glob(f"hub/{each}")):
+            shutil.copy(path, "abc123")
+        return str(folder / "abc123")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert command("convert", "someone/model", "out", "--json")["schemes"] == {"nvfp4": 7}
+    assert {path.name for path in folder.glob("abc123/*")} == wanted
 
 
 def test_a_models_own_code_runs_only_when_asked(command, folder, monkeypatch):

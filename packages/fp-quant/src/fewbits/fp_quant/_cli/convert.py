@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> Result:
             read_bytes += nbytes(tensor)
             dtypes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
             if name in calibrated:
-                tensor = calibrated[name].to("cpu", tensor.dtype)
+                tensor = calibrated[name].to("cpu", tensor.dtype, copy=True)
             elif name in choices:
                 tensor = rounded(name, tensor)
             yield name, tensor
