@@ -25,7 +25,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_the_demo_reports_both_models(tmp_path, monkeypatch, capsys):
     (tmp_path / "text").write_text(TEXT * 4, "utf-8")
     monkeypatch.setattr(sys, "argv", ["demo", "--text", str(tmp_path / "text")])
-    runpy.run_path(DEMO, run_name="__main__")
+    runpy.run_path(str(DEMO), run_name="__main__")
     output = capsys.readouterr().out
     rows = re.findall(r"^(\w+) +(\d+) MB +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
     assert [row[:2] for row in rows] == [("bf16", "269"), ("nvfp4", "116")]

@@ -115,7 +115,7 @@ def test_a_merge_or_save_that_cannot_work_changes_nothing(tmp_path):
 def test_the_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
     saved("llama", tmp_path, max_position_embeddings=128)
     monkeypatch.setattr(sys, "argv", ["finetune", "--model", str(tmp_path), "--steps=10"])
-    runpy.run_path(EXAMPLE, run_name="__main__")
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     lines = dict(line.partition(": ")[::2] for line in capsys.readouterr().out.splitlines())
     losses = list(map(float, lines["Loss"].split()))
     assert losses[-1] < losses[0] - 0.1
