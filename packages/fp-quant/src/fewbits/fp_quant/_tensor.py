@@ -44,9 +44,10 @@ def _contiguous_strides(shape: Sequence[int]) -> list[int]:
 class QuantizedTensor(ReadOnlyTensor):
     """A quantized tensor with the shape and dtype of the original. Made by ``quantize``.
 
-    ``F.linear`` and matrix products with it on the right are fused. Any other read dequantizes. A
-    write raises, except ``copy_`` from a tensor of the same scheme and shape. A cast between
-    floating dtypes changes only the dtype that it dequantizes to.
+    ``F.linear`` and matrix products with it on the right are fused, and ``F.embedding`` decodes
+    only the rows asked for. Any other read dequantizes. A write raises, except ``copy_`` from a
+    tensor of the same scheme and shape. A cast between floating dtypes changes only the dtype that
+    it dequantizes to.
     """
 
     _scheme: Scheme
@@ -100,6 +101,13 @@ class QuantizedTensor(ReadOnlyTensor):
 
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
+
+    def _differs_only_in_dtype(self, other: object) -> bool:
+        """PEFT prepares a model with ``p.data = p.data.to(torch.float32)``."""
+        if not isinstance(other, QuantizedTensor) or self.is_meta:
+            return False
+        mine, theirs = ((t._scheme, t.shape, t._transposed, t.device) for t in (self, other))
+        return mine == theirs and all(map(torch.equal, self._parts(), other._parts()))
 
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None

@@ -1,0 +1,121 @@
+"""A checkpoint together with the empty model that it fills."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .._folder import files
+from .._folder.reader import Checkpoint
+
+_NAMES_SHOWN = 3
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            yield from _configs(inner)
+
+
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Without its quantization config, since we read the weights ourselves."""
+    whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    for config in _configs(whole):
+        vars(config).pop("quantization_config", None)
+        # Other values name kernels that transformers would download and run.
+        for choice in "_attn_implementation_internal", "_experts_implementation_internal":
+            if not trust_remote_code and vars(config).get(choice) not in ("eager", "sdpa"):
+                setattr(config, choice, None)
+    return whole
+
+
+def _build(config: Any, trust_remote_code: bool) -> Any:
+    architecture = (config.architectures or [None])[0]
+    for auto, code in (getattr(config, "auto_map", None) or {}).items():
+        if trust_remote_code and str(code).endswith(f".{architecture}"):
+            return getattr(transformers, auto).from_config(config, trust_remote_code=True)
+    kind: Any = getattr(transformers, str(architecture), None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        raise ValueError(
+            f"transformers has no architecture {architecture!r}. A model's own code runs only "
+            "with --trust-remote-code."
+        )
+    return kind._from_config(config)
+
+
+class Source:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
+        self.folder = files.locate(model, allow_pickle)
+        self.checkpoint = Checkpoint.of_folder(self.folder, allow_pickle)
+        settings = self.checkpoint.config
+        is_known = str(settings.get("model_type")) in transformers.CONFIG_MAPPING
+        if "auto_map" in settings and not (is_known or trust_remote_code):
+            raise ValueError(
+                f"{self.name!r} needs its own Python code. Read that code, then pass "
+                "--trust-remote-code or trust_remote_code=True."
+            )
+        with self._blaming(files.CONFIG):
+            self.config = _read_config(self.folder, trust_remote_code)
+            with torch.device("meta"):
+                self.skeleton = _build(self.config, trust_remote_code)
+        self._shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
+
+    @contextlib.contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        """A bad value in a user's file makes transformers raise exceptions of every type."""
+        try:
+            yield
+        except Exception as error:
+            raise ValueError(
+                f"Cannot use the {part} of {self.name!r}: {type(error).__name__}: {error}"
+            ) from error
+
+    def tokenizer(self) -> Any:
+        with self._blaming("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+            )
+        # Without its files, transformers makes one that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise FileNotFoundError(f"{self.name!r} has no tokenizer.")
+        return tokenizer
+
+    def checked(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Passes the tensors on, and raises unless they fill the model."""
+        seen = set()
+        for name, tensor in tensors:
+            if tensor.shape != self._shapes.get(name, tensor.shape):
+                raise ValueError(
+                    f"{name!r} has shape {tuple(tensor.shape)} in {self.name!r}, but its "
+                    f"config.json implies {tuple(self._shapes[name])}."
+                )
+            seen.add(name)
+            yield name, tensor
+        state = self.skeleton.state_dict(keep_vars=True)
+        filled = {id(state[name]) for name in seen & state.keys()}
+        optional = [*(self.skeleton._keys_to_ignore_on_load_missing or ()), "num_batches_tracked$"]
+        if missing := [
+            name
+            for name, value in state.items()
+            if id(value) not in filled and not any(re.search(each, name) for each in optional)
+        ]:
+            shown = ", ".join(map(repr, missing[:_NAMES_SHOWN]))
+            raise ValueError(
+                f"{self.name!r} lacks {len(missing)} of the weights of a "
+                f"{type(self.skeleton).__name__}, such as {shown}."
+            )
