@@ -89,7 +89,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         "--windows",
         metavar="N",
         type=_count,
-        default=32,
+        default=20,
         help=f"calibrate on the first N windows of {WINDOW} tokens (default: %(default)s)",
     )
     add(
