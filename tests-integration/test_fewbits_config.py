@@ -180,3 +180,11 @@ def test_a_model_with_nothing_quantized_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="no quantized weight"):
         save_pretrained(build("llama"), tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_models_own_save_after_quantize_model_names_the_way_out(tmp_path):
+    model = build("llama")
+    quantize_model(model, "nvfp4", progress=False)
+    with pytest.raises(RuntimeError, match=r"Use fewbits\.fp_quant\.hf\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))

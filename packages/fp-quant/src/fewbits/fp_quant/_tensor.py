@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +94,14 @@ class QuantizedTensor(ReadOnlyTensor):
         )
         values = rows.to(dtype).view(swap_last(self.shape, self._transposed))
         return values.mT if self._transposed else values
+
+    def storage(self) -> NoReturn:
+        """safetensors, and so every ``save_pretrained``, ends up here."""
+        raise RuntimeError(
+            "A quantized tensor has no plain storage, so it cannot be saved like other tensors. "
+            "Use fewbits.fp_quant.hf.save_pretrained(model, folder) for a transformers model, or "
+            "fewbits.fp_quant.save(model, path). For PEFT, import fewbits.fp_quant.hf first."
+        )
 
     def _bind(self) -> None:
         if not torch._C._is_tracing() and self.ndim == 2 and not self._transposed:
