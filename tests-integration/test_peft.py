@@ -9,9 +9,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from tiny_models import TOKENS, assert_same_bits, logits, quantized, saved
+from tiny_models import TOKENS, assert_same_bits, build, logits, quantized, saved
 
-from fewbits.fp_quant import dequantize_model
+from fewbits.fp_quant import dequantize_model, quantize_model
 from fewbits.fp_quant.hf import FewbitsConfig, merge_adapters, save_pretrained
 
 EXAMPLE = Path(__file__).parents[1] / "packages" / "fp-quant" / "examples" / "finetune.py"
@@ -74,13 +74,14 @@ def test_the_trainer_takes_the_twins_steps_and_its_checkpoint_loads(checkpointin
 @pytest.mark.parametrize(
     ("kind", "dora"), [("llama", False), ("llama", True), ("gpt2", False), ("mixtral", False)]
 )
-def test_merging_is_exact_and_leaves_the_other_weights_packed(kind, dora, tmp_path, device):
+@pytest.mark.parametrize("merge", [merge_adapters, lambda model: model.merge_and_unload()])
+def test_merging_is_exact_and_leaves_the_other_weights_packed(kind, dora, merge, tmp_path, device):
     base = base_in(tmp_path, kind).to(device)
     count, before = len(quantized(base)), logits(base)
     model = adapted(base, kind, init_lora_weights=False, use_dora=dora).eval()
     expected, twin = logits(model), dequantize_model(copy.deepcopy(model)).merge_and_unload()
     assert not torch.allclose(expected, before, atol=1e-2)
-    merged = merge_adapters(model)
+    merged = merge(model)
     assert len(quantized(merged)) == count - len(TARGETS[kind])
     assert all(map(torch.equal, merged.parameters(), twin.parameters()))
     torch.testing.assert_close(logits(merged), expected, atol=1e-4, rtol=1e-4)
@@ -101,15 +102,57 @@ def test_preparing_for_training_widens_the_dtype_and_keeps_the_codes(tmp_path):
 def test_a_merge_or_save_that_cannot_work_changes_nothing(tmp_path):
     model = adapted(base_in(tmp_path), init_lora_weights=False)
     expected = logits(model)
-    with pytest.raises(RuntimeError, match="call dequantize_model"):
-        model.merge_and_unload()
     with pytest.raises(ValueError, match="has adapters"):
         save_pretrained(model.get_base_model(), tmp_path / "out")
     assert torch.equal(logits(model), expected)
     model.get_base_model().model.layers[0].mlp.down_proj.lora_B.default.weight.data[0] = torch.nan
     with pytest.raises(ValueError, match=r"lora_B.* holds NaN"):
         merge_adapters(model)
+    with pytest.raises(ValueError, match="NaNs detected"):
+        model.get_base_model().model.layers[0].mlp.down_proj.merge(safe_merge=True)
     assert len(quantized(model)) == 7
+
+
+def test_a_model_that_was_quantized_after_it_got_adapters_merges():
+    model = adapted(build("llama"), init_lora_weights=False).eval()
+    quantize_model(model, "nvfp4", skip=["lora_A", "lora_B"], progress=False)
+    expected = logits(model)
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about ties and saved embeddings
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+)
+def test_adapters_on_a_quantized_tied_embedding_train_save_load_and_merge(options, tmp_path):
+    config = FewbitsConfig({"lm_head": "fp8", "*": "nvfp4"})
+    base = saved("llama", tmp_path).from_pretrained(tmp_path, quantization_config=config)
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**options))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    expected = logits(model)
+    assert not torch.allclose(expected, logits(base), atol=1e-4)
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert torch.equal(logits(loaded), expected)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(type(base).from_pretrained(tmp_path / "merged")), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_transformers_saves_its_own_adapter_on_a_quantized_embedding(tmp_path):
+    config = FewbitsConfig({"embed_tokens": "fp8"})
+    model = saved("untied", tmp_path).from_pretrained(tmp_path, quantization_config=config)
+    base = copy.deepcopy(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert torch.equal(logits(loaded), logits(model))
 
 
 def test_the_example_lowers_the_loss(tmp_path, monkeypatch, capsys):

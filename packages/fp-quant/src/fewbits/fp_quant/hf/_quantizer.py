@@ -18,6 +18,7 @@ from .._folder.manifest import METHOD, Manifest
 from .._folder.reader import Checkpoint
 from .._model import dequantize_model
 from .._tensor import QuantizedTensor
+from ._adapters import register_with_peft, without_packed
 from ._config import FewbitsConfig
 from ._names import places_of
 from ._plan import Choice, plan
@@ -165,7 +166,7 @@ class FewbitsQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # only the adapters are saved
+            return without_packed(model.state_dict()), {}  # only the adapters are saved
         manifest = Manifest()
         entries = manifest.add(stored_state(model))
         return entries, manifest.metadata()
@@ -178,3 +179,4 @@ class FewbitsQuantizer(HfQuantizer):
 def register() -> None:
     register_quantization_config(METHOD)(FewbitsConfig)
     register_quantizer(METHOD)(FewbitsQuantizer)
+    register_with_peft()
