@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import weakref
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,7 +15,7 @@ from tiny_models import assert_same_bits, build, quantized, saved, tokenizer
 
 from fewbits.fp_quant import quantize_model
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder import reader, writer
+from fewbits.fp_quant._folder import files, reader, writer
 from fewbits.fp_quant.hf import load_pretrained
 
 TEXT = "How vexingly quick daft zebras jump! The five boxing wizards jump quickly. " * 3
@@ -276,3 +277,48 @@ def test_a_model_of_the_wrong_kind_is_refused(command, folder):
     assert "causal language model" in command("compare", "vit", code=1)
     assert "does not read text" in command("convert", "vit", "out", "--calibrate=text", code=1)
     assert "tokenizer" in command("generate", "bare", "Hi", code=1)
+
+
+def edit_config(**changes):
+    config = files.read_json(Path("plain/config.json"))
+    writer.write_json(Path("plain/config.json"), config | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": None}, "must list the class"),
+        ({"architectures": ["LLaMAForCausalLM"]}, 'Correct "architectures"'),
+        ({"transformers_weights": "tuned.safetensors"}, "names 'tuned.safetensors' as its weights"),
+    ],
+)
+def test_a_config_that_leaves_the_class_or_weights_in_doubt_is_refused(changes, cause, command):
+    edit_config(**changes)
+    assert cause in command("convert", "plain", "out", code=1)
+
+
+def test_the_sources_name_for_its_weights_is_not_passed_on(command, folder):
+    edit_config(transformers_weights="model.safetensors")
+    command("convert", "plain", "out")
+    assert "transformers_weights" not in files.read_json(folder / "out" / "config.json")
+
+
+def test_an_adapter_beside_the_weights_is_not_ignored(command, folder):
+    (folder / "plain" / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in command("convert", "plain", "out", code=1)
+
+
+def test_numbered_folders_are_copied_and_training_checkpoints_are_not(command, folder):
+    kept = {"1_Pooling/config.json", "2_Dense/model.safetensors"}
+    for name in *kept, "checkpoint-5/config.json":
+        (folder / "plain" / name).parent.mkdir()
+        (folder / "plain" / name).write_text("{}")
+    command("convert", "plain", "out")
+    assert {p.relative_to(folder / "out").as_posix() for p in folder.glob("out/*/*")} == kept
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_truncated_tokenizer_draws_a_warning(folder, capsys):
+    (folder / "plain" / "tokenizer.json").write_text('{"version": ')
+    assert main(["convert", "plain", "out", "--quiet"]) == 0
+    assert "warning: tokenizer.json is copied, but cannot be loaded" in capsys.readouterr().err

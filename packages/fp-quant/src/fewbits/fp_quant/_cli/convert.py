@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import collections
+import json
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,10 +52,21 @@ def _shared_maxima(incoming: Incoming, choices: dict[str, Choice], quiet: bool) 
     return maxima
 
 
+def _warn_of_damaged_settings(folder: Path) -> None:
+    """They are only copied, so the damage would otherwise show when the result is first used."""
+    for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
+        if (folder / name).is_file():
+            try:
+                json.loads((folder / name).read_text("utf-8"))
+            except (ValueError, RecursionError) as error:
+                warnings.warn(f"{name} is copied, but cannot be loaded: {error}.", stacklevel=1)
+
+
 def run(options: argparse.Namespace) -> Result:
     writer.check_destination(options.out, options.force)
     source = Source(options.model, options.trust_remote_code, options.allow_pickle)
     writer.check_destination(options.out, options.force, source.folder)
+    _warn_of_damaged_settings(source.folder)
     model, config, choices = source.skeleton, _config(options), {}
     if source.checkpoint.method is None:
         choices = plan(model, config)

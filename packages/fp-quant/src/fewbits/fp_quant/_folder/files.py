@@ -11,12 +11,15 @@ from typing import Any
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+WEIGHTS_SETTING = "transformers_weights"
 INDEX_SUFFIX = ".index.json"
 MAX_JSON_BYTES = 100 << 20
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"]
 _COMPANIONS += ["*.md", "LICENSE*", "NOTICE*"]
-_CHAT_TEMPLATES = "additional_chat_templates"
+# sentence-transformers keeps its pooling and projection in folders such as 1_Pooling.
+_NESTED_WEIGHTS = f"[0-9]_*/{WEIGHTS}"
+_NESTED = "additional_chat_templates/*.jinja", "[0-9]_*/*.json", _NESTED_WEIGHTS
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,20 +69,22 @@ def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
 
 def companions(folder: Path) -> list[Path]:
     """The tokenizer, the other configs, the code and the licence, relative to the folder."""
-    return [
-        path.relative_to(folder)
-        for path in sorted([*folder.iterdir(), *folder.glob(f"{_CHAT_TEMPLATES}/*")])
-        if path.is_file()
-        and any(fnmatchcase(path.name, pattern) for pattern in _COMPANIONS)
-        and not (path.name == CONFIG or path.name.endswith(INDEX_SUFFIX) or path.name[0] == ".")
+    paths = [
+        path
+        for path in folder.iterdir()
+        if any(fnmatchcase(path.name, pattern) for pattern in _COMPANIONS)
+        and not (path.name == CONFIG or path.name.endswith(INDEX_SUFFIX))
     ]
+    paths += [path for pattern in _NESTED for path in folder.glob(pattern)]
+    return sorted(p.relative_to(folder) for p in paths if p.is_file() and p.name[0] != ".")
 
 
 def _download(name: str, allow_pickle: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=[*_COMPANIONS, WEIGHTS]))
+        patterns = [*_COMPANIONS, WEIGHTS, _NESTED_WEIGHTS]
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
         # The same commit for every file, and only the shards that the index names.
         shards = _listed_files(folder, WEIGHTS)
         if not shards and allow_pickle:

@@ -42,7 +42,14 @@ class Checkpoint:
 
     @classmethod
     def of_folder(cls, folder: Path, allow_pickle: bool = False) -> Checkpoint:
-        return cls(files.weight_files(folder, allow_pickle), files.read_json(folder / files.CONFIG))
+        config = files.read_json(folder / files.CONFIG)
+        usual = files.WEIGHTS + ("" if (folder / files.WEIGHTS).is_file() else files.INDEX_SUFFIX)
+        if (named := config.get(files.WEIGHTS_SETTING)) not in (None, usual):
+            raise ValueError(
+                f"The config.json of {str(folder)!r} names {named!r} as its weights. Give them "
+                f"their usual name, such as {files.WEIGHTS}, and remove {files.WEIGHTS_SETTING}."
+            )
+        return cls(files.weight_files(folder, allow_pickle), config)
 
     @contextlib.contextmanager
     def _naming_the_folder(self) -> Iterator[None]:

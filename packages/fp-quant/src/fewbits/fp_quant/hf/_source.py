@@ -39,16 +39,20 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _build(config: Any, trust_remote_code: bool) -> Any:
-    architecture = (config.architectures or [None])[0]
+    if not (isinstance(config.architectures, list) and config.architectures):
+        raise ValueError('"architectures" must list the class, as in ["LlamaForCausalLM"].')
+    architecture = config.architectures[0]
     for auto, code in (getattr(config, "auto_map", None) or {}).items():
         if trust_remote_code and str(code).endswith(f".{architecture}"):
             return getattr(transformers, auto).from_config(config, trust_remote_code=True)
     kind: Any = getattr(transformers, str(architecture), None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        raise ValueError(
-            f"transformers has no architecture {architecture!r}. A model's own code runs only "
-            "with --trust-remote-code."
+        advice = (
+            "A model's own code runs only with --trust-remote-code."
+            if getattr(config, "auto_map", None)
+            else 'Correct "architectures", or upgrade transformers.'
         )
+        raise ValueError(f"transformers has no architecture {architecture!r}. {advice}")
     return kind._from_config(config)
 
 
@@ -61,6 +65,11 @@ class Source:
     ) -> None:
         self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
         self.folder = files.locate(model, allow_pickle)
+        if (self.folder / "adapter_config.json").is_file():
+            raise ValueError(
+                f"{self.name!r} holds a PEFT adapter, which transformers would apply and we would "
+                "not. Merge it, or move its files to another folder."
+            )
         self.checkpoint = Checkpoint.of_folder(self.folder, allow_pickle)
         settings = self.checkpoint.config
         is_known = str(settings.get("model_type")) in transformers.CONFIG_MAPPING
