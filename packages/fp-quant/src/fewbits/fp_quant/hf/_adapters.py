@@ -64,10 +64,10 @@ def _equip(wrapper: nn.Module, name: str, wrapped: nn.Module | None) -> None:
     if not any(isinstance(weight, QuantizedTensor) for weight in wrapped.parameters()):
         return
     if isinstance(wrapper, BaseTunerLayer):
-        vars(wrapper)["merge"] = functools.partial(_merge, wrapper)
+        wrapper.__dict__["merge"] = functools.partial(_merge, wrapper)
     elif isinstance(wrapper, PeftModel):
         _unpack_trained_copies(wrapped)
-        vars(wrapper)["save_pretrained"] = functools.partial(_save, wrapper)
+        wrapper.__dict__["save_pretrained"] = functools.partial(_save, wrapper)
 
 
 def register_with_peft() -> None:
