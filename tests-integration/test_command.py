@@ -322,3 +322,10 @@ def test_a_truncated_tokenizer_draws_a_warning(folder, capsys):
     (folder / "plain" / "tokenizer.json").write_text('{"version": ')
     assert main(["convert", "plain", "out", "--quiet"]) == 0
     assert "warning: tokenizer.json is copied, but cannot be loaded" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_transformers_cannot_decode_names_the_cause(encoding, command, folder):
+    config = folder / "plain" / "config.json"
+    config.write_text(config.read_text(), encoding)
+    assert "without a byte order mark" in command("convert", "plain", "out", code=1)

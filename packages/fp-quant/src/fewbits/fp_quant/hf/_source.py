@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,8 @@ def _configs(config: Any) -> Iterator[Any]:
 
 def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     """Without its quantization config, since we read the weights ourselves."""
+    if json.detect_encoding((folder / files.CONFIG).read_bytes()) != "utf-8":
+        raise ValueError("transformers reads only UTF-8 without a byte order mark. Save it so.")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     for config in _configs(whole):
         vars(config).pop("quantization_config", None)
