@@ -67,6 +67,33 @@ void for_tiles(const Call& call, Body body) {
   });
 }
 
+template <class T>
+void line_maxima(const Call& call, const Region& piece) {
+  u32* lines = static_cast<u32*>(call.output);
+  alignas(64) u32 of_columns[kChunk] = {};
+  for (i64 row = piece.row_begin; row < piece.row_end; ++row) {
+    const T* from = static_cast<const T*>(call.input) + row * call.cols + piece.col_begin;
+    U top{};
+    for_groups(piece.width(), [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
+      F values[kGroupVectors];
+      prefetch(from + offset, 2048);
+      load_group(from + offset, count, values);
+      FEWBITS_UNROLL
+      for (int i = 0; i < kGroupVectors; ++i) {
+        const U magnitude = bit_cast<U>(values[i]) & kMagnitude;
+        u32* columns = of_columns + offset + i * kLanes;
+        write(columns, max(read<U>(columns), magnitude));
+        top = max(top, magnitude);
+      }
+    });
+    raise_to(lines + row, reduce_max(top));
+    raise_to(call.largest, reduce_max(top));
+  }
+  for (i64 c = 0; c < piece.width(); ++c) {
+    raise_to(lines + call.rows + piece.col_begin + c, of_columns[c]);
+  }
+}
+
 void maxima_all(const Call& call) {
   u32* lines = static_cast<u32*>(call.output);
   if (lines == nullptr) {
@@ -78,15 +105,11 @@ void maxima_all(const Call& call) {
       });
     });
   }
-  for_tiles(call, [&](const Tile& tile) {
-    for (int r = 0; r < tile.height; ++r) {
-      raise_to(lines + tile.row + r, tile.row_maximum(r, 0, tile.width));
-    }
-    u32 tops[kTile];
-    for (int c = 0; c < tile.width; c += kLanes) {
-      write(tops + c, tile.column_maxima(c, 0, tile.height));
-    }
-    for (int c = 0; c < tile.width; ++c) raise_to(lines + call.rows + tile.col + c, tops[c]);
+  const i64 across = ceil_div(call.cols, kChunk);
+  parallel_for(ceil_div(call.rows, kTile) * across, call.threads, [&](i64 index) {
+    const i64 row = index / across * kTile, col = index % across * kChunk;
+    const Region piece{row, min(row + kTile, call.rows), col, min(col + kChunk, call.cols)};
+    with_dtype(call.dtype, [&](auto type) { line_maxima<decltype(type)>(call, piece); });
   });
 }
 
@@ -127,8 +150,10 @@ class TileScales {
   const bool is_measured;
 };
 
+// With the format a constant, shifts are immediate and registers are left for the values.
+template <const Format& Element, bool Finite>
 void cast_straight(const Call& call, const TileScales& scales, const Tile& tile) {
-  const Format format = call.scheme.element;
+  constexpr Format format = Element;
   for (int r = 0; r < tile.height; ++r) {
     for (int begin = 0; begin < tile.width; begin += scales.run) {
       const int end = min(begin + scales.run, tile.width);
@@ -141,7 +166,8 @@ void cast_straight(const Call& call, const TileScales& scales, const Tile& tile)
         U codes[kGroupVectors];
         FEWBITS_UNROLL
         for (int i = 0; i < kGroupVectors; ++i) {
-          codes[i] = scaled_code(tile.at(r, begin + offset + i * kLanes), splat<F>(scale), format);
+          codes[i] =
+              scaled_code<Finite>(tile.at(r, begin + offset + i * kLanes), splat<F>(scale), format);
         }
         pack_group<8>(codes, count, to + offset);
       });
@@ -150,8 +176,9 @@ void cast_straight(const Call& call, const TileScales& scales, const Tile& tile)
 }
 
 // Four rows' codes share a word, so that only a quarter as many things need transposing.
+template <const Format& Element, bool Finite>
 void cast_transposed(const Call& call, const TileScales& scales, const Tile& tile) {
-  const Format format = call.scheme.element;
+  constexpr Format format = Element;
   for (int c = 0; c < tile.width; c += kLanes) {
     const int lanes = min(kLanes, tile.width - c);
     u32 words[kTile / 4][kLanes];
@@ -167,7 +194,8 @@ void cast_transposed(const Call& call, const TileScales& scales, const Tile& til
       for (int r = begin; r < end; r += 4) {
         U four{};
         FEWBITS_UNROLL
-        for (int i = 0; i < 4; ++i) four |= scaled_code(tile.at(r + i, c), scale, format) << 8 * i;
+        for (int i = 0; i < 4; ++i)
+          four |= scaled_code<Finite>(tile.at(r + i, c), scale, format) << 8 * i;
         write(words[r / 4], four);
       }
     }
@@ -180,10 +208,24 @@ void cast_transposed(const Call& call, const TileScales& scales, const Tile& til
   }
 }
 
-void cast_all(const Call& call) {
+template <const Format& Element>
+void cast_to(const Call& call) {
   const TileScales scales(call);
-  const auto cast = call.options.cast.transposed ? cast_transposed : cast_straight;
-  for_tiles(call, [&](const Tile& tile) { cast(call, scales, tile); });
+  const bool transposed = call.options.cast.transposed;
+  const auto quickly = transposed ? cast_transposed<Element, true> : cast_straight<Element, true>;
+  const auto warily = transposed ? cast_transposed<Element, false> : cast_straight<Element, false>;
+  const i64 given = !call.global_scale            ? 0
+                    : call.scheme.block_rows == 1 ? call.rows + call.cols
+                                                  : 1;
+  const bool finite =
+      reduce_max(Magnitudes<float>::fold(call.global_scale, given, U{})) < kInfinity;
+  for_tiles(call, [&](const Tile& tile) {
+    (finite && tile.largest < kInfinity ? quickly : warily)(call, scales, tile);
+  });
+}
+
+void cast_all(const Call& call) {
+  (call.scheme.element.has_infinity ? cast_to<kE5M2> : cast_to<kE4M3>)(call);
 }
 
 }  // namespace

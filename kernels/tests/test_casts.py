@@ -114,8 +114,9 @@ def test_any_shape_gives_the_references_bits(path, scheme, dtype, rows, cols, la
     assert_as_the_reference(layout(weights(rows, cols, dtype=dtype)), scheme)
 
 
-def test_largest_magnitudes(path):
-    x = weights(300, 900, dtype=torch.bfloat16)
+@pytest.mark.parametrize("shape", [(300, 900), (3, 4200)])
+def test_largest_magnitudes(path, shape):
+    x = weights(*shape, dtype=torch.bfloat16)
     assert largest_magnitudes(x) == x.abs().max()
     expected = torch.cat([x.abs().amax(1), x.abs().amax(0)]).float()
     assert torch.equal(largest_magnitudes(x, lines=True), expected)

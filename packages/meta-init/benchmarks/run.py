@@ -1,6 +1,7 @@
 """Measures meta-init against its targets. Each memory figure comes from a process of its own."""
 
 import argparse
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -66,6 +67,8 @@ def deferred(build):
 
 def timed(function, *args, **kwargs):
     gc.collect()
+    # Otherwise whoever runs after a model was freed would be spared its page faults.
+    ctypes.CDLL(None).malloc_trim(0)
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return time.perf_counter() - start, result

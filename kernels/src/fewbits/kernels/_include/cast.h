@@ -34,9 +34,12 @@ FEWBITS_INLINE void store_inverse(u8* scales, i64 index, float scale, const Sche
 }
 
 // Finite values saturate. Infinity, NaN and anything under a NaN scale become NaN.
-template <class U>
+template <bool KnownFinite = false, class U>
 FEWBITS_INLINE U scaled_code(U bits, FloatOf<U> scale, const Format& format) {
   const FloatOf<U> magnitude = as_float(bits & kMagnitude);
+  if constexpr (KnownFinite) {
+    return Rounded<U>(bit_cast<U>(magnitude * scale), format).code() | sign_code(bits, format);
+  }
   const FloatOf<U> scaled = magnitude * scale + (magnitude - magnitude);
   const U code = Rounded<U>(bit_cast<U>(scaled), format).code();
   return (scaled == scaled ? code : splat<U>(format.nan_code)) | sign_code(bits, format);

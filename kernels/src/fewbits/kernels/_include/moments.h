@@ -9,7 +9,6 @@
 namespace fewbits {
 namespace {
 
-constexpr Format kE4M3 = {8, 4, 3, 7, 0x7e, 0x7f, 0, 448.0f};
 // Its square is finite.
 constexpr u32 kLargestGradient = power_of_two_bits(63);
 
