@@ -65,10 +65,14 @@ def deferred(build):
         return build()
 
 
-def timed(function, *args, **kwargs):
+def return_freed_memory():
+    """Otherwise whoever runs after a model was freed would be spared its page faults."""
     gc.collect()
-    # Otherwise whoever runs after a model was freed would be spared its page faults.
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def timed(function, *args, **kwargs):
+    return_freed_memory()
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return time.perf_counter() - start, result
@@ -80,6 +84,7 @@ def _status(field):
 
 def with_peak(function, *args, **kwargs):
     """Seconds, the growth of peak resident memory, and the result. Linux only."""
+    return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     seconds, result = timed(function, *args, **kwargs)
