@@ -46,6 +46,10 @@ struct Magnitudes {
     return larger(largest, of(whole(rest, (length - i) * sizeof(T), padded)));
   }
 
+  static FEWBITS_INLINE u32 largest_of(const T* from, i64 length) {
+    return reduce_max(widen(fold(from, length, U{})));
+  }
+
   // Lane i is the largest of the i-th run of Width elements. Halving neighbours keeps all lanes
   // busy.
   template <int Width>

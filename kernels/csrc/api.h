@@ -33,7 +33,7 @@ struct Cast {
   u32 given_is_scale;  // and otherwise the largest magnitudes of whole rows or of the matrix
 };
 
-// What an op needs beyond its scheme. _descriptor.py packs them.
+// What an op needs beyond its scheme. _cpu.py sends it after the scheme.
 union Options {
   Draw draw;
   Cast cast;

@@ -99,9 +99,8 @@ void maxima_all(const Call& call) {
   if (lines == nullptr) {
     return for_pieces({0, 1, 0, call.rows * call.cols}, call.threads, [&](const Region& piece) {
       with_dtype(call.dtype, [&](auto type) {
-        using Input = Magnitudes<decltype(type)>;
         const auto* from = static_cast<const decltype(type)*>(call.input) + piece.col_begin;
-        raise_to(call.largest, reduce_max(Input::widen(Input::fold(from, piece.width(), U{}))));
+        raise_to(call.largest, Magnitudes<decltype(type)>::largest_of(from, piece.width()));
       });
     });
   }
@@ -217,8 +216,7 @@ void cast_to(const Call& call) {
   const i64 given = !call.global_scale            ? 0
                     : call.scheme.block_rows == 1 ? call.rows + call.cols
                                                   : 1;
-  const bool finite =
-      reduce_max(Magnitudes<float>::fold(call.global_scale, given, U{})) < kInfinity;
+  const bool finite = Magnitudes<float>::largest_of(call.global_scale, given) < kInfinity;
   for_tiles(call, [&](const Tile& tile) {
     (finite && tile.largest < kInfinity ? quickly : warily)(call, scales, tile);
   });

@@ -25,8 +25,7 @@ void encode_all(const Call& call) {
     const Format format = call.scheme.element;
     const auto* input = static_cast<const decltype(type)*>(call.input) + begin;
     u8* output = call.codes + begin * (kBits / 8);
-    using Input = Magnitudes<decltype(type)>;
-    raise_to(call.largest, reduce_max(Input::widen(Input::fold(input, length, U{}))));
+    raise_to(call.largest, Magnitudes<decltype(type)>::largest_of(input, length));
     const auto encode_run = [&](i64 first, i64 size, auto code_of) FEWBITS_INLINE_LAMBDA {
       for_groups(size, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
         F values[kGroupVectors];

@@ -36,6 +36,12 @@ def require_kernel_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
 
 
+def require_matrix(operation: str, x: Tensor) -> None:
+    require_kernel_dtype(operation, "the input", x.dtype)
+    if x.ndim != 2:
+        raise ValueError(f"{operation}: the input must be a matrix, not of shape {tuple(x.shape)}.")
+
+
 def _fails(condition: Tensor, rule: str) -> bool:
     """A GPU checks for itself, as it does torch's indexes, because asking it would synchronise."""
     if condition.is_cuda:
@@ -102,9 +108,7 @@ def _allocate_quantize(
 ) -> Quantized:
     if key is not None:
         require_usable_key("quantize", key, x.device)
-    require_kernel_dtype("quantize", "the input", x.dtype)
-    if x.ndim != 2:
-        raise ValueError(f"quantize: the input must be a matrix, not of shape {tuple(x.shape)}.")
+    require_matrix("quantize", x)
     parsed = parse_scheme(scheme)
     return (
         x.new_empty(parsed.codes_shape(*x.shape), dtype=torch.uint8),

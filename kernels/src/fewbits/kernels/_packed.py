@@ -50,20 +50,22 @@ class PackedMatrix(NamedTuple):
                 f"{tuple(codes.shape)} with {cols} columns."
             )
         rows, device = codes.shape[0], codes.device
-        _expect("codes", codes, scheme.codes_shape(rows, cols), torch.uint8, device)
-        _expect("scales", scales, scheme.scales_shape(rows, cols), scheme.scale_dtype, device)
+        require_form("The packed codes", codes, scheme.codes_shape(rows, cols), torch.uint8, device)
+        require_form(
+            "The packed scales", scales, scheme.scales_shape(rows, cols), scheme.scale_dtype, device
+        )
         if (global_scale is not None) != scheme.has_global_scale:
             need = "needs a" if scheme.has_global_scale else "has no"
             raise ValueError(f"{scheme} {need} global scale.")
         if global_scale is not None:
-            _expect("global scale", global_scale, (), torch.float32, device)
+            require_form("The packed global scale", global_scale, (), torch.float32, device)
 
 
-def _expect(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+def require_form(
+    subject: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
     if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         raise ValueError(
-            f"The packed {name} must be {dtype} of shape {shape} on {device}, not {tensor.dtype} "
+            f"{subject} must be {dtype} of shape {tuple(shape)} on {device}, not {tensor.dtype} "
             f"of shape {tuple(tensor.shape)} on {tensor.device}."
         )

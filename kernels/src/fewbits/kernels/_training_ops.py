@@ -12,34 +12,13 @@ from ._backends import backend_for
 from ._cast import EACH_ROW, MEASURED_BLOCKS, WHOLE, Cast
 from ._formats import E4M3, E5M2
 from ._key import WORD
-from ._ops import define, require_kernel_dtype
-from ._packed import PackedMatrix
+from ._ops import define, require_kernel_dtype, require_matrix
+from ._packed import PackedMatrix, require_form
 from ._scheme import parse_scheme
 
 
-def _require_matrix(operation: str, x: Tensor) -> None:
-    require_kernel_dtype(operation, "the input", x.dtype)
-    if x.ndim != 2:
-        raise ValueError(f"{operation}: the input must be a matrix, not of shape {tuple(x.shape)}.")
-
-
-def _require(
-    operation: str,
-    name: str,
-    tensor: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    like: Tensor,
-) -> None:
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != like.device:
-        raise ValueError(
-            f"{operation}: {name} must be {dtype} of shape {tuple(shape)} on {like.device}, not "
-            f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
-        )
-
-
 def _allocate_maxima(x: Tensor, lines: bool) -> Tensor:
-    _require_matrix("largest_magnitudes", x)
+    require_matrix("largest_magnitudes", x)
     return x.new_zeros((sum(x.shape),) if lines else (), dtype=torch.float32)
 
 
@@ -54,7 +33,7 @@ def _maxima(x: Tensor, lines: bool) -> Tensor:
 def _allocate_cast(
     x: Tensor, scheme: str, given: Tensor | None, is_scale: bool, straight: bool, transposed: bool
 ) -> tuple[Tensor, ...]:
-    _require_matrix("cast_fp8", x)
+    require_matrix("cast_fp8", x)
     parsed, (rows, cols) = parse_scheme(scheme), x.shape
     block = parsed.block
     known = block in (*MEASURED_BLOCKS, EACH_ROW, WHOLE)
@@ -71,7 +50,8 @@ def _allocate_cast(
         raise ValueError("cast_fp8: amax= goes with a scale for each row or for the whole matrix.")
     if given is not None:
         size = () if block == WHOLE else (rows + cols,)
-        _require("cast_fp8", "scale" if is_scale else "amax", given, size, torch.float32, x)
+        name = "scale" if is_scale else "amax"
+        require_form(f"cast_fp8: {name}", given, size, torch.float32, x.device)
     outputs = []
     for wanted, shape in (straight, (rows, cols)), (transposed, (cols, rows)):
         scales_shape = parsed.scales_shape(*shape) if wanted else (0, 0)
@@ -99,9 +79,11 @@ def _cast(
 
 def _check_adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, *_: Any) -> None:
     require_kernel_dtype("adamw_step_", "the parameter", param.dtype)
-    _require("adamw_step_", "the gradient", grad, param.shape, param.dtype, param)
-    _require("adamw_step_", "the first moment", codes, param.shape, torch.uint8, param)
-    _require("adamw_step_", "the second moment", squares, param.shape, torch.bfloat16, param)
+    require_form("adamw_step_: the gradient", grad, param.shape, param.dtype, param.device)
+    require_form("adamw_step_: the first moment", codes, param.shape, torch.uint8, param.device)
+    require_form(
+        "adamw_step_: the second moment", squares, param.shape, torch.bfloat16, param.device
+    )
 
 
 def _adamw(
