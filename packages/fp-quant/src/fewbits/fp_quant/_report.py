@@ -26,6 +26,12 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    """The first column is aligned left, and the others right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints as a table. ``skipped`` maps each weight that was left alone to the reason.
@@ -53,10 +59,7 @@ class Report:
             shape = "x".join(map(str, layer.shape))
             rows.append([layer.name, shape, str(layer.scheme), *sizes, f"{layer.error:.2%}"])
         rows.append(["total", "", "", _size(self.original_nbytes), _size(self.packed_nbytes), ""])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
-        ]
+        lines = aligned(rows)
         lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
         lines += [f"not calibrated: {name}: {why}" for name, why in self.uncalibrated.items()]
         return "\n".join(line.rstrip() for line in lines)

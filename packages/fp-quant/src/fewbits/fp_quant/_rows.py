@@ -1,4 +1,4 @@
-"""Joins and reorders the rows of packed matrices without changing any value."""
+"""The rows of packed matrices: their scales, and joining and reordering them exactly."""
 
 from __future__ import annotations
 
@@ -11,13 +11,22 @@ from torch import Tensor
 from fewbits.kernels import FloatFormat, PackedMatrix, Scheme, decode
 
 
+def multipliers(scales: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
+    """What stored scales multiply their elements by."""
+    values = decode(scales, scheme.scale) if isinstance(scheme.scale, FloatFormat) else scales
+    return values if divisor is None else values / divisor
+
+
+def scales_by_row(packed: PackedMatrix) -> Tensor:
+    rows = torch.arange(packed.rows, device=packed.scales.device)
+    return packed.scales[rows // (packed.scheme.block[0] or packed.rows)]
+
+
 def _with_a_scale_for_each_row(part: PackedMatrix, as_fp32: bool) -> PackedMatrix:
-    scheme, cols, codes, scales, global_scale = part
-    height, width = scheme.block
-    scales = scales[torch.arange(part.rows, device=scales.device) // (height or part.rows)]
-    scale = scheme.scale
-    if as_fp32 and isinstance(scale, FloatFormat):
-        scales = decode(scales, scale) / (1 if global_scale is None else global_scale)
+    scheme, cols, codes, _, global_scale = part
+    scales, scale, width = scales_by_row(part), scheme.scale, scheme.block[1]
+    if as_fp32:
+        scales = multipliers(scales, scheme, global_scale)
         scale, global_scale = torch.float32, None
     return PackedMatrix(
         Scheme(scheme.element, (1, width), scale), cols, codes, scales, global_scale

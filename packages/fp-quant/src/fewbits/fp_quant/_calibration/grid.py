@@ -7,7 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from fewbits.kernels import E8M0, FloatFormat, Scheme, decode, encode, quantize_blocks
+from fewbits.kernels import E8M0, FloatFormat, Scheme, encode, quantize_blocks
+
+from .._rows import multipliers
 
 _FP32_EXPONENT, _FP32_MANTISSA_BITS = 0x7F800000, 23
 CACHED_ELEMENTS = 1 << 17
@@ -30,12 +32,6 @@ class Rounder:
         binade = self._binade.clamp_(min=self._min_normal)
         # Adding a large number makes fp32 itself drop the bits that the format lacks.
         return out.add_(binade, alpha=self._shift).sub_(binade, alpha=self._shift)
-
-
-def multipliers(scales: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
-    """What stored scales multiply their elements by."""
-    values = decode(scales, scheme.scale) if isinstance(scheme.scale, FloatFormat) else scales
-    return values if divisor is None else values / divisor
 
 
 def _candidates(amax: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix, Scheme
 
-from .grid import CACHED_ELEMENTS, Rounder, best_scales, multipliers, packed_codes
+from .._rows import multipliers, scales_by_row
+from .grid import CACHED_ELEMENTS, Rounder, best_scales, packed_codes
 from .hessians import Hessian
 
 # Errors reach later columns in two steps, so that nearly all the work is large products.
@@ -63,7 +64,7 @@ class _Problem:
         self.width = min(scheme.block[1] or cols, cols)
         divisors = [p.global_scale.expand(p.rows) for p in rounded if p.global_scale is not None]
         self.divisor = torch.cat(divisors) if divisors else None
-        self.stored = torch.cat([_scales_by_row(packed) for packed in rounded]).T.contiguous()
+        self.stored = torch.cat([scales_by_row(packed) for packed in rounded]).T.contiguous()
         self.scales = multipliers(self.stored, scheme, self.divisor)
         # A fine scale is best chosen late, for the values that its block then has. A power of two
         # gains less from that than from a free order of columns.
@@ -121,11 +122,6 @@ class _Problem:
                 torch.sub(columns[run], values, out=errors[run])
                 torch.maximum(largest, values.abs_().amax(0), out=largest)
         return torch.index_select(elements, 0, self.order.argsort(), out=errors), largest
-
-
-def _scales_by_row(packed: PackedMatrix) -> Tensor:
-    rows = torch.arange(packed.rows, device=packed.scales.device)
-    return packed.scales[rows // (packed.scheme.block[0] or packed.rows)]
 
 
 def can_search(scheme: Scheme) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewbits.kernels import E2M1, E4M3, E8M0, FloatFormat, PackedMatrix, Scheme, decode
+from fewbits.kernels import E2M1, E4M3, E8M0, FloatFormat, PackedMatrix, Scheme
 
-from .._rows import join_rows
+from .._rows import join_rows, multipliers
 from .._tensor import QuantizedTensor, wrap
 
 COMPRESSED_TENSORS, BLOCK_FP8 = "compressed-tensors", "fp8"
@@ -94,8 +94,7 @@ def _fitting_scheme(
 
 
 def _check_numbers(name: str, packed: PackedMatrix) -> None:
-    scale, divisor = packed.scheme.scale, packed.global_scale
-    scales = decode(packed.scales, scale) if isinstance(scale, FloatFormat) else packed.scales
+    scales, divisor = multipliers(packed.scales, packed.scheme, None), packed.global_scale
     finite = bool(scales.isfinite().all()) and (divisor is None or 0 < divisor < torch.inf)
     if not finite or (packed.scheme.element == E4M3 and ((packed.codes | 0x80) == 0xFF).any()):
         raise ValueError(f"{name!r} holds NaN or infinite values")
