@@ -48,7 +48,11 @@ def _with_extension(kind: type) -> type:
         padded.fsdp_post_all_gather = _after
         return padded  # type: ignore[no-any-return]
 
-    return type(kind.__name__, (kind,), {"_sharded_local_tensor": property(shard), "_in_fp8": True})
+    return type(kind.__name__, (kind,), {"_sharded_local_tensor": property(shard)})
+
+
+def _is_in_fp8(record: Any) -> bool:
+    return _RECORD in vars(record._module_info.module)
 
 
 def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
@@ -72,7 +76,7 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
             "Call fully_shard first, or use O2."
         )
     for record in chosen:
-        if record.all_gather_outputs and not hasattr(record, "_in_fp8"):
+        if record.all_gather_outputs and not _is_in_fp8(record):
             raise RuntimeError("initialize: O3 must be set up before the model's first call.")
         if record.offload_to_cpu or record.fsdp_placement.dim != 0:
             raise ValueError("initialize: O3 needs weights sharded by rows, without CPU offload.")
@@ -84,7 +88,7 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
 
 def gather_in_fp8(records: list[Any]) -> None:
     for record in records:
-        if not hasattr(record, "_in_fp8"):
+        if not _is_in_fp8(record):
             kind: type = type(record)
             record.__class__ = _with_extension(kind)
             record._init_extensions()

@@ -46,7 +46,7 @@ def convert(
     """
     require_module("convert", model)
     require_group("convert", group)
-    wanted = repr(new_metas("convert", recipe, window_size, margin))
+    metas = new_metas("convert", recipe, window_size, margin)
     skipped, reasons = skipped_modules(model, skip), obstacles(model)
     chosen = {name: m for name, m in model.named_modules() if is_linear(m) and m not in skipped}
     left = [f"{name!r} ({reasons[m]})" for name, m in chosen.items() if m in reasons]
@@ -62,10 +62,10 @@ def convert(
         if not isinstance(module, Float8Layer):
             plain: type = type(module)
             module.__class__ = converted_class(plain)
-        elif (module.recipe, repr(module.scaling_metas)) == (recipe, wanted):
+        elif (module.recipe, repr(module.scaling_metas)) == (recipe, repr(metas)):
             continue
         assert isinstance(module, Float8Layer)
-        module._set_up(recipe, new_metas("convert", recipe, window_size, margin))
+        module._set_up(recipe, {role: meta.clone() for role, meta in metas.items()})
     flatten_metas(layers_of(model).items(), group)
     _hide_scales_from_ddp(model, True)
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,15 +79,14 @@ class ScaleTable:
         self._rows: list[_Rows] = []
         self._with_history: set[int] = set()
         self._counters_moved = True
-        for meta in self._everyone(claimed=False):
+        for meta in itertools.chain(*metas.values()):
             meta._table = self
         # A model that is not yet materialized gets real scales, which are tiny.
         self._flatten(_CPU if all(meta.scale.is_meta for meta in self._everyone()) else None)
 
-    def _everyone(self, claimed: bool = True) -> list[ScalingMeta]:
+    def _everyone(self) -> list[ScalingMeta]:
         """A meta that was registered again belongs to the later table."""
-        metas = (meta for metas in self._metas.values() for meta in metas)
-        return [meta for meta in metas if not claimed or meta._table is self]
+        return [meta for meta in itertools.chain(*self._metas.values()) if meta._table is self]
 
     def _flatten(self, device: torch.device | None) -> None:
         by_window: dict[int, dict[str, list[ScalingMeta]]] = {}
