@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from ._keyed import normal_, trunc_normal_, uniform_
 from ._keys import key
-from ._shards import is_dtensor, locate
+from ._shards import device_of, is_dtensor, locate
 
 aten = torch.ops.aten
 Write = Callable[[Tensor], object]
@@ -47,7 +47,7 @@ def _identity(t: Tensor) -> int:
 def _fill_rows(t: Tensor, first: int, end: int, value: float) -> None:
     local, shard = locate("init_model", t)
     if local.numel():
-        rows = shard.indices(0, local.device)
+        rows = shard.indices(0, device_of(local))
         local[(rows >= first) & (rows < end)] = value
 
 
@@ -91,7 +91,7 @@ class Draft:
             target: Any = self.target
             if not self.keeps_values:
                 self.memory.fill_(math.nan)  # Shows what no initialiser reaches.
-            elif not target.is_meta:
+            elif device_of(target).type != "meta":
                 self.memory.copy_(target.full_tensor() if is_dtensor(target) else target)
         for write in self.writes:
             write(self.memory)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fewbits.kernels import Key, keyed_dropout, keyed_normal_, keyed_uniform_
 
-from ._shards import Shard, is_dtensor, like_dtensor, locate
+from ._shards import Shard, device_of, is_dtensor, like_dtensor, locate
 
 
 def dropout(
@@ -70,7 +70,7 @@ def _fill(
     if not local.numel():
         kernel(local, *arguments)  # Ranks that hold nothing refuse the same bad arguments.
         return t
-    rows = None if local.shape == shard.shape else shard.rows(local.device)
+    rows = None if local.shape == shard.shape else shard.rows(device_of(local))
     for block, first in shard.column_blocks(local):
         kernel(block, *arguments, rows=rows, col_offset=first)
     if local is not t and not t.is_inference():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import os
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ _AXES = {
     "ep": ("ep",),
     "etp": ("tp",),
 }
+_LONGEST_MINUTES = 1_000_000
 
 
 @dataclass
@@ -58,6 +60,7 @@ def initialize_model_parallel(
     context_parallel_size: int = 1,
     expert_model_parallel_size: int = 1,
     expert_tensor_parallel_size: int | None = None,
+    distributed_timeout_minutes: float | None = None,
     mesh: DeviceMesh | None = None,
 ) -> DeviceMesh:
     """Builds Megatron's groups and returns their mesh, with dimensions pp, dp, cp and tp.
@@ -65,6 +68,9 @@ def initialize_model_parallel(
     Every rank must call it. Instead of sizes, pass a `mesh` of the whole world with dimensions
     named tp, pp, cp, ep, dp, dp_replicate, dp_shard or fsdp. If torch.distributed has not been
     started, it is started from the launcher's environment, or else for this process alone.
+
+    `distributed_timeout_minutes` limits how long a collective of the world, of the mesh or of these
+    groups waits for a rank that has gone silent. torch's default is 10 with NCCL, and otherwise 30.
     """
     operation = "initialize_model_parallel"
     refuse_options(
@@ -83,6 +89,7 @@ def initialize_model_parallel(
     }
     sizes = [integer(operation, name, size, least=1) for name, size in given.items()]
     tp, pp, cp, ep, etp = sizes
+    timeout = None if distributed_timeout_minutes is None else _minutes(distributed_timeout_minutes)
     if mesh is not None:
         _check_mesh(mesh, sizes)
         _join_world()
@@ -97,6 +104,11 @@ def initialize_model_parallel(
     dense = mesh.mesh, tuple(mesh.mesh_dim_names or ())
     grids = {axis: experts if axis in ("ep", "etp") else dense for axis in _AXES}
     _state.groups = {axis: _group(mesh, *grid, axis) for axis, grid in grids.items()}
+    if timeout is not None:
+        # A mesh's groups do not inherit the world's. The setter is public in later torch only.
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in dist.group.WORLD, *mesh.get_all_groups(), *_state.groups.values():
+            set_timeout(timeout, group)
     return mesh
 
 
@@ -108,6 +120,15 @@ def destroy_model_parallel() -> None:
         if _state.world is dist.group.WORLD:
             dist.destroy_process_group()
         _state = _State()
+
+
+def _minutes(minutes: object) -> datetime.timedelta:
+    if not isinstance(minutes, int | float) or not 0 < minutes <= _LONGEST_MINUTES:
+        raise ValueError(
+            "initialize_model_parallel: distributed_timeout_minutes must be a number above 0 and "
+            f"up to {_LONGEST_MINUTES}, not {minutes!r}."
+        )
+    return datetime.timedelta(minutes=minutes)
 
 
 def _what_is_left(**sizes: int) -> int:

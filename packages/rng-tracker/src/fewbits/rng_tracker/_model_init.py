@@ -14,7 +14,7 @@ from ._arguments import integer
 from ._drafts import Draft, Drafting
 from ._inspection import is_marked_shard
 from ._names import join, module_names, require_distinct, skipped
-from ._shards import is_dtensor, locate
+from ._shards import device_of, is_dtensor, locate
 
 Model = TypeVar("Model", bound=nn.Module)
 Initialiser = Callable[[nn.Module], object]
@@ -56,13 +56,14 @@ def init_model(
                     initialiser(module)
             results = _results([slot for slot in slots if slot[2].name not in left], drafting)
         for draft, whole in results.items():
+            local, shard = locate(_OPERATION, draft.target)
             if whole is None:
+                if local.is_meta:  # It is deferred, and now need not run its constructor's draws.
+                    local.zero_()
                 for write in draft.writes:
                     write(draft.target)
-            else:
-                local, shard = locate(_OPERATION, draft.target)
-                if local.numel():
-                    local.copy_(shard.select(whole))
+            elif local.numel():
+                local.copy_(shard.select(whole))
     return model
 
 
@@ -92,7 +93,7 @@ def _make_drafts(modules: dict[nn.Module, str], skip: Iterable[str]) -> tuple[li
 def _require_writable(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         problem = "is lazy, and has no shape yet. Run a forward pass first"
-    elif tensor.is_meta:
+    elif device_of(tensor).type == "meta":
         problem = "is on the meta device. Call model.to_empty(device=...) first"
     elif is_marked_shard(tensor):
         problem = (
@@ -101,10 +102,7 @@ def _require_writable(name: str, tensor: Tensor) -> None:
         )
     elif tensor.is_inference():
         problem = "was made in inference mode. Build the model outside it"
-    elif isinstance(tensor, nn.Parameter) and (
-        tensor.layout != torch.strided
-        or (hasattr(tensor, "__tensor_flatten__") and not is_dtensor(tensor))
-    ):
+    elif isinstance(tensor, nn.Parameter) and not _is_dense(tensor):
         problem = (
             "is neither a dense tensor nor a DTensor. Initialise before converting, or skip it"
         )
@@ -112,6 +110,13 @@ def _require_writable(name: str, tensor: Tensor) -> None:
         locate(f"{_OPERATION}: {name!r}", tensor)
         return
     raise ValueError(f"{_OPERATION}: {name!r} {problem}.")
+
+
+def _is_dense(parameter: Any) -> bool:
+    local = parameter._local_tensor if is_dtensor(parameter) else parameter
+    # DeepSpeed's quantized parameters are plain bytes, with a quantizer beside them.
+    packed = hasattr(local, "__tensor_flatten__") or hasattr(parameter, "quantizer")
+    return local.layout == torch.strided and not packed
 
 
 @contextlib.contextmanager
