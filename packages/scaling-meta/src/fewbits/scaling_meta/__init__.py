@@ -1,9 +1,8 @@
 """FP8 training, and the bookkeeping of its scales."""
 
-from torch.nn.utils import clip_grad_norm_
-
 from ._adamw import AdamW
 from ._all_reduce import fp8_allreduce_hook
+from ._clipping import clip_grad_norm_
 from ._convert import convert, revert
 from ._dtypes import Dtypes
 from ._health import HealthMonitor

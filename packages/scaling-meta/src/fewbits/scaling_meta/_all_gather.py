@@ -83,7 +83,8 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
         after = record.post_forward_mesh_info
         if after is not None and after.mesh != record.mesh_info.mesh:
             raise ValueError("initialize: O3 needs reshard_after_forward to be True or False.")
-    return chosen
+    # A weight that one rank holds whole is never sent, and torch 2.13 would drop its scales.
+    return [record for record in chosen if getattr(record.mesh_info, "shard_mesh_size", 1) > 1]
 
 
 def gather_in_fp8(records: list[Any]) -> None:

@@ -106,6 +106,11 @@ class Float8Layer(ScalingModule):
                 "Float8Linear: the input and the weight must be float32, bfloat16 or float16, and "
                 f"the same outside autocast, not {x.dtype} and {weight.dtype}."
             )
+        if hasattr(type(weight), "packed_nbytes"):
+            raise RuntimeError(
+                "Float8Linear: the weight is quantized already, and would be rounded twice. Call "
+                "revert(model) before loading quantized weights."
+            )
         dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
         keep = weight.requires_grad and torch.is_grad_enabled()
         # A history that nothing keeps up to date would go stale, and saturate for ever.
