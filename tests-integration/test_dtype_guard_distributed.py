@@ -3,13 +3,10 @@
 Starting the ranks is the slow part, so they run every scenario once and the tests read the results.
 """
 
-import datetime
-
 import pytest
 import torch
-import torch.distributed as dist
+from ranks import mesh_of, run_scenarios
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fewbits.dtype_guard import DTypeInvariantTensor, ParallelParameter, audit, guard
@@ -100,21 +97,13 @@ TRAINING = [ddp, ddp_invariant, fsdp_own_policy, fsdp_invariant, fsdp_cast_after
 SCENARIOS = [*TRAINING, fsdp_ignored, fsdp_without_the_line]
 
 
-def run_rank(rank, folder):
-    torch.set_num_threads(1)
-    store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    mesh = init_device_mesh("cpu", (RANKS,))
-    torch.save({run.__name__: run(rank, mesh) for run in SCENARIOS}, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+def call(scenario, rank, folder):
+    return scenario(rank, mesh_of(RANKS))
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return run_scenarios(SCENARIOS, RANKS, tmp_path_factory.mktemp("ranks"), call)
 
 
 @pytest.fixture(scope="module")
@@ -128,10 +117,10 @@ def controls():
 
 @pytest.mark.parametrize("scenario", [*TRAINING, fsdp_ignored])
 def test_the_forward_pass_matches_one_process_bitwise(scenario, results, controls):
-    for result, control in zip(results, controls, strict=True):
+    for result, control in zip(results(scenario), controls, strict=True):
         for key in "features", "output":
-            torch.testing.assert_close(result[scenario.__name__][key], control[key], rtol=0, atol=0)
-        assert result[scenario.__name__]["findings"] == []
+            torch.testing.assert_close(result[key], control[key], rtol=0, atol=0)
+        assert result["findings"] == []
 
 
 @pytest.mark.parametrize("scenario", TRAINING)
@@ -139,11 +128,11 @@ def test_a_guarded_gradient_is_the_fp32_mean_over_ranks_bitwise(scenario, result
     if torch.__version__ < "2.8" and scenario.__name__.startswith("fsdp"):
         pytest.skip("torch 2.7's FSDP2 sums gradients over gloo, guarded or not")
     mean = sum(control["gradient"] for control in controls) / RANKS
-    for result in results:
-        torch.testing.assert_close(result[scenario.__name__]["gradient"], mean, rtol=0, atol=0)
+    for result in results(scenario):
+        torch.testing.assert_close(result["gradient"], mean, rtol=0, atol=0)
 
 
 def test_audit_finds_a_guarded_parameter_that_fsdp_casts(results, controls):
-    for result, control in zip(results, controls, strict=True):
-        assert not torch.equal(result["fsdp_without_the_line"]["features"], control["features"])
-        assert result["fsdp_without_the_line"]["findings"] == [("waves.gain", "exposed")]
+    for result, control in zip(results(fsdp_without_the_line), controls, strict=True):
+        assert not torch.equal(result["features"], control["features"])
+        assert result["findings"] == [("waves.gain", "exposed")]

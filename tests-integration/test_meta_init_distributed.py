@@ -1,14 +1,11 @@
 """meta-init with FSDP2 and DTensor on real gloo processes. Every match is bitwise."""
 
-import datetime
-import traceback
-
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import mesh_of, run_scenarios
 from safetensors.torch import save_model
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -134,34 +131,17 @@ SCENARIOS = [
 ]
 
 
-def run_rank(rank, folder):
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    timeout = datetime.timedelta(seconds=30)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    mesh = init_device_mesh("cpu", (RANKS,))
-    for scenario in SCENARIOS:
-        try:
-            scenario(mesh, folder)
-            outcome = "passed"
-        except Exception:
-            outcome = traceback.format_exc()
-        (folder / f"{scenario.__name__}.{rank}").write_text(outcome)
-    dist.barrier()
-    dist.destroy_process_group()
+def call(scenario, rank, folder):
+    return scenario(mesh_of(RANKS), folder)
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    """One group of processes runs every scenario, because starting it takes seconds."""
+def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     save_model(Net(seed=1), folder / "net.safetensors")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
-    return folder
+    return run_scenarios(SCENARIOS, RANKS, folder, call)
 
 
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
-def test_each_rank_matches_one_process_bitwise(outcomes, name):
-    for rank in range(RANKS):
-        outcome = (outcomes / f"{name}.{rank}").read_text()
-        assert outcome == "passed", outcome
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_each_rank_matches_one_process_bitwise(results, scenario):
+    assert len(results(scenario)) == RANKS

@@ -4,12 +4,7 @@ The ranks start once and run every scenario. A scenario asserts what one rank ca
 what must be compared across ranks.
 """
 
-import datetime
-import faulthandler
 import itertools
-import multiprocessing
-import os
-import traceback
 from functools import partial
 
 import pytest
@@ -17,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from ranks import run_scenarios
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -418,41 +414,17 @@ CHECKS = [
 LAYOUTS = [dp_8, tp_2_dp_2_pp_2, fsdp2, fsdp2_over_tp_2]
 
 
-def run_rank(rank, folder):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    faulthandler.enable()
-    torch.set_num_threads(1)
+def call(scenario, rank, folder):
+    rng.destroy_model_parallel()
     torch.manual_seed(rank)
-    store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    results = {}
-    for scenario in CHECKS + LAYOUTS:
-        results[scenario.__name__] = scenario(rank, folder)
-        rng.destroy_model_parallel()
-        dist.barrier()
-        torch.save(results, folder / f"results-{rank}")
-    dist.destroy_process_group()
+    return scenario(rank, folder)
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     dcp.save({"rng": rng.RNGStatesTracker("cpu")}, checkpoint_id=folder / "one", no_dist=True)
-    slow_imports = ["_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.tensor"]
-    multiprocessing.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in slow_imports)])
-    failure = None
-    try:
-        torch.multiprocessing.start_processes(run_rank, (folder,), RANKS, start_method="forkserver")
-    except torch.multiprocessing.ProcessRaisedException:
-        failure = traceback.format_exc()  # The scenarios before it still count.
-    ranks = [torch.load(path) for path in sorted(folder.glob("results-*"))]
-
-    def of(scenario):
-        found = [rank[scenario.__name__] for rank in ranks if scenario.__name__ in rank]
-        assert len(found) == RANKS, f"This scenario or an earlier one failed:\n{failure}"
-        return found
-
-    return of
+    return run_scenarios(CHECKS + LAYOUTS, RANKS, folder, call)
 
 
 @pytest.fixture(scope="module")

@@ -1,21 +1,18 @@
 """scaling-meta on four processes, against one. The ranks start once and run every scenario."""
 
-import datetime
 import itertools
 import math
-import multiprocessing
-import traceback
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import mesh_of, run_scenarios
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -98,7 +95,7 @@ def hooked(layer):
     return model
 
 
-def the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes(mesh_of, folder):
+def the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes(folder):
     model = hooked(nn.Linear(511, 128))
     loss = model(torch.ones(1, 511)).sum()
     with Traffic() as traffic:
@@ -108,7 +105,7 @@ def the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes(mesh_of, folder):
     assert [size for _, size in traffic.calls] == [65536 * 129 // 128, 65536 * 129 // 128 // RANKS]
 
 
-def the_hook_rounds_twice_and_gives_every_rank_the_same(mesh_of, folder):
+def the_hook_rounds_twice_and_gives_every_rank_the_same(folder):
     torch.manual_seed(0)
     grads, model = torch.randn(RANKS, 777) * 1e-20, hooked(nn.Linear(777, 1, bias=False))
     model(grads[dist.get_rank()]).backward()
@@ -117,7 +114,7 @@ def the_hook_rounds_twice_and_gives_every_rank_the_same(mesh_of, folder):
     assert_same_on_every_rank([grad])
 
 
-def the_hook_keeps_a_small_gradient_beside_a_large_one(mesh_of, folder):
+def the_hook_keeps_a_small_gradient_beside_a_large_one(folder):
     model = hooked(nn.Linear(3, 1))
     for _ in range(2):  # DDP orders its buckets anew after the first pass
         model.zero_grad()
@@ -125,7 +122,7 @@ def the_hook_keeps_a_small_gradient_beside_a_large_one(mesh_of, folder):
         assert [p.grad.unique().tolist() for p in model.parameters()] == [[2.0**-40], [1]]
 
 
-def a_nan_on_one_rank_makes_every_rank_skip_the_step(mesh_of, folder):
+def a_nan_on_one_rank_makes_every_rank_skip_the_step(folder):
     model = DistributedDataParallel(mlp())
     model, optimizer = initialize(model, torch.optim.AdamW(model.parameters()), "O2")
     scaler, (x, grad) = torch.amp.GradScaler("cpu"), batch(0)
@@ -138,7 +135,7 @@ def a_nan_on_one_rank_makes_every_rank_skip_the_step(mesh_of, folder):
     assert model.module[2].scaling_metas["input"].amax_counter == 1
 
 
-def ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales(mesh_of, folder):
+def ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales(folder):
     model = DistributedDataParallel(convert(mlp(), "delayed"))
     optimizer = AdamW(model.parameters())
     train(model, optimizer, range(2), dist.get_rank())
@@ -150,7 +147,7 @@ def ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales(mesh_of, folder)
     assert_same_on_every_rank(model.state_dict().values())
 
 
-def ranks_that_hold_other_layers_do_not_wait_for_each_other(mesh_of, folder):
+def ranks_that_hold_other_layers_do_not_wait_for_each_other(folder):
     model = convert(mlp(), "delayed")
     with Traffic() as traffic:
         train(model, AdamW(model.parameters()), range(dist.get_rank()), 0)
@@ -161,7 +158,7 @@ def ranks_that_hold_other_layers_do_not_wait_for_each_other(mesh_of, folder):
     assert model[0].scaling_metas["input"].amax[0] == 24
 
 
-def tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise(mesh_of, folder):
+def tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise(folder):
     mesh = mesh_of(RANKS)
     recipes = "delayed", "current", "rowwise", "block", "mxfp8"
     for recipe, converted_first in zip(recipes, itertools.cycle([True, False]), strict=False):
@@ -180,7 +177,7 @@ def tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise(m
         torch.testing.assert_close(results[1][1], results[0][1], rtol=1e-4, atol=0)
 
 
-def a_shard_is_rounded_by_the_scale_of_the_whole(mesh_of, folder):
+def a_shard_is_rounded_by_the_scale_of_the_whole(folder):
     """By its own scale, the small part would survive."""
     mesh, x = mesh_of(RANKS), torch.full((8, 8), 2.0**-20)
     x[0, 0] = 1
@@ -196,7 +193,7 @@ def a_shard_is_rounded_by_the_scale_of_the_whole(mesh_of, folder):
         assert_bitwise([out, whole(sharded.weight.grad)], [expected, single.weight.grad])
 
 
-def ranks_with_no_rows_of_a_weight_keep_step(mesh_of, folder):
+def ranks_with_no_rows_of_a_weight_keep_step(folder):
     for recipe in "delayed", "current":
         results = []
         for mesh in None, mesh_of(RANKS):
@@ -208,7 +205,7 @@ def ranks_with_no_rows_of_a_weight_keep_step(mesh_of, folder):
         assert_bitwise(*results)
 
 
-def compiled_tensor_parallelism_is_eager_bitwise(mesh_of, folder):
+def compiled_tensor_parallelism_is_eager_bitwise(folder):
     models = [tensor_parallel(convert(mlp(), "delayed"), mesh_of(RANKS)) for _ in range(2)]
     models[1].compile(fullgraph=True, backend="aot_eager")
     for model in models:
@@ -216,7 +213,7 @@ def compiled_tensor_parallelism_is_eager_bitwise(mesh_of, folder):
     assert_bitwise(*(whole(model.state_dict()) for model in models))
 
 
-def a_sharded_optimizer_step_is_one_processs_bitwise(mesh_of, folder):
+def a_sharded_optimizer_step_is_one_processs_bitwise(folder):
     torch.manual_seed(0)
     values, results = torch.randn(4, 9, 5).bfloat16(), []
     for place in (
@@ -240,7 +237,7 @@ def sharded_run(mesh, level="O2", recipe="delayed", hidden=510, **options):
     return initialize(model, torch.optim.AdamW(model.parameters()), level, recipe=recipe)
 
 
-def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(mesh_of, folder):
+def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(folder):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for mesh, options in (
         (mesh_of(RANKS), {}),
@@ -265,7 +262,46 @@ def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(mesh_of, folder):
     torch.testing.assert_close(model(x) + 0, plain(x), rtol=0, atol=1e-2)
 
 
-def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(mesh_of, folder):
+def o3_on_one_fsdp_rank_trains_as_o2_bitwise(folder):
+    runs = [sharded_run(mesh_of(1, RANKS), level, hidden=512) for level in ("O2", "O3")]
+    assert_bitwise(*(whole(train(*run, range(2), 0).state_dict()) for run in runs))
+
+
+def clipping_across_meshes_is_torchs_in_one_process(folder):
+    grid, torch_clip = mesh_of(2, 2), torch.nn.utils.clip_grad_norm_
+    layouts = [(grid, [Shard(0), Shard(1)]), (grid, [Replicate(), Shard(0)])]
+    layouts += [(grid["dp"], [Shard(0)]), (grid["tp"], [Replicate()])]
+    layouts += [(mesh_of(RANKS), [Shard(0)])]  # The last rank has none of its three rows.
+
+    def with_gradients(grads):
+        params = [nn.Parameter(torch.empty_like(grad)) for grad in grads]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.clone()
+        return params
+
+    def both_ways(values):
+        *cut, term, plain = values
+        spread = [distribute_tensor(x, *how) for x, how in zip(cut, layouts, strict=True)]
+        spread += [DTensor.from_local(term / 2, grid["tp"], [Partial()]), plain]
+        return with_gradients(spread), with_gradients(values)
+
+    torch.manual_seed(0)
+    values = torch.randn(len(layouts) + 2, 3, 6)
+    for max_norm, order in (1, 2), (100, 2), (1, 1), (0.5, "inf"):
+        ours, theirs = both_ways(values)
+        norm = clip_grad_norm_(iter(ours), max_norm, order)
+        torch.testing.assert_close(norm, torch_clip(theirs, max_norm, order))
+        torch.testing.assert_close(whole([p.grad for p in ours]), [p.grad for p in theirs])
+        assert_same_on_every_rank([norm])
+    with pytest.raises(ValueError, match="norm_type must be above 0"):
+        clip_grad_norm_(ours, 1, 0)
+    values[0, 2, 5] = math.nan
+    for order in 2, math.inf:
+        with pytest.raises(RuntimeError, match="non-finite"):
+            clip_grad_norm_(both_ways(values)[0], 1, order, error_if_nonfinite=True)
+
+
+def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder):
     def state_of(model, optimizer):
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
@@ -310,40 +346,21 @@ SCENARIOS = [
     compiled_tensor_parallelism_is_eager_bitwise,
     a_sharded_optimizer_step_is_one_processs_bitwise,
     o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise,
+    o3_on_one_fsdp_rank_trains_as_o2_bitwise,
+    clipping_across_meshes_is_torchs_in_one_process,
     a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts,
 ]
 
 
-def run_rank(rank, folder):
-    torch.set_num_threads(1)
-    patience = datetime.timedelta(minutes=2)
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, patience, world_size=RANKS, rank=rank)
-    meshes = {
-        (RANKS,): init_device_mesh("cpu", (RANKS,)),
-        (2, 2): init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")),
-    }
-    for scenario in SCENARIOS:
-        scenario(lambda *shape: meshes[shape], folder)
-        (folder / f"{scenario.__name__}-{rank}").touch()
-        dist.barrier()
-    dist.destroy_process_group()
+def call(scenario, rank, folder):
+    return scenario(folder)
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
-    try:
-        torch.multiprocessing.start_processes(run_rank, (folder,), RANKS, start_method="forkserver")
-    except torch.multiprocessing.ProcessRaisedException:
-        return folder, traceback.format_exc()
-    return folder, ""
+def results(tmp_path_factory):
+    return run_scenarios(SCENARIOS, RANKS, tmp_path_factory.mktemp("ranks"), call)
 
 
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
-def test_on_every_rank(outcome, name):
-    folder, failure = outcome
-    passed = [len(list(folder.glob(f"{s.__name__}-*"))) == RANKS for s in SCENARIOS]
-    index = [scenario.__name__ for scenario in SCENARIOS].index(name)
-    assert passed[index], failure if all(passed[:index]) else "An earlier scenario failed."
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_every_rank(results, scenario):
+    assert len(results(scenario)) == RANKS
