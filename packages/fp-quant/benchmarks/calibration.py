@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import demo
 import torch
 import transformers
 
 from fewbits.fp_quant import quantize_model
+from fewbits.fp_quant._cli.measures import qualities
+from fewbits.fp_quant._cli.text import read_text, windows_of
 
 PEER_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
 
@@ -52,15 +53,9 @@ METHODS: dict[str, Callable[[Any, str, torch.Tensor], None]] = {
 }
 
 
-@torch.no_grad()
-def perplexity(model: Any, windows: torch.Tensor) -> float:
-    losses = [model(row, labels=row, use_cache=False).loss for row in windows.split(1)]
-    return float(torch.stack(losses).mean().exp())
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    text = {"type": demo.read_text, "metavar": "FILE", "required": True}
+    text = {"type": read_text, "metavar": "FILE", "required": True}
     parser.add_argument("--calibrate", **text, help="the text to calibrate on")
     parser.add_argument("--text", **text, help="another text, for perplexity on 16 windows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -78,8 +73,8 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    samples = demo.windows_of(options.calibrate, tokenizer, options.windows)
-    test = demo.windows_of(options.text, tokenizer, 16)
+    samples = windows_of(options.calibrate, tokenizer, options.windows)
+    test = windows_of(options.text, tokenizer, 16)
     print(f"{options.model}, {samples.numel()} tokens, {torch.get_num_threads()} threads\n")
     print("| Method | Scheme | Perplexity | Seconds |\n| --- | --- | --- | --- |")
     for method in options.methods:
@@ -90,7 +85,7 @@ def main() -> None:
             start = time.perf_counter()
             METHODS[method](model, scheme, samples)
             seconds = time.perf_counter() - start
-            row = method, scheme, f"{perplexity(model, test):.2f}", f"{seconds:.1f}"
+            row = method, scheme, f"{qualities([model], test)[0].perplexity:.2f}", f"{seconds:.1f}"
             print("|", " | ".join(row), "|", flush=True)
 
 

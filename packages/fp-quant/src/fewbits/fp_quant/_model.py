@@ -5,49 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
-from fewbits.kernels import PackedMatrix, Scheme
+from fewbits.kernels import Scheme
 
-from ._calibration.gptq import Target, calibrate
+from ._calibration.gptq import calibrate
 from ._calibration.inputs import Input, checked_inputs
-from ._quantize import ScaleRule, as_scheme, pack_finite, relative_error
+from ._quantize import ScaleRule, as_scheme, check_scale_rule, quantize_weight, relative_error
 from ._report import LayerReport, Report
 from ._selection import Selection, stores_inputs_first
 from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups
-from ._tensor import QuantizedTensor, matrix_shape, wrap
+from ._tensor import QuantizedTensor
 
 SchemeOrMapping = str | Scheme | Mapping[str, str | Scheme | None]
 
 
-def _inputs_last(slot: Slot) -> Tensor:
-    weight = slot.tensor.detach()
-    return weight.mT if stores_inputs_first(slot) else weight
-
-
-def _matrix(slot: Slot) -> Tensor:
-    stored = _inputs_last(slot)
-    return stored.reshape(matrix_shape(stored.shape)).contiguous()
-
-
-def _rounded(slot: Slot, scheme: Scheme, scales: ScaleRule) -> PackedMatrix:
+def _rounded(slot: Slot, scheme: Scheme, scales: ScaleRule) -> QuantizedTensor:
     subject = f"quantize_model: {slot.name!r}"
     if slot.tensor.is_meta:
         raise ValueError(
-            f"{subject} is on the meta device and has no values. Load the weights first, or fill "
-            "the model from a quantized file with load()."
+            f"{subject} is on the meta device and has no values. Load the weights first, fill the "
+            "model from a quantized file with load(), or give materialize_module "
+            "transform=quantize_transform(model, scheme)."
         )
     advice = f" Repair the checkpoint or pass skip=[{slot.name!r}]."
-    return pack_finite(_matrix(slot), scheme, scales, subject, advice)
+    return quantize_weight(slot.tensor, scheme, scales, stores_inputs_first(slot), subject, advice)
 
 
-def _finished(slot: Slot, packed: PackedMatrix) -> tuple[QuantizedTensor, LayerReport]:
+def _report_on(slot: Slot, quantized: QuantizedTensor) -> LayerReport:
     weight = slot.tensor
-    quantized = wrap(packed, weight.shape, weight.dtype, stores_inputs_first(slot))
-    sizes = weight.nbytes, quantized.packed_nbytes
-    error = relative_error(_matrix(slot), packed)
-    return quantized, LayerReport(slot.name, tuple(weight.shape), packed.scheme, *sizes, error)
+    sizes, error = (weight.nbytes, quantized.packed_nbytes), relative_error(weight, quantized)
+    return LayerReport(slot.name, tuple(weight.shape), quantized.scheme, *sizes, error)
 
 
 def _choose(
@@ -95,8 +84,7 @@ def quantize_model(
     ``calibration`` holds model inputs, each a tensor or a dict of keyword arguments. GPTQ then
     rounds each weight so that its outputs on them change least, and stores the same format.
     """
-    if scales not in ("absmax", "search"):
-        raise ValueError(f"quantize_model: scales must be 'absmax' or 'search', not {scales!r}.")
+    check_scale_rule("quantize_model", scales)
     chosen, skipped = _choose(model, scheme, skip)
     inputs = None if calibration is None else checked_inputs(calibration)
     label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
@@ -104,17 +92,11 @@ def quantize_model(
         rounded = [(group, _rounded(group[0], its_scheme, scales)) for group, its_scheme in bar]
     uncalibrated: dict[str, str] = {}
     if inputs is not None:
-        targets = {}
-        for group, packed in rounded:
-            if all(isinstance(slot.module, nn.Embedding) for slot in group):
-                uncalibrated[group[0].name] = "an embedding, which is only looked up"
-            else:
-                targets[group[0].name] = Target(_inputs_last(group[0]), packed)
-        uncalibrated |= calibrate(model, targets, inputs, scales == "search", progress)
-    results = [_finished(group[0], packed) for group, packed in rounded]
-    for (group, _), (weight, _) in zip(rounded, results, strict=True):
+        uncalibrated = calibrate(model, rounded, inputs, scales == "search", progress)
+    layers = tuple(_report_on(group[0], weight) for group, weight in rounded)
+    for group, weight in rounded:
         install_quantized(group, weight)
-    return Report(tuple(layer for _, layer in results), skipped, uncalibrated)
+    return Report(layers, skipped, uncalibrated)
 
 
 @torch.inference_mode(False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -18,6 +18,11 @@ ScaleRule = Literal["absmax", "search"]
 
 def as_scheme(scheme: str | Scheme) -> Scheme:
     return scheme if isinstance(scheme, Scheme) else Scheme.parse(scheme)
+
+
+def check_scale_rule(operation: str, scales: object) -> None:
+    if scales not in get_args(ScaleRule):
+        raise ValueError(f"{operation}: scales must be 'absmax' or 'search', not {scales!r}.")
 
 
 def pack_finite(
@@ -70,8 +75,35 @@ def quantize(
     return wrap(packed, x.shape, x.dtype)
 
 
-def relative_error(matrix: Tensor, packed: PackedMatrix) -> float:
-    """The norm of the error over the norm of the matrix, taken a few rows at a time."""
+def _as_matrix(weight: Tensor, transposed: bool) -> Tensor:
+    stored = weight.detach().mT if transposed else weight.detach()
+    return stored.reshape(matrix_shape(stored.shape)).contiguous()
+
+
+def quantize_weight(
+    weight: Tensor,
+    scheme: Scheme,
+    scales: ScaleRule,
+    transposed: bool,
+    subject: str,
+    advice: str,
+    amax: float | None = None,
+) -> QuantizedTensor:
+    """With ``transposed``, blocks run along the second-to-last dimension.
+
+    ``amax`` sets the global scale, and is at least the weight's own largest magnitude.
+    """
+    matrix = _as_matrix(weight, transposed)
+    rows = len(matrix)
+    if amax is not None:
+        matrix = torch.cat([matrix, torch.full_like(matrix[:1], amax)])
+    packed = pack_finite(matrix, scheme, scales, subject, advice).slice_rows(0, rows)
+    return wrap(packed, weight.shape, weight.dtype, transposed)
+
+
+def relative_error(weight: Tensor, quantized: QuantizedTensor) -> float:
+    """The norm of the error over the norm of the weight, taken a few rows at a time."""
+    matrix, packed = _as_matrix(weight, quantized._transposed), quantized.packed
     error = norm = 0.0
     step = max((1 << 18) // packed.cols, 1)
     for start in range(0, packed.rows, step):

@@ -9,16 +9,19 @@ from tqdm.auto import tqdm
 
 from fewbits.kernels import PackedMatrix, Scheme
 
+from .._slots import Slot
+from .._tensor import QuantizedTensor
 from .hessians import Hessian, Hessians
 from .inputs import Input, evaluating
 from .passes import Passes
 from .solver import can_search, refine
 from .watcher import Reader
 
+LOOKED_UP = "an embedding, which is only looked up"
 _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would overflow its dtype"
 
 
-class Target(NamedTuple):
+class _Target(NamedTuple):
     """A view of the model's weight with its inputs last, and that weight plainly rounded."""
 
     weight: Tensor
@@ -34,7 +37,7 @@ class Target(NamedTuple):
         return matrix, self.packed.slice_rows(expert * rows, (expert + 1) * rows)
 
 
-def _apply(hessian: Hessian, targets: dict[str, Target], search: bool) -> dict[Reader, str | None]:
+def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[Reader, str | None]:
     """For each reader, None or why it keeps its plain rounding."""
     if not hessian.matrix.diagonal().any():
         return dict.fromkeys(hessian.readers, _ONLY_ZEROS)
@@ -58,14 +61,28 @@ def _summary(outcomes: list[str | None]) -> str:
 
 
 def calibrate(
-    model: nn.Module, targets: dict[str, Target], inputs: list[Input], search: bool, progress: bool
+    model: nn.Module,
+    rounded: list[tuple[list[Slot], QuantizedTensor]],
+    inputs: list[Input],
+    search: bool,
+    progress: bool,
 ) -> dict[str, str]:
-    """Rewrites each ``packed`` in place, and says which were left and why. The model is only read.
+    """Rewrites the rounded weight of each group of tied slots, and says which were left and why.
 
-    Every layer sees the inputs that it has in the unquantized model, so each block runs once.
+    The model is only read. Every layer sees the inputs that it has in the unquantized model, so
+    each block runs once.
     """
+    targets, left = {}, {}
+    for group, quantized in rounded:
+        name, weight = group[0].name, group[0].tensor.detach()
+        if all(isinstance(slot.module, nn.Embedding) for slot in group):
+            left[name] = LOOKED_UP
+        else:
+            targets[name] = _Target(
+                weight.mT if quantized._transposed else weight, quantized.packed
+            )
     if not targets:
-        return {}
+        return left
     outcomes: dict[Reader, str | None] = {}
 
     def use(names: list[str], hessians: Hessians) -> None:
@@ -81,4 +98,4 @@ def calibrate(
         name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(target.experts)])
         for name, target in targets.items()
     }
-    return {name: summary for name, summary in summaries.items() if summary}
+    return left | {name: summary for name, summary in summaries.items() if summary}

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Callable, Collection
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._calibration.gptq import Target, calibrate
+from .._calibration.gptq import LOOKED_UP, calibrate
 from .._calibration.inputs import Input
 from .._slots import slots_of, tied_groups
 from .._tensor import QuantizedTensor
@@ -46,19 +46,13 @@ def calibrated_weights(
     # Many CPUs multiply 16-bit matrices several times slower than fp32 ones.
     model = load_source(source, torch.float32 if options.device.type == "cpu" else None)
     model.to(options.device).config.use_cache = False
-    weights: dict[str, QuantizedTensor] = {}
-    targets = {}
-    for group in tied_groups(slots_of(model, "convert")):
-        name, weight = group[0].name, group[0].tensor.detach()
-        if name in names:
-            result = rounded(name, weight)
-            weights |= {slot.name: result for slot in group}
-            if not all(isinstance(slot.module, nn.Embedding) for slot in group):
-                targets[name] = Target(weight.mT if result._transposed else weight, result.packed)
-    if left := calibrate(model, targets, inputs, True, not options.quiet):
-        name, reason = next(iter(left.items()))
+    groups = [group for group in tied_groups(slots_of(model, "convert")) if group[0].name in names]
+    weights = [(group, rounded(group[0].name, group[0].tensor)) for group in groups]
+    reasons = calibrate(model, weights, inputs, True, not options.quiet)
+    if left := [(name, reason) for name, reason in reasons.items() if reason != LOOKED_UP]:
+        name, reason = left[0]
         warnings.warn(
             f"{len(left)} weights are not wholly calibrated, such as {name!r}: {reason}.",
             stacklevel=1,
         )
-    return weights, windows.numel()
+    return {slot.name: weight for group, weight in weights for slot in group}, windows.numel()

@@ -33,13 +33,15 @@ def _split(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
     return renamings, [each for each in conversions if isinstance(each, WeightConverter)]
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
 def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
     """Runs a conversion on row numbers instead of values, then moves the packed rows alike."""
     packed = [tensor for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
     if len(packed) < len(tensors):
-        return convert(
-            {name: t.dequantize() if _is_packed(t) else t for name, t in tensors.items()}
-        )
+        return convert({name: _plain(tensor) for name, tensor in tensors.items()})
     numbers = torch.arange(sum(t.packed.rows for t in packed)).split(
         [t.packed.rows for t in packed]
     )
@@ -64,10 +66,6 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
             f"quantized again: {error}."
         ) from error
     return results
-
-
-def _is_packed(tensor: Tensor) -> bool:
-    return isinstance(tensor, QuantizedTensor)
 
 
 @dataclass

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fewbits.kernels import Scheme
 
 from .._model import _choose
-from .._quantize import ScaleRule, pack_finite
+from .._quantize import ScaleRule, quantize_weight
 from .._selection import stores_inputs_first
-from .._tensor import QuantizedTensor, matrix_shape, wrap
+from .._tensor import QuantizedTensor
 from ._config import FewbitsConfig
 
 
@@ -22,15 +21,8 @@ class Choice(NamedTuple):
     transposed: bool
 
     def quantize(self, name: str, weight: Tensor, amax: float | None = None) -> QuantizedTensor:
-        """``amax`` sets the global scale, and is at least the weight's own largest magnitude."""
-        stored = weight.detach().mT if self.transposed else weight.detach()
-        matrix = stored.reshape(matrix_shape(stored.shape)).contiguous()
-        rows = len(matrix)
-        if amax is not None:
-            matrix = torch.cat([matrix, torch.full_like(matrix[:1], amax)])
-        advice = " Repair the checkpoint, or skip that weight."
-        packed = pack_finite(matrix, self.scheme, self.scales, f"The weight {name!r}", advice)
-        return wrap(packed.slice_rows(0, rows), weight.shape, weight.dtype, self.transposed)
+        subject, advice = f"The weight {name!r}", " Repair the checkpoint, or skip that weight."
+        return quantize_weight(weight, *self, subject, advice, amax)
 
 
 def plan(model: Any, config: FewbitsConfig) -> dict[str, Choice]:
