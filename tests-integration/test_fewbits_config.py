@@ -15,6 +15,7 @@ from transformers.quantizers import auto
 
 from fewbits.fp_quant import dequantize_model, quantize_model
 from fewbits.fp_quant._cli.main import main
+from fewbits.fp_quant._folder.reader import Checkpoint
 from fewbits.fp_quant.hf import FewbitsConfig, _plan, load_pretrained, save_pretrained
 
 FIXTURES = Path(__file__).parents[1] / "packages" / "fp-quant" / "tests" / "fixtures"
@@ -142,6 +143,24 @@ def test_a_damaged_or_newer_folder_is_refused(damage, tmp_path):
         (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=damage):
         hf.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_each_tensor_of_a_folder_is_read_once_even_if_the_model_has_no_place_for_it(monkeypatch):
+    names, read = [], Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda *args: names.append(args[1]) or read(*args))
+    hf.AutoModel.from_pretrained(FIXTURES / "folder-v1", num_hidden_layers=0)
+    hf.AutoModelForCausalLM.from_pretrained(FIXTURES / "folder-v1")
+    assert sorted(names) == sorted([*Checkpoint.of_folder(FIXTURES / "folder-v1").parts] * 2)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", "bfloat16"), ("t5", "float16")])
+def test_convert_rounds_from_the_configs_dtype_as_loading_does(kind, dtype, tmp_path):
+    architecture, config = saved(kind, tmp_path / "plain"), tmp_path / "plain" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": dtype}))
+    expected = architecture.from_pretrained(tmp_path / "plain")
+    quantize_model(expected, "nvfp4", progress=False)
+    assert main(["convert", str(tmp_path / "plain"), str(tmp_path / "out"), "--quiet"]) == 0
+    assert_same_bits(architecture.from_pretrained(tmp_path / "out"), expected)
 
 
 def test_a_config_of_another_shape_is_refused(tmp_path):

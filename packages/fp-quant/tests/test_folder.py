@@ -117,12 +117,15 @@ def test_no_flipped_bit_changes_a_value_unnoticed(folder, shard, place, bit):
         (INDEX, FIRST, LAST, "is missing"),
         (INDEX, FIRST, "../" + FIRST, "files in its own folder"),
         (INDEX, FIRST, "other.safetensors", "other.safetensors' is missing"),
+        (INDEX, FIRST, "x" * 256, "files in its own folder"),
+        ("config.json", "[]", "[" * 64 + "]" * 64, "nested more than 64 deep"),
         (FIRST, r"\"version\":1", r"\"version\":2", "different saves"),
         ("config.json", '"version": 1', '"version": 2', "newer than"),
         ("config.json", "quantization_config", "other", "lost quantization_config"),
         ("config.json", "{", "[", "not valid JSON"),
         ("config.json", '"fewbits"', '"gptq"', "quantized with 'gptq'"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_inspect_names_the_fault(folder, capsys, name, old, new, cause):
     replace(folder / name, old.encode(), new.encode())
@@ -164,6 +167,9 @@ def compressed(**weights):
         (FP8, {"w_scale_inv": torch.ones(2, 2), "w": CODES.float()}, "not an FP4 or E4M3"),
         (FP8, {"w_multiplier": torch.ones(2, 2)}, "no scales that we know of"),
         (compressed(), {"w_scale": torch.ones(4, 1), "w_zero_point": torch.ones(4)}, "zero points"),
+        (FP8, {"w_scale_inv": torch.ones(2, 2, dtype=torch.int32)}, "scale of torch.int32"),
+        (FP8, {"w_scale_inv": torch.ones(0), "w": CODES.new_empty(1 << 40, 0, 0)}, "an element"),
+        (FP8, {"w_scale_inv": torch.ones(4097), "w": CODES.new_zeros(4097, 1, 1)}, "4096 experts"),
         (compressed(type="int"), {}, "only symmetric FP4 and FP8"),
         (compressed(symmetric=False), {}, "only symmetric FP4 and FP8"),
         (compressed() | {"transform_config": {"config_groups": 1}}, {}, "transform_config"),
@@ -174,6 +180,15 @@ def test_a_foreign_layout_that_we_would_misread_is_refused(tmp_path, config, ent
     write(tmp_path / "model", {"w": CODES} | entries, config)
     with pytest.raises(ValueError, match=cause):
         read_all(tmp_path / "model")
+
+
+def test_an_index_cannot_have_a_pickle_read_unasked(tmp_path):
+    torch.save({"w": torch.ones(1)}, tmp_path / "w.bin")
+    writer.write_json(tmp_path / INDEX, {"weight_map": {"w": "w.bin"}})
+    writer.write_json(tmp_path / "config.json", {})
+    with pytest.raises(ValueError, match="read only with --allow-pickle"):
+        read_all(tmp_path)
+    assert Checkpoint.of_folder(tmp_path, allow_pickle=True).read("w") == 1
 
 
 def test_a_failed_swap_puts_the_old_folder_back(folder, monkeypatch):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +21,15 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
+from ._stored import blaming, check_version, is_shape, parse_object
 from ._tensor import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
 
 VERSION = 1
-MAX_DIMENSIONS = 64
 _KEY = "fewbits.fp_quant"
 SUFFIXES = ("", ".scales", ".global_scale")
 _FIELDS = {"quantized": dict, "aliases": dict, "non_persistent": list, "sha256": str}
+# As safetensors spells the dtypes of under a byte, which it cannot hand to torch.
+_SUB_BYTE_DTYPES = "F4", "F6_E2M3", "F6_E3M2"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in LOGICAL_DTYPES}
 
 
@@ -87,10 +90,14 @@ def layouts_of(tensors: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
+def temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:64]}.{secrets.token_hex(8)}.tmp")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of ``path`` once it is whole and on the disk."""
-    temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(8)}.tmp")
+    temporary = temporary_beside(path)
     temporary.touch(exist_ok=False)
     try:
         mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
@@ -124,32 +131,45 @@ def write(path: Path, contents: Contents) -> None:
             raise OSError(f"save: could not write {str(path)!r}: {error}") from error
 
 
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
-
-
-def _parse_manifest(metadata: dict[str, str] | None) -> dict[str, Any]:
-    _require(
-        _KEY in (metadata or {}),
-        "it was not written by fewbits. Load plain weights as usual, then call quantize_model()",
-    )
+def _read_entry(file: Any, name: str) -> Tensor:
     try:
-        manifest = json.loads((metadata or {})[_KEY])
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"its manifest is damaged ({error})") from None
-    version = manifest.get("version") if isinstance(manifest, dict) else None
-    _require(type(version) is int and version >= 1, "its manifest is damaged (no format version)")
-    _require(
-        manifest["version"] <= VERSION,
-        f"it has format version {version}, which is newer than this release's {VERSION}. "
-        "Upgrade fewbits-fp-quant",
-    )
+        header = file.get_slice(name)
+        if header.get_dtype() in _SUB_BYTE_DTYPES or not is_shape(header.get_shape()):
+            form = f"{header.get_dtype()} of shape {header.get_shape()!r:.80}"
+            raise ValueError(f"{name!r} is {form}, which cannot be read")
+        entry: Tensor = file.get_tensor(name)
+    except SafetensorError as error:
+        raise ValueError(f"{name!r} is truncated or damaged ({error})") from None
+    return entry
+
+
+def open_entries(path: Path) -> tuple[dict[str, str], dict[str, Callable[[], Tensor]]]:
+    """A safetensors file's metadata, and for each entry a function that reads it."""
+    try:
+        # Not mapped: its pages would stay in the process, and change or vanish with the file.
+        file = safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path.name!r} is truncated, damaged or not a safetensors file ({error})"
+        ) from None
+    readers = {name: functools.partial(_read_entry, file, name) for name in file.offset_keys()}
+    return file.metadata() or {}, dict(readers)
+
+
+def _parse_manifest(metadata: dict[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise ValueError(
+            "it was not written by fewbits. Load plain weights as usual, then call quantize_model()"
+        )
+    manifest = parse_object(metadata[_KEY], "its manifest")
+    check_version(manifest.get("version"), VERSION)
     for field, kind in _FIELDS.items():
-        _require(isinstance(manifest.get(field), kind), f"its manifest is damaged (no {field})")
+        if not isinstance(manifest.get(field), kind):
+            raise ValueError(f"its manifest is damaged (no {field})")
     names = [*manifest["aliases"].values(), *manifest["non_persistent"]]
-    _require(all(isinstance(name, str) for name in names), "its manifest is damaged (bad names)")
-    return dict(manifest)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("its manifest is damaged (bad names)")
+    return manifest
 
 
 def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> QuantizedTensor:
@@ -159,12 +179,7 @@ def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quanti
             "shape": list(shape),
             "dtype": str(dtype),
             "transposed": bool(swap),
-        } if (
-            dtype in _DTYPES
-            and 2 * swap <= len(shape) <= MAX_DIMENSIONS
-            and all(type(size) is int and size >= 0 for size in shape)
-            and math.prod(max(size, 1) for size in shape) < 1 << 60
-        ):
+        } if dtype in _DTYPES and is_shape(shape) and len(shape) >= 2 * swap:
             scheme, size = Scheme.parse(spec), matrix_shape(swap_last(shape, swap))
         case _:
             raise ValueError(f"its manifest is damaged (the layout of {name!r})")
@@ -179,23 +194,25 @@ def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quanti
         flat, nbytes = entries.pop(name + suffix, None), math.prod(part_shape) * part_dtype.itemsize
         if flat is None or (flat.dtype, flat.shape) != (torch.uint8, (nbytes,)):
             raise ValueError(f"{name + suffix!r} is missing or is not {nbytes} bytes")
-        parts.append((flat.view(part_dtype) if nbytes else flat.to(part_dtype)).view(part_shape))
+        # A copy, because torch's memory starts on a cache line and safetensors' may not.
+        part = flat.clone().view(part_dtype) if nbytes else flat.to(part_dtype)
+        parts.append(part.view(part_shape))
     return assemble(spec, shape, _DTYPES[dtype], swap, parts)
 
 
 def _read(path: Path) -> Contents:
-    # Not memory-mapped: the weights must not change or vanish when the file does.
-    with safe_open(path, "pt", backend="pread") as file:
-        manifest = _parse_manifest(file.metadata())
-        entries = {name: file.get_tensor(name) for name in file.offset_keys()}
-    _require(
-        manifest.pop("sha256") == checksum(manifest, entries),
-        "its checksum does not match, so it was altered or damaged after it was saved",
-    )
+    metadata, readers = open_entries(path)
+    manifest = _parse_manifest(metadata)
+    entries = {name: read_entry() for name, read_entry in readers.items()}
+    if manifest.pop("sha256") != checksum(manifest, entries):
+        raise ValueError(
+            "its checksum does not match, so it was altered or damaged after it was saved"
+        )
     for name, layout in manifest["quantized"].items():
         entries[name] = take_quantized(name, layout, entries)
     for alias, name in manifest["aliases"].items():
-        _require(name in entries and alias not in entries, f"its alias {alias!r} is damaged")
+        if name not in entries or alias in entries:
+            raise ValueError(f"its alias {alias!r} is damaged")
     return Contents(entries, manifest["aliases"], manifest["non_persistent"])
 
 
@@ -207,11 +224,5 @@ def read(path: Path) -> Contents:
         )
     if not path.is_file():
         raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
-    try:
-        with torch.device("cpu"):
-            return _read(path)
-    except SafetensorError as error:
-        problem = f"it is truncated, damaged or not a safetensors file ({error})"
-    except ValueError as error:
-        problem = str(error).rstrip(".")
-    raise ValueError(f"load: cannot use {str(path)!r}: {problem}.")
+    with blaming(f"load: cannot use {str(path)!r}"), torch.device("cpu"):
+        return _read(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -15,6 +15,8 @@ from torch import Tensor
 from fewbits.kernels import PackedMatrix, Scheme
 
 from ._file import replacing
+from ._gguf_header import MAX_DIMENSIONS, Entry, read_header
+from ._stored import blaming
 from ._tensor import QuantizedTensor, matrix_shape, wrap
 
 __all__ = ["load_file", "save_file"]
@@ -22,10 +24,17 @@ __all__ = ["load_file", "save_file"]
 _TYPES = gguf.GGMLQuantizationType
 _MXFP4 = Scheme.parse("mxfp4")
 _BLOCK, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_TYPES.MXFP4]
-_PLAIN = torch.float64, torch.float32, torch.float16
-_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
-# ggml's limits.
-_MAX_DIMENSIONS, _MAX_NAME_BYTES = 4, 63
+_PLAIN = {
+    _TYPES.F64: torch.float64,
+    _TYPES.F32: torch.float32,
+    _TYPES.F16: torch.float16,
+    _TYPES.BF16: torch.bfloat16,
+    _TYPES.I8: torch.int8,
+    _TYPES.I16: torch.int16,
+    _TYPES.I32: torch.int32,
+    _TYPES.I64: torch.int64,
+}
+_MAX_NAME_BYTES = 63  # ggml's limit
 
 
 def _to_blocks(tensor: QuantizedTensor) -> Tensor:
@@ -52,9 +61,9 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
     subject = f"save_file: {name!r}"
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(f"{subject} is longer than ggml's limit of {_MAX_NAME_BYTES} bytes.")
-    if not (1 <= tensor.ndim <= _MAX_DIMENSIONS and tensor.numel()):
+    if not (1 <= tensor.ndim <= MAX_DIMENSIONS and tensor.numel()):
         raise ValueError(
-            f"{subject} has shape {tuple(tensor.shape)}, but needs 1 to {_MAX_DIMENSIONS} "
+            f"{subject} has shape {tuple(tensor.shape)}, but needs 1 to {MAX_DIMENSIONS} "
             "dimensions and an element."
         )
     if isinstance(tensor, QuantizedTensor):
@@ -68,7 +77,7 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.uint8), _TYPES.BF16
-    if tensor.dtype not in _PLAIN + _INTEGERS:
+    if tensor.dtype not in _PLAIN.values():
         raise ValueError(f"{subject} is {tensor.dtype}, which GGUF cannot store.")
     return tensor, None
 
@@ -94,15 +103,19 @@ def save_file(
             writer.close()
 
 
-def _decode(stored: Any) -> Tensor:
-    kind, data = stored.tensor_type, torch.from_numpy(np.array(stored.data))
-    if kind == _TYPES.MXFP4:
-        return _from_blocks(stored.name, data)
-    if kind == _TYPES.BF16:
-        return data.view(torch.bfloat16)
-    if data.dtype == torch.uint8:
-        return torch.from_numpy(gguf.dequantize(data.numpy(), kind))
-    return data
+def _decode(file: BinaryIO, entry: Entry) -> Tensor:
+    if not entry.nbytes:
+        return torch.empty(entry.shape, dtype=_PLAIN.get(entry.kind, torch.float32), device="cpu")
+    file.seek(entry.start)
+    data = np.fromfile(file, np.uint8, entry.nbytes).reshape(*entry.shape[:-1], -1)
+    if entry.kind == _TYPES.MXFP4:
+        return _from_blocks(entry.name, torch.from_numpy(data))
+    if entry.kind in _PLAIN:
+        return torch.from_numpy(data).view(_PLAIN[entry.kind])
+    try:
+        return torch.from_numpy(gguf.dequantize(data, entry.kind))
+    except NotImplementedError:
+        raise ValueError(f"{entry.name!r} is {entry.kind.name}, which gguf cannot expand") from None
 
 
 def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -111,12 +124,6 @@ def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     Plain ones keep their dtype, and ggml's other quantized types are expanded to float32. A
     damaged file raises ValueError, but GGUF has no checksum that would reveal altered values.
     """
-    try:
-        reader = gguf.GGUFReader(path)
-        if reader.byte_order != "I":
-            raise ValueError("its byte order is not this machine's")
-        return {stored.name: _decode(stored) for stored in reader.tensors}
-    except (ValueError, IndexError, KeyError, OverflowError, NotImplementedError) as error:
-        raise ValueError(
-            f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported: {error}."
-        ) from None
+    subject = f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported"
+    with Path(path).open("rb") as file, blaming(subject):
+        return {entry.name: _decode(file, entry) for entry in read_header(file)}

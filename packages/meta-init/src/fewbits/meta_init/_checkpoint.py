@@ -13,6 +13,7 @@ from torch import Tensor
 
 _INDEX_SUFFIX = ".safetensors.index.json"
 _MOST_INDEX_BYTES = 100 << 20
+_MOST_NAME_BYTES = 255
 
 
 class Entry(NamedTuple):
@@ -121,6 +122,8 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 def _shard_path(index: Path, shard: str) -> Path:
+    if len(shard.encode(errors="replace")) > _MOST_NAME_BYTES:
+        raise _damaged(index, f"the shard {shard!r:.80} has a name over {_MOST_NAME_BYTES} bytes")
     # Judged by name: in a Hugging Face cache, every shard is a link to another folder.
     path = PureWindowsPath(shard)  # which understands both kinds of slash
     if path.anchor or ".." in path.parts or "\0" in shard:

@@ -37,7 +37,9 @@ def _config(options: argparse.Namespace) -> FewbitsConfig:
     return FewbitsConfig(rules["*"] if list(rules) == ["*"] else rules, skip=options.skip)
 
 
-def _shared_maxima(incoming: Incoming, choices: dict[str, Choice], quiet: bool) -> dict[str, float]:
+def _shared_maxima(
+    source: Source, incoming: Incoming, choices: dict[str, Choice], quiet: bool
+) -> dict[str, float]:
     """For weights that vLLM joins, the largest magnitude of all, which sets their global scale."""
     maxima: dict[str, float] = {}
     names = [name for name, choice in choices.items() if choice.scheme.has_global_scale]
@@ -45,7 +47,8 @@ def _shared_maxima(incoming: Incoming, choices: dict[str, Choice], quiet: bool) 
         group = [other for other in fused_with(name) if choices.get(other) == choices[name]]
         if len(group) > 1 and name not in maxima:
             steps = (incoming.read(other) for other in group if other in incoming.steps)
-            tops = [t.abs().max() for step in steps for n, t in step.items() if n in group]
+            read = (item for step in steps for item in step.items() if item[0] in group)
+            tops = [source.as_loaded(*item).abs().max() for item in read]
             # A weight that is not finite is reported by its own name later.
             finite = [float(top) for top in tops if top.isfinite()]
             maxima |= dict.fromkeys(group, max(finite, default=0.0))
@@ -80,10 +83,10 @@ def run(options: argparse.Namespace) -> Result:
         for name, choice in choices.items():
             check_layer_kind(model, name)
             check_storable(name, choice.scheme, model.get_parameter(name).shape[-1])
-        maxima = _shared_maxima(incoming, choices, options.quiet)
+        maxima = _shared_maxima(source, incoming, choices, options.quiet)
 
     def rounded(name: str, weight: Tensor) -> QuantizedTensor:
-        return choices[name].quantize(name, weight, maxima.get(name))
+        return choices[name].quantize(name, source.as_loaded(name, weight), maxima.get(name))
 
     calibrated, tokens = (
         calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
@@ -96,7 +99,7 @@ def run(options: argparse.Namespace) -> Result:
             read_bytes += nbytes(tensor)
             dtypes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
             if name in calibrated:
-                tensor = calibrated[name].to("cpu", tensor.dtype, copy=True)
+                tensor = calibrated[name].to("cpu", source.as_loaded(name, tensor).dtype, copy=True)
             elif name in choices:
                 tensor = rounded(name, tensor)
             yield name, tensor

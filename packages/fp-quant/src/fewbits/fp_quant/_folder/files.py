@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from .._stored import parse_object
+
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_SETTING = "transformers_weights"
 INDEX_SUFFIX = ".index.json"
 MAX_JSON_BYTES = 100 << 20
+_MAX_NAME_BYTES = 255
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"]
 _COMPANIONS += ["*.md", "LICENSE*", "NOTICE*"]
@@ -25,20 +27,17 @@ _NESTED = "additional_chat_templates/*.jinja", "[0-9]_*/*.json", _NESTED_WEIGHTS
 def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{str(path)!r} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{str(path)!r} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{str(path)!r} must hold a JSON object.")
-    return value
+    return parse_object(path.read_bytes(), repr(str(path)))
+
+
+def _is_file_name(name: object) -> bool:
+    is_short = isinstance(name, str) and len(name.encode(errors="replace")) <= _MAX_NAME_BYTES
+    return is_short and Path(str(name)).name == name
 
 
 def _shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
-    if not (isinstance(shards, dict) and shards) or not all(
-        isinstance(name, str) and Path(name).name == name for name in shards.values()
-    ):
+    if not (isinstance(shards, dict) and shards) or not all(map(_is_file_name, shards.values())):
         raise ValueError(f"The weight_map of {str(index)!r} must name files in its own folder.")
     return sorted(set(shards.values()))
 

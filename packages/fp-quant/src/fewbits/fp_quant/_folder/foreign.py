@@ -13,7 +13,9 @@ from fewbits.kernels import E2M1, E4M3, E8M0, FloatFormat, PackedMatrix, Scheme
 from .._rows import join_rows, multipliers
 from .._tensor import QuantizedTensor, wrap
 
-COMPRESSED_TENSORS, BLOCK_FP8 = "compressed-tensors", "fp8"
+COMPRESSED_TENSORS = "compressed-tensors"
+# Each expert of a stack is checked on its own, however few bytes it has.
+MAX_EXPERTS = 4096
 Block = tuple[int | None, int | None]
 
 _SCALES = "_scale", "_scale_inv"
@@ -54,7 +56,7 @@ def blocks_of(config: dict[str, Any]) -> list[Block]:
             raise ValueError(f"its weights are stored as {kind!r}, which is not supported")
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
             weights = [g.get("weights") if isinstance(g, dict) else g for g in groups.values()]
-            return [_block_of(each) for each in weights if each is not None]
+            return list(dict.fromkeys(_block_of(each) for each in weights if each is not None))
     raise ValueError(
         f"it is quantized with {config.get('quant_method')!r}. Only fewbits, compressed-tensors "
         "and fp8 checkpoints can be read"
@@ -110,8 +112,16 @@ def assemble(
     codes = parts["_packed" if is_fp4 else ""]
     if codes.dtype != (torch.uint8 if is_fp4 else torch.float8_e4m3fn) or codes.ndim not in (2, 3):
         raise ValueError(f"{name!r} is {codes.ndim}-D {codes.dtype}, not an FP4 or E4M3 matrix")
+    if not codes.numel() or codes.shape[:-2].numel() > MAX_EXPERTS:
+        raise ValueError(
+            f"{name!r} has shape {tuple(codes.shape)}, but needs an element and at most "
+            f"{MAX_EXPERTS} experts"
+        )
     scales = parts["_scale" if "_scale" in parts else "_scale_inv"]
     scale, divisor = _scale_format(scales), parts.get("_global_scale")
+    for part in scales if scale is torch.float32 else None, divisor:
+        if part is not None and not part.is_floating_point():
+            raise ValueError(f"{name!r} has a scale of {part.dtype}, which is no known format")
     if (0 if divisor is None else divisor.numel()) != (scale == E4M3):
         raise ValueError(f"{name!r} needs one global scale with E4M3 scales, and none otherwise")
     scales = scales.float() if scale is torch.float32 else scales.view(torch.uint8)

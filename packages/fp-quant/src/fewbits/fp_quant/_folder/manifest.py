@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,20 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from .. import _file
+from .._stored import check_version, parse_object
 
 VERSION = 1
 METHOD = "fewbits"
 _KEY = "fewbits.fp_quant.folder"
-
-
-def check_version(version: object) -> None:
-    if type(version) is not int or version < 1:
-        raise ValueError(f"its format version, {version!r}, is damaged")
-    if version > VERSION:
-        raise ValueError(
-            f"it has format version {version}, which is newer than this release's {VERSION}. "
-            "Upgrade fewbits-fp-quant"
-        )
 
 
 @dataclass
@@ -58,11 +48,8 @@ class Manifest:
             return None
         if len(texts) > 1:
             raise ValueError("its shards come from different saves, or one is damaged")
-        try:
-            fields = json.loads(texts.pop())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"its manifest is damaged ({error})") from None
-        check_version(fields.get("version") if isinstance(fields, dict) else None)
+        fields = parse_object(texts.pop(), "its manifest")
+        check_version(fields.get("version"), VERSION)
         match fields:
             case {"quantized": dict(quantized), "sha256": dict(sha256)} if (
                 quantized.keys() <= sha256.keys()

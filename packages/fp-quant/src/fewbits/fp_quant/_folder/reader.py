@@ -3,33 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .. import _file
+from .._stored import blaming, check_version, is_dense
+from .._tensor import QuantizedTensor
 from . import files, foreign
-from .manifest import METHOD, Manifest, check_version
+from .manifest import METHOD, VERSION, Manifest
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16}
 
 
-def quantization_of(config: dict[str, Any]) -> Any:
+def _quantization_of(config: dict[str, Any]) -> Any:
     nested = config.get("text_config")
     inner = nested.get("quantization_config") if isinstance(nested, dict) else None
     return config.get("quantization_config") or inner
 
 
+def _unpickle(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        state = torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # damage makes the unpickler raise exceptions of every type
+        raise ValueError(
+            f"{path.name!r} is truncated, damaged or not a file of weights ({error!r:.300})"
+        ) from None
+    if not isinstance(state, dict) or not all(
+        isinstance(name, str) and is_dense(tensor) and tensor.is_cpu
+        for name, tensor in state.items()
+    ):
+        raise ValueError(f"{path.name!r} is not a dict from names to dense tensors")
+    for name, tensor in state.items():
+        # With strides of 0, a few bytes can stand for terabytes.
+        if not isinstance(tensor, QuantizedTensor) and tensor.nbytes > path.stat().st_size:
+            raise ValueError(f"{name!r} is larger than {path.name!r}, which holds it")
+    return {name: tensor.detach().clone for name, tensor in state.items()}
+
+
 class Checkpoint:
     """``parts`` maps each tensor's name to its entries. Any fault raises ValueError."""
 
-    def __init__(self, paths: Sequence[Path], config: dict[str, Any]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], config: dict[str, Any], allow_pickle: bool = False
+    ) -> None:
         self.folder, self.config = paths[0].parent, config
         # The logical dtype of foreign weights, whose files do not record one.
         self._dtype = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")))
@@ -37,8 +57,8 @@ class Checkpoint:
         self._blocks: list[foreign.Block] = []
         self.method: str | None = None
         with self._naming_the_folder():
-            self.manifest = Manifest.find([self._open(path) for path in paths])
-            self.parts = self._group(quantization_of(config))
+            self.manifest = Manifest.find([self._open(path, allow_pickle) for path in paths])
+            self.parts = self._group(_quantization_of(config))
 
     @classmethod
     def of_folder(cls, folder: Path, allow_pickle: bool = False) -> Checkpoint:
@@ -49,34 +69,20 @@ class Checkpoint:
                 f"The config.json of {str(folder)!r} names {named!r} as its weights. Give them "
                 f"their usual name, such as {files.WEIGHTS}, and remove {files.WEIGHTS_SETTING}."
             )
-        return cls(files.weight_files(folder, allow_pickle), config)
+        return cls(files.weight_files(folder, allow_pickle), config, allow_pickle)
 
     @contextlib.contextmanager
     def _naming_the_folder(self) -> Iterator[None]:
-        try:
-            with torch.device("cpu"):
-                yield
-        except (ValueError, SafetensorError) as error:
-            problem = str(error).rstrip(".")
-            raise ValueError(f"Cannot use {str(self.folder)!r}: {problem}.") from None
+        with blaming(f"Cannot use {str(self.folder)!r}"), torch.device("cpu"):
+            yield
 
-    def _open(self, path: Path) -> dict[str, str]:
-        metadata: dict[str, str] = {}
-        try:
-            if path.suffix == ".bin":
-                state = torch.load(path, "cpu", weights_only=True)
-                if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-                    raise ValueError(f"{path.name!r} is not a dict of tensors")
-                readers = {name: tensor.detach().clone for name, tensor in state.items()}
-            else:
-                # Not memory-mapped: pages that were read once would stay in the process.
-                file = safe_open(path, "pt", backend="pread")
-                metadata = file.metadata() or {}
-                readers = {n: functools.partial(file.get_tensor, n) for n in file.offset_keys()}
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-            raise ValueError(
-                f"{path.name!r} is truncated, damaged or not a file of weights ({error})"
-            ) from None
+    def _open(self, path: Path, allow_pickle: bool) -> dict[str, str]:
+        if path.suffix != ".bin":
+            metadata, readers = _file.open_entries(path)
+        elif allow_pickle:
+            metadata, readers = {}, _unpickle(path)
+        else:
+            raise ValueError(f"{path.name!r} is a pickle, which is read only with --allow-pickle")
         if twice := readers.keys() & self._readers.keys():
             raise ValueError(f"{min(twice)!r} is in more than one shard")
         self._readers |= readers
@@ -88,7 +94,7 @@ class Checkpoint:
             raise ValueError("its quantization_config is not a JSON object")
         self.method = None if quantization is None else str(quantization.get("quant_method"))
         if self.method == METHOD:
-            check_version((quantization or {}).get("version"))
+            check_version((quantization or {}).get("version"), VERSION)
             if manifest is None:
                 raise ValueError("no shard holds its manifest, so it is incomplete or rewritten")
         if manifest and (odd := manifest.sha256.keys() ^ entries.keys()):

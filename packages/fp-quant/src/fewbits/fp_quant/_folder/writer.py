@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from .._file import temporary_beside
 from . import files
 from .manifest import Manifest
 
@@ -42,7 +42,7 @@ def staging(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder that takes the place of ``folder`` if the block succeeds."""
     check_destination(folder, overwrite)
     place = folder.resolve()
-    draft = place.with_name(f".{place.name[:64]}.{secrets.token_hex(8)}.tmp")
+    draft = temporary_beside(place)
     old = draft.with_suffix(".old")
     draft.mkdir()
     try:

@@ -10,8 +10,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.kernels import Scheme
 
-from .._folder.manifest import METHOD, VERSION, check_version
-from .._quantize import ScaleRule, as_scheme
+from .._folder.manifest import METHOD, VERSION
+from .._quantize import ScaleRule, as_scheme, check_scale_rule
+from .._stored import blaming, check_version
 
 
 class FewbitsConfig(QuantizationConfigMixin):
@@ -28,8 +29,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         skip: str | Iterable[str] = (),
         scales: ScaleRule = "search",
     ) -> None:
-        if scales not in ("absmax", "search"):
-            raise ValueError(f"FewbitsConfig: scales must be 'absmax' or 'search', not {scales!r}.")
+        check_scale_rule("FewbitsConfig", scales)
         self.quant_method = METHOD
         self.scheme: str | dict[str, str | None]
         if not isinstance(scheme, Mapping):
@@ -56,13 +56,15 @@ class FewbitsConfig(QuantizationConfigMixin):
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        try:
-            check_version(config_dict.get("version"))
-            scheme, skip, scales = (config_dict[key] for key in ("scheme", "skip", "scales"))
-            config = cls(dict(scheme) if type(scheme) is list else scheme, skip=skip, scales=scales)
-        except (KeyError, TypeError, ValueError) as error:
-            problem = f"it has no {error}" if type(error) is KeyError else str(error).rstrip(".")
-            raise ValueError(f"Cannot use this quantization_config: {problem}.") from None
+        with blaming("Cannot use this quantization_config"):
+            check_version(config_dict.get("version"), VERSION)
+            try:
+                scheme, skip, scales = (config_dict[key] for key in ("scheme", "skip", "scales"))
+                scheme = dict(scheme) if type(scheme) is list else scheme
+                config = cls(scheme, skip=skip, scales=scales)
+            except (KeyError, TypeError) as error:
+                problem = f"it has no {error}" if type(error) is KeyError else str(error)
+                raise ValueError(problem) from None
         return (config, kwargs) if return_unused_kwargs else config
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -24,9 +25,20 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
     # The plug-in also keeps transformers from converting the names a second time.
     config.quantization_config = describing(schemes or [Scheme.parse("nvfp4")]).to_dict()
     # Given tensors and not a folder, transformers finds nothing else to unpickle or import.
-    model = type(source.skeleton).from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype or "auto", use_kernels=False
+    model, notes = type(source.skeleton).from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype or "auto",
+        use_kernels=False,
+        output_loading_info=True,
     )
+    if unused := notes["unexpected_keys"]:
+        warnings.warn(
+            f"The model that the config.json of {source.name!r} describes has no place for "
+            f"{len(unused)} of its tensors, such as {min(unused)!r}.",
+            stacklevel=3,
+        )
     if not schemes:
         model.hf_quantizer.remove_quantization_config(model)
         for module in model.modules():
@@ -34,7 +46,8 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
                 vars(module.config).pop("_is_quantized", None)
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and (source.folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
+        with source.blaming("generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
     return model
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from ._adapters import register_with_peft, without_packed
 from ._config import FewbitsConfig
 from ._names import places_of
 from ._plan import Choice, plan
+from ._source import loaded_dtype
 
 
 def stored_state(model: Any) -> dict[str, Tensor]:
@@ -46,6 +46,9 @@ def _frozen(weight: Tensor) -> Tensor:
 
 
 class _Operation(ConversionOps):
+    # Kept for later, as transformers would replace it by one that does not name the cause.
+    error: Exception | None = None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> _Operation:
         return self  # transformers copies a converter for each entry that it matches
 
@@ -53,8 +56,6 @@ class _Operation(ConversionOps):
 class _Quantize(_Operation):
     def __init__(self, choices: dict[str, Choice]) -> None:
         self.choices = choices
-        # transformers would replace an exception by one that does not name the cause.
-        self.error: Exception | None = None
 
     def convert(self, input_dict: dict[str, Any], model: Any, **_: Any) -> dict[str, Tensor]:
         results = {n: t[0] if isinstance(t, list) else t for n, t in input_dict.items()}
@@ -69,10 +70,16 @@ class _Quantize(_Operation):
         return results
 
 
-class _Assemble(_Operation):
+class _Read(_Operation):
+    """Takes each tensor from our reader, which verifies it.
+
+    What transformers passes in are views of the mapped file, which it may have cast. Only their
+    device and dtype are used.
+    """
+
     def __init__(self, checkpoint: Checkpoint, places: dict[str, str]) -> None:
-        layouts = checkpoint.manifest.quantized if checkpoint.manifest else {}
-        self.layouts = {places[name]: layout for name, layout in layouts.items()}
+        self._checkpoint, self._unread = checkpoint, dict.fromkeys(checkpoint.parts)
+        self._names = {place: name for name, place in places.items()}
         self.routes = {
             entry: (places[name], "weight" + entry.removeprefix(name))
             for name, entries in checkpoint.parts.items()
@@ -82,16 +89,22 @@ class _Assemble(_Operation):
     def convert(
         self, input_dict: dict[str, Any], full_layer_name: str, model: Any, **_: Any
     ) -> dict[str, Tensor]:
-        name = full_layer_name
-        if name not in self.layouts:
-            return {name: input_dict["weight"][0]}
-        # Copies, because the entries are views of a mapped file.
-        entries = {part: tensors[0].clone() for part, tensors in input_dict.items()}
-        weight = _file.take_quantized("weight", self.layouts[name], entries)
-        dtypes = model._get_dtype_plan(model.config.dtype).items()
-        kept = (dtype for glob, dtype in dtypes if re.search(glob.replace("*", ".*"), name))
-        dtype = next(kept, model.get_parameter_or_buffer(name).dtype)
-        return {name: _frozen(weight._map(lambda part: part, dtype))}
+        place, mapped = full_layer_name, input_dict["weight"][0]
+        try:
+            self._unread.pop(self._names[place], None)
+            tensor = self._checkpoint.read(self._names[place])
+        except ValueError as error:
+            self.error = self.error or error
+            like = model.get_parameter_or_buffer(place)  # a missing weight would be initialized
+            return {place: mapped.new_zeros((), dtype=like.dtype).expand(like.shape)}
+        if isinstance(tensor, QuantizedTensor):
+            return {place: _frozen(tensor.to(mapped.device, loaded_dtype(model, place)))}
+        return {place: tensor.to(mapped.device, mapped.dtype)}
+
+    def verify_the_rest(self) -> None:
+        """The tensors that this model has no place for."""
+        for name in self._unread:
+            self._checkpoint.read(name)
 
 
 class _Router(WeightConverter):
@@ -109,6 +122,7 @@ class _Router(WeightConverter):
 class FewbitsQuantizer(HfQuantizer):
     is_trainable = True
     _checkpoint: Checkpoint | None = None
+    _read: _Read | None = None
 
     def __init__(self, quantization_config: FewbitsConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -141,9 +155,6 @@ class FewbitsQuantizer(HfQuantizer):
         elif checkpoint_files:
             config = {"quantization_config": self.quantization_config.to_dict()}
             self._checkpoint = Checkpoint([Path(file) for file in checkpoint_files], config)
-            # transformers casts tensors before we see them, so they are verified beforehand.
-            for name in self._checkpoint.parts:
-                self._checkpoint.read(name)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if not self.pre_quantized:
@@ -152,12 +163,16 @@ class FewbitsQuantizer(HfQuantizer):
             return []  # load_pretrained passes whole tensors under the model's names
         places = places_of(self._checkpoint.parts, model, weight_conversions)
         parts = ["weight" + suffix for suffix in _file.SUFFIXES]
-        return [_Router(parts, "weight", [_Assemble(self._checkpoint, places)])]
+        self._read = _Read(self._checkpoint, places)
+        return [_Router(parts, "weight", [self._read])]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        self._checkpoint = None  # open files, which cannot be copied with the model
-        if self._quantize.error is not None:
-            raise self._quantize.error
+        # These hold open files, which cannot be copied with the model.
+        read, self._read, self._checkpoint = self._read, None, None
+        if error := (read or self._quantize).error:
+            raise error
+        if read:
+            read.verify_the_rest()
         for parameter in model.parameters():
             if isinstance(parameter, QuantizedTensor):
                 parameter.requires_grad_(False)

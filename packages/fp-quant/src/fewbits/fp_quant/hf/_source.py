@@ -15,9 +15,33 @@ import transformers
 from torch import Tensor
 
 from .._folder import files
+from .._folder.foreign import MAX_EXPERTS
 from .._folder.reader import Checkpoint
 
 _NAMES_SHOWN = 3
+# transformers makes an object for each of these before it looks at any weight.
+_COUNT_LIMITS = {"layers?|blocks|depths?": 1024, "experts": MAX_EXPERTS, "labels": 1 << 18}
+
+
+def loaded_dtype(model: Any, name: str) -> torch.dtype:
+    """What from_pretrained casts this tensor to: the config's dtype, with some layers in fp32."""
+    dtypes = model._get_dtype_plan(model.config.dtype).items()
+    kept = (dtype for glob, dtype in dtypes if re.search(glob.replace("*", ".*"), name))
+    dtype: torch.dtype = next(kept, model.get_parameter_or_buffer(name).dtype)
+    return dtype
+
+
+def _check_counts(value: object, key: str = "") -> None:
+    if isinstance(value, dict) and key != "label2id":  # whose keys are data, not settings
+        for name, inner in value.items():
+            _check_counts(inner, name)
+    elif isinstance(value, list):
+        for inner in value:
+            _check_counts(inner, key)
+    elif isinstance(value, int):
+        for things, limit in _COUNT_LIMITS.items():
+            if value > limit and re.fullmatch(f"(.*_)?({things})", key):
+                raise ValueError(f"{key} is {value}, which is over the limit of {limit}.")
 
 
 def _configs(config: Any) -> Iterator[Any]:
@@ -81,14 +105,15 @@ class Source:
                 f"{self.name!r} needs its own Python code. Read that code, then pass "
                 "--trust-remote-code or trust_remote_code=True."
             )
-        with self._blaming(files.CONFIG):
+        with self.blaming(files.CONFIG):
+            _check_counts(settings)
             self.config = _read_config(self.folder, trust_remote_code)
             with torch.device("meta"):
                 self.skeleton = _build(self.config, trust_remote_code)
         self._shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
 
     @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
+    def blaming(self, part: str) -> Iterator[None]:
         """A bad value in a user's file makes transformers raise exceptions of every type."""
         try:
             yield
@@ -98,7 +123,7 @@ class Source:
             ) from error
 
     def tokenizer(self) -> Any:
-        with self._blaming("tokenizer"):
+        with self.blaming("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.folder, config=self.config, trust_remote_code=self.trust_remote_code
             )
@@ -106,6 +131,13 @@ class Source:
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise FileNotFoundError(f"{self.name!r} has no tokenizer.")
         return tokenizer
+
+    def as_loaded(self, name: str, weight: Tensor) -> Tensor:
+        """A plain weight in the dtype that config.json names, which the file's may not be."""
+        settings = self.checkpoint.config
+        if weight.is_floating_point() and (settings.get("dtype") or settings.get("torch_dtype")):
+            return weight.to(loaded_dtype(self.skeleton, name))
+        return weight
 
     def checked(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Passes the tensors on, and raises unless they fill the model."""
