@@ -4,6 +4,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from damage import damaged_bytes
+from fuzzing import fuzz, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,14 +15,18 @@ from fewbits.fp_quant.gguf import load_file, save_file
 MXFP4, Q8_0 = gguf.GGMLQuantizationType.MXFP4, gguf.GGMLQuantizationType.Q8_0
 
 
-def written_by_gguf(path, data, kind=MXFP4):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor("w", data, raw_dtype=kind)
+def finished(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def written_by_gguf(path, data, kind=MXFP4):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("w", data, raw_dtype=kind)
+    return finished(writer, path)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -50,6 +56,37 @@ def test_gguf_reads_our_values_and_plain_tensors(tmp_path, device):
         assert np.array_equal(values, tensor.float().numpy())
         assert loaded[stored.name].dtype == tensor.dtype
         assert torch.equal(loaded[stored.name], tensor)
+
+
+def test_metadata_of_every_type_is_passed_over_and_its_alignment_is_used(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "file", "llama")
+    for kind in gguf.GGUFValueType:
+        value = {"STRING": "é", "ARRAY": [["a", ""], ["b"]]}.get(kind.name, 1)
+        writer.add_key_value(kind.name, value, kind)
+    writer.add_custom_alignment(4096)
+    arrays = {"empty": np.ones((2, 0), np.float32), "w": np.arange(6, dtype=np.int16).reshape(2, 3)}
+    for name, array in arrays.items():
+        writer.add_tensor(name, array)
+    loaded = load_file(finished(writer, tmp_path / "file"))
+    torch.testing.assert_close(loaded, {name: torch.from_numpy(arrays[name]) for name in arrays})
+
+
+def test_a_damaged_file_is_refused_quickly_or_is_no_larger_than_it_says(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "file", "llama")
+    writer.add_array("scores", [0.5, 1.5])
+    writer.add_array("tokens", ["a", "bc"])
+    writer.add_tensor("plain", np.ones((2, 4), np.float32))
+    writer.add_tensor("mxfp4", np.ones((2, 17), np.uint8), raw_dtype=MXFP4)
+    writer.add_tensor("q8", np.ones((2, 34), np.uint8), raw_dtype=Q8_0)
+    valid = finished(writer, path).read_bytes()
+    header_bytes = gguf.GGUFReader(path).data_offset
+
+    def check(case):
+        path.write_bytes(damaged_bytes(case, valid, header_bytes))
+        if not refused(lambda: load_file(path), "^load_file: "):
+            assert sum((t + 0).numel() for t in load_file(path).values()) < 8 * len(valid)
+
+    fuzz(check, 400)
 
 
 def test_other_quantized_types_are_expanded(tmp_path):

@@ -37,6 +37,11 @@ def packed_bytes(tensor):
     return [part.numpy().tobytes() for part in tensor.packed[2:] if part is not None]
 
 
+def assert_usable(tensor):
+    if isinstance(tensor, QuantizedTensor) and 0 < tensor.numel() < 10**6 and not tensor.is_meta:
+        assert tensor.dequantize().shape == tensor.shape
+
+
 def snapshot(model):
     """Equal only while every tensor is the same object with the same values."""
     return {name: (id(t), repr(t.tolist())) for name, t in model.state_dict(keep_vars=True).items()}
