@@ -1,4 +1,4 @@
-"""Every check, the benchmark and the demo. `nox` alone runs the checks.
+"""Every check, the benchmarks and the demos. `nox` alone runs the checks.
 
 FEWBITS_TORCH chooses the torch requirement, and FEWBITS_TORCH_INDEX the index that serves it.
 """
@@ -12,58 +12,74 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import nox
+from filelock import FileLock  # nox brings it, through virtualenv
 
 ROOT = Path(__file__).parent
 PACKAGES = {path.name: path for path in [ROOT / "kernels", *sorted(ROOT.glob("packages/*/"))]}
-NEED_KERNELS = {"fp-quant", "rng-tracker", "scaling-meta"}
+PROJECTS = {name: nox.project.load_toml(path / "pyproject.toml") for name, path in PACKAGES.items()}
 FP_QUANT = PACKAGES["fp-quant"]
 TORCH = "torch==2.13.0"
 GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"
+TORCH_FOLDER = os.environ.get("FEWBITS_TORCH_FOLDER")
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 TRANSFORMERS = "transformers>=5.27,<6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
 INTEGRATION = TRANSFORMERS, "lightning", "accelerate", "peft", "matplotlib", "gguf"
-NATIVE = {"FEWBITS_REQUIRE_NATIVE": "1"}
+RUFF = "ruff==0.17.8"
+SOURCES = "wheel", "sdist", "git"
+GRIFFE = "griffelib==2.4.1"
 
 nox.needs_version = ">=2026.10.20"
-nox.options.sessions = ["lint", "typecheck", "tests", "cuda", "integration", "sanitize", "build"]
+# Long ones first, so that parallel sessions end together. typecheck waits for no compiler.
+nox.options.sessions = [
+    *("integration", "typecheck", "cuda", "sanitize", "tests"),
+    *("install(wheel)", "build", "docs", "api", "lint"),
+]
 nox.options.allow_parallel = True
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 
-def link_into(session: nox.Session, folder: Path) -> None:
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # on another file system
+        shutil.copy2(source, target)
+
+
+def link_into(environment: Path, folder: Path) -> None:
     """Hard-links what ``pip install --target`` left in the folder, which saves a minute."""
-    (site,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
+    (site,) = environment.glob("lib/python*/site-packages")
     present = {path.name.partition("-")[0] for path in site.iterdir()}
     for path in folder.iterdir():
         if path.is_dir() and path.name.partition("-")[0] not in present:
-            shutil.copytree(path, site / path.name, copy_function=os.link)
+            shutil.copytree(path, site / path.name, copy_function=link_or_copy)
         elif path.is_file() and not (site / path.name).exists():
-            os.link(path, site / path.name)
+            link_or_copy(path, site / path.name)
 
 
-def install_torch(session: nox.Session, requirement: str | None = None) -> None:
-    requirement = requirement or os.environ.get("FEWBITS_TORCH", TORCH)
-    if folder := os.environ.get("FEWBITS_TORCH_FOLDER"):
-        link_into(session, Path(folder))
+def install_torch(session: nox.Session, requirement: str | None = None, *options: str) -> None:
+    requirement = requirement or os.environ.get("FEWBITS_TORCH")
+    if not requirement and TORCH_FOLDER:
+        link_into(Path(session.virtualenv.location), Path(TORCH_FOLDER))
+        return
+    requirement = requirement or TORCH
     if index := os.environ.get("FEWBITS_TORCH_INDEX"):
-        session.install(requirement, "--index-url", index)
+        session.install(requirement, *options, "--index-url", index)
         return
     # On Linux the default build brings gigabytes of CUDA libraries.
     no_gpu = sys.platform == "linux" and not shutil.which("nvidia-smi")
     if no_gpu and re.fullmatch(r"torch==[\d.]+", requirement):
-        for source in (), ("--extra-index-url", CPU_INDEX, "--retries", "1"):
-            command = "python", "-m", "pip", "install", f"{requirement}+cpu", *source
-            output = session.run_install(*command, silent=True, success_codes=[0, 1])
-            if "ERROR: " not in str(output):
-                return
+        for source in (), ("--extra-index-url", CPU_INDEX):
+            with contextlib.suppress(nox.command.CommandFailed):
+                return session.install(f"{requirement}+cpu", *options, *source)
         session.warn(f"Found no CPU build of {requirement}; installing the much larger default.")
-    session.install(requirement)
+    session.install(requirement, *options)
 
 
 # Sessions that run in parallel are child processes, and find their parent's wheels by this name.
@@ -72,17 +88,30 @@ if "FEWBITS_WHEELS" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["FEWBITS_WHEELS"])
 
 
-def wheel(session: nox.Session, package: str) -> str:
-    """Built once for all the sessions of a run, unless two want it at the same moment."""
-    folder = Path(os.environ["FEWBITS_WHEELS"], package)
-    if not folder.exists():
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        build = "python", "-m", "pip", "wheel", "--no-deps", "-w", draft, PACKAGES[package]
-        if session.run_install(*build, silent=True) is None:
-            return ""  # nox was told to install nothing
-        with contextlib.suppress(OSError):
-            draft.rename(folder)
-    return str(next(folder.glob("*.whl")))
+def artifact(session: nox.Session, package: str, suffix: str = ".whl") -> str:
+    """The package's sdist, or the wheel made from that. A run builds them once for each Python."""
+    folder = Path(os.environ["FEWBITS_WHEELS"], f"{package}-{session.python}")
+    with FileLock(f"{folder}.lock"):
+        if not any(folder.glob("*.whl")):
+            uv = session.venv_backend == "uv"
+            session.install("build[uv]" if uv else "build")
+            options = "--installer", "uv" if uv else "pip", "--outdir", folder
+            session.run_install("python", "-m", "build", *options, PACKAGES[package], silent=True)
+    return str(next(folder.glob(f"*{suffix}"), ""))  # none if nox was told to install nothing
+
+
+def needs_kernels(package: str) -> bool:
+    return any(
+        r.startswith("fewbits-kernels") for r in PROJECTS[package]["project"]["dependencies"]
+    )
+
+
+def declared_range(package: str) -> list[tuple[str, str]]:
+    """The oldest Python and torch that the package declares, and the newest."""
+    pythons = nox.project.python_versions(PROJECTS[package])
+    (torch,) = (r for r in PROJECTS[package]["project"]["dependencies"] if r.startswith("torch"))
+    oldest, major, beyond = re.fullmatch(r"torch>=(\d+\.\d+),<(\d+)\.(\d+)", torch).groups()
+    return [(pythons[0], f"{oldest}.0"), (pythons[-1], f"{major}.{int(beyond) - 1}.0")]
 
 
 def install(
@@ -94,25 +123,63 @@ def install(
 ) -> None:
     """Installs torch, the packages as they are now, what they declare, and the others."""
     install_torch(session, torch)
-    needed = ["kernels"] if NEED_KERNELS & set(packages) and "kernels" not in packages else []
-    wheels = {name: wheel(session, name) for name in needed + packages}
+    needed = ["kernels"] if any(map(needs_kernels, packages)) else []
+    wheels = {name: artifact(session, name) for name in needed + packages}
     session.install("--force-reinstall", "--no-deps", *wheels.values())
     session.install(*(wheels[name] + extras for name in packages), *others)
 
 
+def torch_folder(session: nox.Session) -> Path:
+    """A folder with torch, what it depends on, and nothing else."""
+    folder = Path(TORCH_FOLDER or Path(session.virtualenv.location, "torch"))
+    if not folder.exists():
+        install_torch(session, None, f"--target={folder}")
+    return folder
+
+
+def try_readme(
+    session: nox.Session,
+    folder: Path,
+    requirements: Iterable[str],
+    *,
+    env: Mapping[str, str | None] | None = None,
+    compiled: bool = True,
+) -> None:
+    """Installs with pip into a new environment outside the checkout, and runs the examples."""
+    blocks = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text("utf-8"), re.S)
+    if not blocks:
+        session.error(f"The README in {folder} has no example.")
+    torch = torch_folder(session)
+    with tempfile.TemporaryDirectory() as name, session.chdir(name):
+        venv, python = Path(name, "venv"), Path(name, "venv", "bin", "python")
+        session.run("python", "-m", "venv", "--without-pip", venv)
+        link_into(venv, torch)
+        pip = "python", "-m", "pip", "--python", python, "install", "--no-cache-dir"
+        session.run(*pip, *requirements, env={"PYTHONPATH": None, **(env or {})}, silent=True)
+        Path("example.py").write_text("\n".join(blocks), "utf-8")
+        output = str(session.run(python, "-I", "example.py", external=True, silent=True))
+        if output.count("slow reference back end") != (0 if compiled else 1):
+            session.error(f"Expected {'no' if compiled else 'one'} notice of fallback:\n{output}")
+        for command in PROJECTS.get(folder.name, {}).get("project", {}).get("scripts", ()):
+            help_ = python.with_name(command), "--help"
+            session.run(*help_, env={"PYTHONPATH": None}, external=True, silent=True)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, clang-format on all C++ and CUDA, and actionlint on the workflow."""
-    session.install("ruff==0.17.8", "clang-format==23.1.5")
+    """Style in Python, C++ and CUDA, imports between the packages, and the workflows."""
+    session.install(RUFF, "clang-format==23.1.5", "import-linter==2.16")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    source_folders = os.pathsep.join(str(folder / "src") for folder in PACKAGES.values())
+    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": source_folders})
     native = [path for top in ("csrc", "src", "tests") for path in ROOT.glob(f"kernels/{top}/**/*")]
     sources = [path for path in native if path.suffix in (".h", ".cpp", ".cuh", ".cu")]
     session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
     if shutil.which("actionlint") or os.environ.get("CI"):
         session.run("actionlint", external=True)
     else:
-        session.warn("actionlint is not installed, so the workflow was not checked.")
+        session.warn("actionlint is not installed, so the workflows were not checked.")
 
 
 @nox.session
@@ -133,6 +200,24 @@ def tests(session: nox.Session, package: str) -> None:
     session.run("pytest", "-q", *selection, *session.posargs)
 
 
+@nox.session(venv_backend="uv|venv")
+@nox.parametrize(
+    "python,torch,package",
+    [
+        nox.param(python, torch, package, id=f"{package}, torch {torch}")
+        for package in PACKAGES
+        for python, torch in declared_range(package)
+    ],
+)
+def ends(session: nox.Session, torch: str, package: str) -> None:
+    """One package's tests on the oldest and on the newest Python and torch that it declares."""
+    install(session, [package], extras="[test]", torch=f"torch=={torch}")
+    session.chdir(PACKAGES[package])
+    # The emulated builds are programs of their own, which no Python or torch can change.
+    selection = "--builds=reference,installed,gpu", "-m", "not cuda_tools"
+    session.run("pytest", "-q", *(selection if package == "kernels" else ()), *session.posargs)
+
+
 @nox.session
 def cuda(session: nox.Session) -> None:
     """What can be shown of the CUDA kernels without a GPU: their machine code, and emulation."""
@@ -150,7 +235,7 @@ def gpu(session: nox.Session, torch: str) -> None:
     install(session, list(PACKAGES), *INTEGRATION, extras="[test]", torch=f"torch=={torch}")
     major = session.run("python", "-c", "import torch; print(torch.version.cuda)", silent=True)
     if found := re.search(r"^(\d+)\.\d+$", str(major), re.MULTILINE):
-        session.install(f"{wheel(session, 'kernels')}[cuda{found[1]}]")
+        session.install(f"{artifact(session, 'kernels')}[cuda{found[1]}]")
     out = ROOT / "build" / "gpu"
     shutil.rmtree(out / torch, ignore_errors=True)
     options = "--installed", "--gpus", "1", "all", "--minutes=40", "--out", out / torch
@@ -181,29 +266,54 @@ def sanitize(session: nox.Session) -> None:
 
 @nox.session
 def build(session: nox.Session) -> None:
-    """Builds sdists, and wheels from them, into dist/; tries them with and without a compiler."""
-    install_torch(session)
-    session.install("build", "numpy", "safetensors", "tqdm")
+    """Leaves sdists and wheels in dist/, and tries the README with and without a compiler."""
     dist = ROOT / "dist"
     shutil.rmtree(dist, ignore_errors=True)
-    for folder in PACKAGES.values():
-        session.run("python", "-m", "build", "-o", dist, folder, env=NATIVE, silent=True)
-    example = ROOT / "README.md"
-    session.chdir(session.create_tmp())
-    Path("example.py").write_text(example.read_text().split("```python\n")[1].split("```")[0])
+    dist.mkdir()
+    for package in PACKAGES:
+        for suffix in ".tar.gz", ".whl":
+            shutil.copy(artifact(session, package, suffix), dist)
+    session.install("pip>=22.3")
+    try_readme(session, ROOT, [artifact(session, package) for package in PACKAGES])
     no_compiler = {"CXX": "no-such-compiler", "FEWBITS_REQUIRE_NATIVE": None}
-    for artifacts, environment, warnings in ("*.whl", {}, 0), ("*.tar.gz", no_compiler, 1):
-        options = "--force-reinstall", "--no-deps", "--no-cache-dir"
-        session.install(*options, *dist.glob(artifacts), env=environment)
-        output = str(session.run("python", "example.py", silent=True))
-        if output.count("slow reference back end") != warnings:
-            session.error(f"Expected {warnings} notices of the reference back end in:\n{output}")
+    requirements = artifact(session, "kernels", ".tar.gz"), artifact(session, "fp-quant")
+    try_readme(session, ROOT, requirements, env=no_compiler, compiled=False)
+
+
+@nox.session(name="install")
+@nox.parametrize("source", SOURCES, ids=SOURCES)
+def install_alone(session: nox.Session, source: str) -> None:
+    """Each package's README, beside only what the package declares. git takes the last commit."""
+    session.install("pip>=22.3")
+    for package, folder in PACKAGES.items():
+        if source == "git":
+            own = f"git+{ROOT.as_uri()}#subdirectory={folder.relative_to(ROOT).as_posix()}"
+        else:
+            own = artifact(session, package, ".whl" if source == "wheel" else ".tar.gz")
+        kernels = [artifact(session, "kernels")] if needs_kernels(package) else []
+        try_readme(session, folder, [own, *kernels])
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Fails if a released name, argument or flag is gone. `-- --record` adds the new ones."""
+    install(session, ["fp-quant"], GRIFFE, "pytest")
+    session.run("python", "scripts/public_api.py", *session.posargs)
+    session.run("pytest", "-q", "scripts/test_public_api.py")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Builds the site into build/site; a broken link fails. `-- serve` previews it."""
+    tools = "mkdocs==1.6.1", "mkdocs-material==9.8.1", "mkdocstrings-python==2.0.11", RUFF
+    session.install(*tools, GRIFFE)
+    session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """Measures fp-quant beside its peers. The first run compiles ggml for this processor."""
-    install(session, ["fp-quant"], TRANSFORMERS, *PEERS, "matplotlib")
+    install(session, ["fp-quant"], TRANSFORMERS, *PEERS, "matplotlib", "gguf")
     ggml = "--no-binary=llama-cpp-python", "--no-cache-dir", "llama-cpp-python==0.3.38"
     session.install(*ggml, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"})
     script = FP_QUANT / "benchmarks" / "run.py"
@@ -226,3 +336,11 @@ def demo(session: nox.Session) -> None:
     install(session, ["fp-quant"], TRANSFORMERS)
     session.run("python", "-m", "fewbits.kernels")
     session.run("python", FP_QUANT / "examples" / "demo.py", *session.posargs)
+
+
+@nox.session(name="demo-train", allow_parallel=False)
+def demo_train(session: nox.Session) -> None:
+    """Four ranks train a small Llama in FP8; it is then quantized, and generates."""
+    install(session, list(PACKAGES), TRANSFORMERS)
+    torchrun = "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"
+    session.run(*torchrun, "examples/train_llama.py", "--out", "build/demo-train", *session.posargs)
