@@ -51,6 +51,15 @@ forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=N
 
 
 @contextlib.contextmanager
+def _forcing(name: str | None) -> Iterator[None]:
+    token = forced_backend.set(name)
+    try:
+        yield
+    finally:
+        forced_backend.reset(token)
+
+
+@contextlib.contextmanager
 def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
     """Within the block, this thread's ops run on the named back end or raise RuntimeError.
 
@@ -62,21 +71,13 @@ def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
         raise RuntimeError("backend: 'cuda' is not available, because torch sees no GPU.")
     if name == "cpu" and isinstance(reason := _native_library.load(), str):
         raise RuntimeError(f"backend: 'cpu' is not available, because {reason}.")
-    token = forced_backend.set(name)
-    try:
+    with _forcing(name):
         yield
-    finally:
-        forced_backend.reset(token)
 
 
-@contextlib.contextmanager
-def keeping_backend(name: str | None) -> Iterator[None]:
+def keeping_backend(name: str | None) -> contextlib.AbstractContextManager[None]:
     """For a backward pass, which on a GPU runs on a thread that has not seen the choice."""
-    token = forced_backend.set(forced_backend.get() or name)
-    try:
-        yield
-    finally:
-        forced_backend.reset(token)
+    return _forcing(forced_backend.get() or name)
 
 
 @functools.cache
@@ -97,7 +98,7 @@ def backend_for(tensor: Tensor) -> Backend:
             return _cuda
         if forced is None:
             return _fall_back(reason)
-        raise RuntimeError(f"The 'cuda' back end cannot run, because {reason}.")
+        raise RuntimeError(f"backend: 'cuda' cannot run, because {reason}.")
     if forced is not None:
-        raise RuntimeError(f"The {forced!r} back end cannot run a tensor on {tensor.device}.")
+        raise RuntimeError(f"backend: {forced!r} cannot run a tensor on {tensor.device}.")
     return _fall_back(f"it has no kernels for {tensor.device.type} tensors")

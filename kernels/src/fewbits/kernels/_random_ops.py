@@ -16,7 +16,7 @@ from ._ops import define, library, require_kernel_dtype
 
 _PLACE = "Tensor key, Tensor? rows, SymInt col_offset"
 # The top byte of a column's counter holds the purpose.
-_MOST_COLUMNS = 1 << 58
+_MAX_COLUMNS = 1 << 58
 
 
 def _allocate_philox(counter: Tensor, key: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def _check(operation: str, x: Tensor, key: Tensor, rows: Tensor | None, col_offs
             f"{operation}: rows must be int64 of shape {tuple(x.shape[:-1])} on {x.device}, not "
             f"{rows.dtype} of shape {tuple(rows.shape)} on {rows.device}."
         )
-    if col_offset < 0 or col_offset + math.prod(x.shape[-1:]) > _MOST_COLUMNS:
+    if col_offset < 0 or col_offset + math.prod(x.shape[-1:]) > _MAX_COLUMNS:
         raise ValueError(f"{operation}: columns must be from 0 to 2^58, but start at {col_offset}.")
 
 

@@ -31,7 +31,7 @@ from .launch import (
 
 _GROUP = 16
 # A block of more groups would leave the cache between one team's passes over it.
-_MOST_TEAM_GROUPS = 8192
+_MAX_TEAM_GROUPS = 8192
 
 
 def quantize(
@@ -49,7 +49,7 @@ def quantize(
     )
     key = key_arguments(None if noise is None else noise.key)
     groups = min(height, rows) * ceil_div(min(width, cols), _GROUP)
-    if groups > _MOST_TEAM_GROUPS:
+    if groups > _MAX_TEAM_GROUPS:
         _quantize_in_parts(card, config, groups, x, search, out, largest, key)
     else:
         _quantize_in_teams(card, config, groups, x, out, largest, key)

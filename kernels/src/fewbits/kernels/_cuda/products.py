@@ -29,7 +29,7 @@ from .streaming import dequantize
 
 # As in device/warp_product.cuh.
 _RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
-_MOST_FP32_TOKENS = 16
+_MAX_FP32_TOKENS = 16
 # Weights that are expanded at once where torch's product is used.
 PIECE = 1 << 23
 _SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11}
@@ -102,7 +102,7 @@ def _plan(
         config = config._replace(operand=exact[0], scaling=exact[1])
         many = _plan_many(card, config, scheme._bits, tokens, rows)
         return many or _plan_few(card, config, scheme._bits, tokens, rows)
-    if tokens > _MOST_FP32_TOKENS:
+    if tokens > _MAX_FP32_TOKENS:
         return None
     held = 1 if tokens == 1 else 4
     grid = ceil_div(rows, 4 * WARPS) * ceil_div(tokens, held)

@@ -45,11 +45,8 @@ def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
 
 
 def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
-    card, count, tensors = (
-        driver.card_of(param.device),
-        param.numel(),
-        (param, grad, codes, squares),
-    )
+    card, count = driver.card_of(param.device), param.numel()
+    tensors = param, grad, codes, squares
     config = Config(NO_SCHEME, card.arch, param.dtype, is_aligned(count, *tensors))
     launch = Launch(ADAMW_STEP, config, card.grid(ceil_div(count, 8)))
     driver.run(launch, param.device, *tensors, count, *struct.unpack("=5q", step.pack()))

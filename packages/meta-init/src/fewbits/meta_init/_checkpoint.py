@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _INDEX_SUFFIX = ".safetensors.index.json"
-_MOST_INDEX_BYTES = 100 << 20
-_MOST_NAME_BYTES = 255
+_MAX_INDEX_BYTES = 100 << 20
+_MAX_NAME_BYTES = 255
 
 
 class Entry(NamedTuple):
@@ -108,8 +108,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read_index(path: Path) -> dict[str, str]:
     _require_file(path)
-    if path.stat().st_size > _MOST_INDEX_BYTES:
-        raise _damaged(path, f"an index may have at most {_MOST_INDEX_BYTES >> 20} MiB")
+    if path.stat().st_size > _MAX_INDEX_BYTES:
+        raise _damaged(path, f"an index may have at most {_MAX_INDEX_BYTES >> 20} MiB")
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
         index = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
@@ -122,8 +122,8 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 def _shard_path(index: Path, shard: str) -> Path:
-    if len(shard.encode(errors="replace")) > _MOST_NAME_BYTES:
-        raise _damaged(index, f"the shard {shard!r:.80} has a name over {_MOST_NAME_BYTES} bytes")
+    if len(shard.encode(errors="replace")) > _MAX_NAME_BYTES:
+        raise _damaged(index, f"the shard {shard!r:.80} has a name over {_MAX_NAME_BYTES} bytes")
     # Judged by name: in a Hugging Face cache, every shard is a link to another folder.
     path = PureWindowsPath(shard)  # which understands both kinds of slash
     if path.anchor or ".." in path.parts or "\0" in shard:
