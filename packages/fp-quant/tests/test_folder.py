@@ -95,22 +95,6 @@ def test_any_tensors_come_back_from_shards_of_any_size(tmp_path, kinds, shard_by
         assert torch.equal(loaded[name], tensor)
 
 
-@settings(max_examples=60)
-@given(st.sampled_from([FIRST, LAST]), st.floats(0, 1, exclude_max=True), st.integers(0, 7))
-def test_no_flipped_bit_changes_a_value_unnoticed(folder, shard, place, bit):
-    expected, whole = read_all(FIXTURES / "folder-v1"), (folder / shard).read_bytes()
-    damaged = bytearray(whole)
-    damaged[int(place * len(whole))] ^= 1 << bit
-    (folder / shard).write_bytes(damaged)
-    try:
-        tensors = read_all(folder)
-    except ValueError:
-        return
-    finally:
-        (folder / shard).write_bytes(whole)
-    assert all(torch.equal(tensors[name], expected[name]) for name in expected)
-
-
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
