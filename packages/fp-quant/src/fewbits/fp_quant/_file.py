@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from ._stored import blaming, check_version, is_shape, parse_object
+from ._stored import blaming, check_version, is_shape, name_of, parse_object
 from ._tensor import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
 
 VERSION = 1
@@ -30,7 +30,7 @@ SUFFIXES = ("", ".scales", ".global_scale")
 _FIELDS = {"quantized": dict, "aliases": dict, "non_persistent": list, "sha256": str}
 # As safetensors spells the dtypes of under a byte, which it cannot hand to torch.
 _SUB_BYTE_DTYPES = "F4", "F6_E2M3", "F6_E3M2"
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in LOGICAL_DTYPES}
+_DTYPES = {name_of(dtype): dtype for dtype in LOGICAL_DTYPES}
 
 
 class Contents(NamedTuple):
@@ -82,7 +82,7 @@ def layouts_of(tensors: dict[str, Tensor]) -> dict[str, Any]:
         name: {
             "scheme": tensor.scheme._spec,
             "shape": list(tensor.shape),
-            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "dtype": name_of(tensor.dtype),
             "transposed": tensor._transposed,
         }
         for name, tensor in tensors.items()

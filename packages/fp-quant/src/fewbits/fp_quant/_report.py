@@ -19,7 +19,7 @@ class LayerReport:
     error: float
 
 
-def _size(nbytes: int) -> str:
+def in_units(nbytes: int) -> str:
     for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -55,10 +55,11 @@ class Report:
     def __repr__(self) -> str:
         rows = [["weight", "shape", "scheme", "before", "after", "error"]]
         for layer in self.layers:
-            sizes = _size(layer.original_nbytes), _size(layer.packed_nbytes)
+            sizes = in_units(layer.original_nbytes), in_units(layer.packed_nbytes)
             shape = "x".join(map(str, layer.shape))
             rows.append([layer.name, shape, str(layer.scheme), *sizes, f"{layer.error:.2%}"])
-        rows.append(["total", "", "", _size(self.original_nbytes), _size(self.packed_nbytes), ""])
+        totals = in_units(self.original_nbytes), in_units(self.packed_nbytes)
+        rows.append(["total", "", "", *totals, ""])
         lines = aligned(rows)
         lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
         lines += [f"not calibrated: {name}: {why}" for name, why in self.uncalibrated.items()]

@@ -53,6 +53,11 @@ def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
     return value
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """As manifests and config.json spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def is_shape(sizes: object) -> TypeGuard[Sequence[int]]:
     """Whether torch can index a tensor of these sizes, even if one of them is 0."""
     return (

@@ -12,7 +12,8 @@ import torch
 from tqdm.auto import tqdm
 
 from .._model import quantize_model
-from .._report import _size
+from .._report import in_units
+from .._stored import name_of
 from ..hf._loading import load_source
 from ..hf._source import Source
 from . import plot
@@ -34,7 +35,7 @@ def _check_model(source: Source) -> None:
 
 
 def _variants(original: Any, schemes: list[str], quiet: bool) -> dict[str, Any]:
-    models = {str(original.dtype).removeprefix("torch."): original}
+    models = {name_of(original.dtype): original}
     for scheme in schemes:
         # The copies share every tensor that is not quantized.
         models[scheme] = copy.deepcopy(original, {id(p): p for p in original.parameters()})
@@ -85,7 +86,7 @@ def run(options: argparse.Namespace) -> Result:
     for row in rows:
         quality = _shown(row["perplexity"], 2), _shown(row["kl_divergence"], 4)
         cells.append(
-            [row["scheme"], _size(row["bytes"]), f"{row['tokens_per_second']:.1f}", *quality]
+            [row["scheme"], in_units(row["bytes"]), f"{row['tokens_per_second']:.1f}", *quality]
         )
     setting = {"tokens": windows.numel(), "threads": torch.get_num_threads()}
     return Result(

@@ -16,7 +16,8 @@ from tqdm.auto import tqdm
 
 from .._folder import writer
 from .._folder.compressed_tensors import check_storable, fused_with
-from .._report import _size
+from .._report import in_units
+from .._stored import name_of
 from .._tensor import QuantizedTensor
 from ..hf._config import FewbitsConfig
 from ..hf._names import Incoming
@@ -114,14 +115,14 @@ def run(options: argparse.Namespace) -> Result:
         if choices and options.format == "fewbits":
             quantization = config.to_dict()
         settings = dict(source.checkpoint.config)
-        if not (settings.get("dtype") or settings.get("torch_dtype")):
-            settings["dtype"] = str(dtypes.most_common(1)[0][0]).removeprefix("torch.")
+        if not source.checkpoint.dtype_name:
+            settings["dtype"] = name_of(dtypes.most_common(1)[0][0])
         write_config(draft, settings, quantization)
         writer.copy_companions(source.folder, draft)
 
     counts = collections.Counter(map(str, schemes))
     weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())
-    sizes = f"{_size(read_bytes)} became {_size(shards.nbytes)}"
+    sizes = f"{in_units(read_bytes)} became {in_units(shards.nbytes)}"
     return Result(
         {
             "path": str(options.out),

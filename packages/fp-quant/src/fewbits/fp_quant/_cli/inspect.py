@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from .. import _file
 from .._folder import files
 from .._folder.reader import Checkpoint
-from .._report import _size
+from .._report import in_units
+from .._stored import name_of
 from .._tensor import QuantizedTensor
 from .measures import nbytes
 from .output import Result, table
@@ -22,7 +23,7 @@ def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
     return {
         "name": name,
         "shape": list(tensor.shape),
-        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "dtype": name_of(tensor.dtype),
         "scheme": str(tensor.scheme) if isinstance(tensor, QuantizedTensor) else None,
         "values": tensor.numel(),
         "bytes": nbytes(tensor),
@@ -30,7 +31,7 @@ def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
 
 
 def _row(name: str, shape: str, kind: str, values: int, size: int) -> list[str]:
-    return [name, shape, kind, _size(size), f"{8 * size / values:.2f}" if values else ""]
+    return [name, shape, kind, in_units(size), f"{8 * size / values:.2f}" if values else ""]
 
 
 def run(options: argparse.Namespace) -> Result:

@@ -51,8 +51,7 @@ class Checkpoint:
         self, paths: Sequence[Path], config: dict[str, Any], allow_pickle: bool = False
     ) -> None:
         self.folder, self.config = paths[0].parent, config
-        # The logical dtype of foreign weights, whose files do not record one.
-        self._dtype = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")))
+        self.dtype_name = config.get("dtype") or config.get("torch_dtype")
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._blocks: list[foreign.Block] = []
         self.method: str | None = None
@@ -122,7 +121,9 @@ class Checkpoint:
                 if name in self.manifest.quantized:
                     return _file.take_quantized(name, self.manifest.quantized[name], entries)
             if len(entries) > 1:
-                return foreign.assemble(name, entries, self._blocks, self._dtype or torch.bfloat16)
+                # Only the config records the logical dtype of foreign weights.
+                dtype = _FLOATS.get(str(self.dtype_name), torch.bfloat16)
+                return foreign.assemble(name, entries, self._blocks, dtype)
             tensor = entries[name]
             if tensor.is_floating_point() and tensor.element_size() == 1:
                 raise ValueError(f"{name!r} is {tensor.dtype}, and has no scales that we know of")

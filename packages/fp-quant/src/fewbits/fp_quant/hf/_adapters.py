@@ -83,7 +83,7 @@ def merge_adapters(model: Any) -> Any:
     in place: the adapted weights become plain ones, and the others stay packed.
     """
     if not hasattr(model, "merge_and_unload"):
-        raise TypeError(f"merge_adapters takes a PEFT model, not a {type(model).__name__}.")
+        raise TypeError(f"merge_adapters: the model must be PEFT's, not {type(model).__name__}.")
     for name, parameter in model.named_parameters():
         if not (isinstance(parameter, QuantizedTensor) or parameter.isfinite().all()):
             raise ValueError(f"merge_adapters: {name!r} holds NaN or infinite values.")

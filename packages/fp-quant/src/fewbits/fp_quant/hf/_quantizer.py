@@ -136,7 +136,9 @@ class FewbitsQuantizer(HfQuantizer):
             {str(place) for place in device_map.values()} if type(device_map) is dict else set()
         )
         if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("Quantized weights cannot be offloaded. Change the device_map.")
+            raise ValueError(
+                "from_pretrained: quantized weights cannot be offloaded. Change the device_map."
+            )
         return device_map
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -149,7 +151,9 @@ class FewbitsQuantizer(HfQuantizer):
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
-            raise ValueError("Quantized weights cannot be sharded. Drop the distributed_config.")
+            raise ValueError(
+                "from_pretrained: quantized weights cannot be sharded. Drop the distributed_config."
+            )
         if not self.pre_quantized:
             self._quantize.choices = plan(model, self.quantization_config)
         elif checkpoint_files:

@@ -16,6 +16,7 @@ from fewbits.kernels import Scheme
 from .._folder import files
 from .._folder.compressed_tensors import Encoder
 from .._folder.writer import ShardWriter, staging, write_json
+from .._stored import name_of
 from .._tensor import QuantizedTensor
 from ._config import describing
 from ._names import Outgoing
@@ -116,7 +117,9 @@ def save_pretrained(
     holds a model and ``overwrite`` is set; then all of it is replaced. Save the tokenizer after.
     """
     if not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(f"save_pretrained takes a PreTrainedModel, not a {type(model).__name__}.")
+        raise TypeError(
+            f"save_pretrained: the model must be a PreTrainedModel, not {type(model).__name__}."
+        )
     if format not in get_args(Format):
         raise ValueError(f"save_pretrained: format must be in {get_args(Format)}, not {format!r}.")
     with staging(Path(folder), overwrite) as draft:
@@ -125,7 +128,7 @@ def save_pretrained(
         model.config.save_pretrained(draft)
         config = files.read_json(draft / files.CONFIG)
         config["architectures"] = [type(model).__name__]
-        config["dtype"] = str(model.dtype).removeprefix("torch.")
+        config["dtype"] = name_of(model.dtype)
         write_config(draft, config, quantization)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)

@@ -15,12 +15,11 @@ import transformers
 from torch import Tensor
 
 from .._folder import files
-from .._folder.foreign import MAX_EXPERTS
 from .._folder.reader import Checkpoint
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.
-_COUNT_LIMITS = {"layers?|blocks|depths?": 1024, "experts": MAX_EXPERTS, "labels": 1 << 18}
+_COUNT_LIMITS = {"layers?|blocks|depths?": 1024, "experts": 1 << 14, "labels": 1 << 18}
 
 
 def loaded_dtype(model: Any, name: str) -> torch.dtype:
@@ -134,8 +133,7 @@ class Source:
 
     def as_loaded(self, name: str, weight: Tensor) -> Tensor:
         """A plain weight in the dtype that config.json names, which the file's may not be."""
-        settings = self.checkpoint.config
-        if weight.is_floating_point() and (settings.get("dtype") or settings.get("torch_dtype")):
+        if weight.is_floating_point() and self.checkpoint.dtype_name:
             return weight.to(loaded_dtype(self.skeleton, name))
         return weight
 
