@@ -70,7 +70,7 @@ def decode(state_dict: Mapping[str, Any], device: torch.device) -> Saved:
             "load_state_dict: this did not come from a tracker's state_dict(). "
             "For the result of get_states(), use set_states()."
         )
-    if state_dict["version"] != VERSION:
+    if type(state_dict["version"]) is not int or state_dict["version"] != VERSION:
         raise ValueError(
             f"load_state_dict: the state has version {state_dict['version']!r}, and this release "
             f"reads version {VERSION}. Upgrade fewbits-rng-tracker."
@@ -90,6 +90,13 @@ def decode(state_dict: Mapping[str, Any], device: torch.device) -> Saved:
                 {int(seed) for seed in content["seeds"]},
                 {on.type: _from_text(content["defaults"][on.type], on) for on in (CPU, device)},
             )
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ValueError(f"load_state_dict: the state is damaged: {error!r}.") from error
     raise ValueError(f"load_state_dict: the state {problem}. {_USE_KEYS}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fewbits.kernels import adamw_step_
 
-from ._adamw_state import FORMAT_VERSION, Uncast, adopt, check_group, fresh_state
+from ._adamw_state import FORMAT_VERSION, Uncast, adopt, check_group, check_outline, fresh_state
 from ._dtensor import is_dtensor, local_part
 
 
@@ -53,6 +53,7 @@ class AdamW(torch.optim.Optimizer):
         self.param_groups.append(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_outline(state_dict)
         held = {key: Uncast(state) for key, state in state_dict["state"].items()}
         super().load_state_dict({**state_dict, "state": held})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from ._dtensor import is_dtensor, local_part
 from ._linear import DTYPES
 
 FORMAT_VERSION = 1
+_UNSUPPORTED = "amsgrad", "capturable", "differentiable"
 
 
 @dataclass
@@ -24,20 +26,50 @@ class Uncast:
     state: Any
 
 
+def _is_below(value: Any, limit: float) -> bool:
+    """Whether it is one number, in a tensor or not, from 0 up to the limit."""
+    try:
+        is_single = not isinstance(value, Tensor) or value.numel() == 1
+        return is_single and bool(0 <= value < limit)
+    except (TypeError, RuntimeError):
+        return False
+
+
+def check_outline(state_dict: object) -> None:
+    """What torch takes for granted before it shows us the values."""
+    match state_dict:
+        case {"state": Mapping(), "param_groups": [*groups]} if all(
+            isinstance(group, Mapping)
+            and isinstance(group.get("params"), list | tuple)
+            and all(isinstance(key, Hashable) for key in group["params"])
+            for group in groups
+        ):
+            return
+    raise ValueError("AdamW: the state is damaged, or did not come from an optimizer.")
+
+
 def check_group(group: dict[str, Any]) -> None:
-    if group["format"] != FORMAT_VERSION:
+    if type(group["format"]) is not int or group["format"] != FORMAT_VERSION:
         raise ValueError(
             f"AdamW: the state is in format {group['format']!r}, and this release reads format "
             f"{FORMAT_VERSION}. Upgrade fewbits-scaling-meta."
         )
-    for name in "amsgrad", "capturable", "differentiable":
-        if group.get(name):
+    for name in *_UNSUPPORTED, "maximize", "decoupled_weight_decay":
+        if group.get(name) is not None and not _is_below(group[name], 2):
+            raise TypeError(f"AdamW: {name} must be True or False, not {group[name]!r}.")
+        if name in _UNSUPPORTED and group.get(name):
             raise ValueError(f"AdamW: {name}=True is not supported. Use torch.optim.AdamW.")
     for name in "lr", "eps", "weight_decay":
-        if not 0 <= group[name] < 2.0**64:
+        if not _is_below(group[name], 2.0**64):
             raise ValueError(f"AdamW: {name} must be finite and not negative, not {group[name]}.")
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"AdamW: betas must be two numbers in [0, 1), not {group['betas']}.")
+    betas = group["betas"]
+    is_pair = (
+        betas.shape == (2,)
+        if isinstance(betas, Tensor)
+        else isinstance(betas, Sized) and len(betas) == 2
+    )
+    if not (is_pair and all(_is_below(beta, 1) for beta in betas)):
+        raise ValueError(f"AdamW: betas must be two numbers in [0, 1), not {betas}.")
     if type(group["seed"]) is not int:
         raise TypeError(f"AdamW: seed must be an int, not {group['seed']!r}.")
     for param in group["params"]:
@@ -56,11 +88,20 @@ def fresh_state(param: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _adopt_moments(param: Tensor, given: dict[str, Any]) -> dict[str, Tensor]:
+def _adopt_moments(param: Tensor, given: object) -> dict[str, Tensor]:
+    if not isinstance(given, Mapping):
+        raise ValueError(f"AdamW: a parameter's state is a {type(given).__name__}, not a dict.")
+    if not given:
+        return {}
     first = given.get("exp_avg_codes", given.get("exp_avg"))
     if first is None or not {"step", "exp_avg_sq"} <= set(given):
-        raise ValueError(f"AdamW: a parameter's state has {sorted(given)}, which is not Adam's.")
+        raise ValueError(f"AdamW: a parameter's state has {list(given)}, which is not Adam's.")
+    if not _is_below(given["step"], 2.0**62):
+        raise ValueError(f"AdamW: a parameter's step must be a count, not {given['step']!r}.")
     for moment in first, given["exp_avg_sq"]:
+        is_dense = isinstance(moment, Tensor) and moment.layout == torch.strided
+        if not is_dense or moment.is_complex() or (moment.is_meta and not param.is_meta):
+            raise ValueError("AdamW: a moment is not a dense tensor of real values.")
         if moment.shape != param.shape or is_dtensor(moment) != is_dtensor(param):
             raise ValueError(
                 f"AdamW: a {type(moment).__name__} of shape {tuple(moment.shape)} cannot be the "
@@ -90,6 +131,5 @@ def adopt(groups: list[dict[str, Any]], states: dict[Any, Any], seed: int) -> di
     adopted: dict[Any, Any] = collections.defaultdict(dict)
     for param, held in states.items():
         given = held.state if isinstance(held, Uncast) else held
-        is_moments = isinstance(param, Tensor) and given
-        adopted[param] = _adopt_moments(param, given) if is_moments else given
+        adopted[param] = _adopt_moments(param, given) if isinstance(param, Tensor) else given
     return {"param_groups": complete, "state": adopted}

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._dtensor import is_dtensor
+from ._dtensor import is_dtensor, local_part
 from ._meta import ScalingMeta
+from ._scale import is_usable
 from ._table import initial_values
 
 FORMAT_VERSION = 1
@@ -128,6 +129,17 @@ class ScalingModule(nn.Module):
                     meta.reset()
 
     def _problem_with(self, given: dict[str, Tensor]) -> str | None:
+        for name, tensor in given.items():
+            if (
+                not isinstance(tensor, Tensor)
+                or tensor.layout != torch.strided
+                or tensor.is_complex()
+            ):
+                return f"is damaged: {name} is not a dense tensor of real values."
+            if tensor.is_meta and not local_part(self._buffers[name]).is_meta:
+                return f"has no values: {name} is on the meta device."
+            if tensor.ndim != name.endswith("_amax"):
+                return f"is damaged: {name} has shape {tuple(tensor.shape)}."
         version: Any = given.get(_VERSION_NAME)
         if version is not None and not version.is_meta and version.tolist() != FORMAT_VERSION:
             return (
@@ -142,6 +154,12 @@ class ScalingModule(nn.Module):
                     f"has a window of {history.numel()}, not {meta.window_size}. Convert the model "
                     f"with window_size={history.numel()}."
                 )
+        if all(tensor.element_size() >= 4 for tensor in given.values()):  # or it starts again
+            for name, tensor in given.items():
+                values = local_part(tensor)
+                may_be_zero = not name.endswith(("_scale", "_scale_inv"))
+                if not (tensor.is_meta or (is_usable(values) | (values == 0) & may_be_zero).all()):
+                    return f"is damaged: {name} holds {values.tolist()!r:.80}."
         return None
 
 
