@@ -70,11 +70,12 @@ class _Replayed:
 def checkpoint(
     function: Callable[..., Result], distribute_saved_activations: bool | None, *args: Any
 ) -> Result:
-    """Calls `function(*args)`, and again in the backward pass with every stream rewound.
+    """Calls ``function(*args)``, and again in the backward pass with every stream rewound.
 
-    With `distribute_saved_activations`, `args[0]` is left holding this rank's flat slice of
+    With ``distribute_saved_activations``, ``args[0]`` is left holding this rank's flat slice of
     itself, on the tracker's device, until the backward pass gathers it. It must be equal across
-    the tensor-parallel group, and not a view. Inside another `checkpoint`, the flag has no effect.
+    the tensor-parallel group, and not a view. Inside another ``checkpoint``, the flag has no
+    effect.
     """
     if torch.compiler.is_compiling():
         # A traced recomputation would not rewind the streams.

@@ -20,11 +20,11 @@ from ._shards import Shard, device_of, is_dtensor, like_dtensor, locate
 def dropout(
     x: Tensor, p: float, key: Key, *, rows: Tensor | None = None, col_offset: int = 0
 ) -> Tensor:
-    """Zeroes elements with probability `p` and scales the rest by 1 / (1 - p). Saves no mask.
+    """Zeroes elements with probability ``p`` and scales the rest by 1 / (1 - p). Saves no mask.
 
-    It always drops: there is no evaluation mode. The same key gives the same mask. `rows` holds
-    each row's global id (int64, shaped like `x.shape[:-1]`) and defaults to counting rows;
-    `col_offset` is the global index of the first column. For a DTensor, both describe the whole
+    It always drops: there is no evaluation mode. The same key gives the same mask. ``rows`` holds
+    each row's global id (int64, shaped like ``x.shape[:-1]``) and defaults to counting rows;
+    ``col_offset`` is the global index of the first column. For a DTensor, both describe the whole
     tensor, and each rank finds its own part.
     """
     if not is_dtensor(x):
@@ -87,10 +87,10 @@ def uniform_(
     global_shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
 ) -> Tensor:
-    """Fills `t` uniformly between `a` and `b`, without recording a gradient.
+    """Fills ``t`` uniformly between ``a`` and ``b``, without recording a gradient.
 
-    If `t` is a plain shard of a larger tensor, give that tensor's `global_shape` and the shard's
-    `offset`, its first index in each dimension. A DTensor supplies its own.
+    If ``t`` is a plain shard of a larger tensor, give that tensor's ``global_shape`` and the
+    shard's ``offset``, its first index in each dimension. A DTensor supplies its own.
     """
     return _fill("uniform_", keyed_uniform_, t, (key, a, b), global_shape, offset)
 
@@ -104,7 +104,7 @@ def normal_(
     global_shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
 ) -> Tensor:
-    """Fills `t` from a normal distribution. Shards are placed as for `uniform_`."""
+    """Fills ``t`` from a normal distribution. Shards are placed as for ``uniform_``."""
     return _fill("normal_", keyed_normal_, t, (key, mean, std), global_shape, offset)
 
 
@@ -119,8 +119,8 @@ def trunc_normal_(
     global_shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
 ) -> Tensor:
-    """Fills `t` from a normal distribution cut to [a, b]. Shards are placed as for `uniform_`.
+    """Fills ``t`` from a normal distribution cut to [a, b]. Shards are placed as for ``uniform_``.
 
-    As in torch.nn.init, the bounds are values, not multiples of `std`.
+    As in torch.nn.init, the bounds are values, not multiples of ``std``.
     """
     return _fill("trunc_normal_", keyed_normal_, t, (key, mean, std, a, b), global_shape, offset)

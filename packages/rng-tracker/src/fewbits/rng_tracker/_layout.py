@@ -65,12 +65,13 @@ def initialize_model_parallel(
 ) -> DeviceMesh:
     """Builds Megatron's groups and returns their mesh, with dimensions pp, dp, cp and tp.
 
-    Every rank must call it. Instead of sizes, pass a `mesh` of the whole world with dimensions
+    Every rank must call it. Instead of sizes, pass a ``mesh`` of the whole world with dimensions
     named tp, pp, cp, ep, dp, dp_replicate, dp_shard or fsdp. If torch.distributed has not been
     started, it is started from the launcher's environment, or else for this process alone.
 
-    `distributed_timeout_minutes` limits how long a collective of the world, of the mesh or of these
-    groups waits for a rank that has gone silent. torch's default is 10 with NCCL, and otherwise 30.
+    ``distributed_timeout_minutes`` limits how long a collective of the world, of the mesh or of
+    these groups waits for a rank that has gone silent. torch's default is 10 with NCCL, and
+    otherwise 30.
     """
     operation = "initialize_model_parallel"
     refuse_options(

@@ -141,12 +141,13 @@ def key_dropout(
 ) -> dict[str, str]:
     """Makes every nn.Dropout keyed, in place. Returns the dropout it could not reach, and why.
 
-    A mask then depends on the seed, the module's name, the step and sample ids of `dropout_step`,
+    A mask then depends on the seed, the module's name, the step and sample ids of ``dropout_step``,
     the module's earlier calls in that step, and the position within the sample.
 
-    `batch_dim` is 0 by default, or 1 in torch's sequence-first transformer layers. `sharded` maps
-    globs of modules that get plain shards to {dimension: which of the equal pieces this rank has};
-    the last match wins. `names` maps modules to their names in the whole model, if this is a part.
+    ``batch_dim`` is 0 by default, or 1 in torch's sequence-first transformer layers. ``sharded``
+    maps globs of modules that get plain shards to {dimension: which of the equal pieces this rank
+    has}; the last match wins. ``names`` maps modules to their names in the whole model, if this is
+    a part.
     """
     seed = integer(_OPERATION, "seed", seed)
     if batch_dim is not None:

@@ -34,11 +34,11 @@ def init_model(
 ) -> Model:
     """Initialises the model again, in place, with values that do not depend on its sharding.
 
-    It runs each module's `reset_parameters`, then transformers' `_init_weights`, then `init` on
-    each module as `model.apply` would. They see whole tensors, and a parameter's draw is keyed by
-    `key(seed, name)`. A parameter that none of them sets is an error, unless a glob in `skip`
-    leaves it alone. `names` maps modules to their names in the whole model, if this is a part.
-    Nothing changes if it raises.
+    It runs each module's ``reset_parameters``, then transformers' ``_init_weights``, then ``init``
+    on each module as ``model.apply`` would. They see whole tensors, and a parameter's draw is keyed
+    by ``key(seed, name)``. A parameter that none of them sets is an error, unless a glob in
+    ``skip`` leaves it alone. ``names`` maps modules to their names in the whole model, if this is a
+    part. Nothing changes if it raises.
     """
     seed = integer(_OPERATION, "seed", seed)
     modules = module_names(_OPERATION, model, names)

@@ -18,7 +18,7 @@ def join(*parts: str) -> str:
 def module_names(
     operation: str, model: nn.Module, names: Mapping[str, str] | None
 ) -> dict[nn.Module, str]:
-    """Each module under its first name, with children before their parent, as `apply` goes."""
+    """Each module under its first name, with children before their parent, as ``apply`` goes."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{operation}: model must be an nn.Module, not {type(model).__name__}.")
     renamed = dict(names or {})

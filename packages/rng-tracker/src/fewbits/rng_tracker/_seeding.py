@@ -18,7 +18,7 @@ def get_expert_parallel_rng_tracker_name() -> str:
 
 
 def get_cuda_rng_tracker() -> RNGStatesTracker:
-    """The tracker that `model_parallel_cuda_manual_seed` fills. It is always the same object."""
+    """The tracker that ``model_parallel_cuda_manual_seed`` fills. It is always the same object."""
     return _TRACKER
 
 
@@ -35,8 +35,8 @@ def model_parallel_cuda_manual_seed(
 ) -> None:
     """Seeds the device's default generator, and replaces the tracker's streams with Megatron's.
 
-    Ranks that are not given come from `initialize_model_parallel`. The streams are replaced
-    whatever `force_reset_rng` says, and the three other switches must be off.
+    Ranks that are not given come from ``initialize_model_parallel``. The streams are replaced
+    whatever ``force_reset_rng`` says, and the three other switches must be off.
     """
     operation = "model_parallel_cuda_manual_seed"
     refuse_options(

@@ -20,7 +20,7 @@ def is_dtensor(t: object) -> bool:
 
 
 def device_of(t: Tensor) -> torch.device:
-    """Where its values will be. A deferred tensor's own `device` says meta, though it has them."""
+    """Where its values will be. A deferred tensor's ``device`` says meta, though it has them."""
     with torch._C.DisableTorchFunction():
         device: torch.device = vars(torch._C.TensorBase)["device"].__get__(t)
     return device
@@ -89,7 +89,7 @@ def _of_dtensor(operation: str, t: Any) -> tuple[Tensor, Shard]:
     for axis, placement in enumerate(t.placements):
         if placement.is_replicate():
             continue
-        # FSDP2 over tensor parallelism takes its piece from each of `split_factor` parts.
+        # FSDP2 over tensor parallelism takes its piece from each of ``split_factor`` parts.
         parts = getattr(placement, "split_factor", None)
         if parts is None and not placement.is_shard():
             raise ValueError(

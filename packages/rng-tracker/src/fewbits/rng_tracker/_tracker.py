@@ -28,7 +28,7 @@ TRACKERS: weakref.WeakSet[RNGStatesTracker] = weakref.WeakSet()
 
 
 class RNGStatesTracker:
-    """Megatron's tracker, on `device`: by default the current accelerator, or else the CPU.
+    """Megatron's tracker, on ``device``: by default the current accelerator, or else the CPU.
 
     A device has one default generator, so only one thread at a time may fork or draw on it.
     """
@@ -128,7 +128,7 @@ class RNGStatesTracker:
 
     @contextlib.contextmanager
     def fork(self, name: str = MODEL_PARALLEL) -> Iterator[None]:
-        """Draws on the device come from the stream `name` inside the block.
+        """Draws on the device come from the stream ``name`` inside the block.
 
         Forks nest, also within the same stream, and no number is drawn twice.
         """

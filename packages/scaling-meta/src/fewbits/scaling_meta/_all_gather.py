@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits.kernels import E4M3, PackedMatrix, Scheme, cast_fp8, dequantize_blocks
+from fewbits.kernels import E4M3, PackedMatrix, Scheme, dequantize_blocks
+
+from ._casts import cast_straight
 
 # A scale for each row needs no agreement between ranks, and is the same at any world size.
 _SCHEME = Scheme(E4M3, (1, None))
@@ -21,8 +23,7 @@ _RECORD = "_fp8_gather"
 
 
 def _before(shard: Tensor, dtype: torch.dtype, mesh: Any) -> tuple[tuple[Tensor, Tensor], None]:
-    packed = cast_fp8(shard.to(dtype), _SCHEME)[0]
-    assert packed is not None
+    packed = cast_straight(shard.to(dtype), _SCHEME)
     return (packed.codes, packed.scales), None
 
 

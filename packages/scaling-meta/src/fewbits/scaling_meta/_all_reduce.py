@@ -9,7 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-from fewbits.kernels import E4M3, E8M0, PackedMatrix, Scheme, cast_fp8, dequantize_blocks
+from fewbits.kernels import E4M3, E8M0, PackedMatrix, Scheme, dequantize_blocks
+
+from ._casts import cast_straight
 
 _BLOCK = 128
 _SCHEME = Scheme(E4M3, _BLOCK, E8M0)
@@ -17,8 +19,7 @@ _SCHEME = Scheme(E4M3, _BLOCK, E8M0)
 
 def _message(values: Tensor) -> Tensor:
     """A row of bytes for each block: its codes, and then its scale."""
-    packed = cast_fp8(values.view(-1, _BLOCK), _SCHEME)[0]
-    assert packed is not None
+    packed = cast_straight(values.view(-1, _BLOCK), _SCHEME)
     return torch.cat([packed.codes, packed.scales], 1)
 
 

@@ -12,7 +12,7 @@ from ._dtypes import Dtypes, require_qtype
 from ._scale import require_margin
 from ._table import FIELDS, ScaleTable, initial_values
 
-_LONGEST_WINDOW = 1 << 16
+_MAX_WINDOW = 1 << 16
 
 
 class _Field:
@@ -40,9 +40,9 @@ class ScalingMeta:
     def __init__(self, qtype: Dtypes, *, window_size: int = 1, margin: int = 0) -> None:
         require_qtype("ScalingMeta", qtype)
         require_margin("ScalingMeta", margin)
-        if type(window_size) is not int or not 0 < window_size <= _LONGEST_WINDOW:
+        if type(window_size) is not int or not 0 < window_size <= _MAX_WINDOW:
             raise ValueError(
-                f"ScalingMeta: window_size must be an int from 1 to {_LONGEST_WINDOW}, not "
+                f"ScalingMeta: window_size must be an int from 1 to {_MAX_WINDOW}, not "
                 f"{window_size!r}."
             )
         self.qtype, self.window_size, self.margin = qtype, window_size, margin

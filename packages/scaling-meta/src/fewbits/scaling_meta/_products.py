@@ -11,8 +11,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from fewbits.kernels import PackedMatrix, Scheme, cast_fp8, dequantize_blocks
+from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks
 
+from ._casts import cast_straight
 from ._recipes import RECIPES
 from ._scaled_mm import scaled_mm
 
@@ -56,11 +57,8 @@ def _trial_operand(rows: int, scheme: Scheme, device: torch.device) -> PackedMat
     """Positive, ragged, and with scales that differ along both sides, so a wrong layout shows."""
     row, col = torch.arange(rows, device=device)[:, None], torch.arange(600, device=device)
     powers = (row * row + row // 128 + col // 32 + (1 + row // 128) * (col // 128)) % 5 + row // 128
-    packed = cast_fp8(((1 + (row + col) % 7) << (powers + col // 128 % 3)).float() / 4096, scheme)[
-        0
-    ]
-    assert packed is not None
-    return packed
+    values = (1 + (row + col) % 7) << (powers + col // 128 % 3)
+    return cast_straight(values.float() / 4096, scheme)
 
 
 def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -7,8 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from fewbits.kernels import Scheme, cast_fp8, decode
+from fewbits.kernels import Scheme, decode
 
+from ._casts import cast_straight
 from ._dtypes import FORMATS, Dtypes, largest_value
 from ._meta import ScalingMeta
 from ._scale import compute_scale
@@ -47,9 +48,7 @@ class ScalingTensor:
         if meta.qtype in FORMATS:
             scheme = Scheme(FORMATS[meta.qtype], (None, None))
             rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
-            packed = cast_fp8(rows, scheme, scale=scale)[0]
-            assert packed is not None
-            value = packed.codes.view(x.shape)
+            value = cast_straight(rows, scheme, scale).codes.view(x.shape)
         else:
             limit = largest_value(meta.qtype)
             value = ((x.float() * scale).clamp(-limit, limit) + (x - x)).to(meta.qtype.value)
