@@ -40,8 +40,9 @@ _OWN_MARKS = {"_is_hf_initialized", "_is_param", "_local_tensor", "_spec"}
 
 def _identity(t: Tensor) -> int:
     """Equal for a plain tensor and its views."""
-    plain = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
-    return int(t.untyped_storage()._cdata) if plain else id(t)
+    kind = getattr(type(t), "_eager_class", type(t))  # a deferred tensor names what it stands for
+    plain = kind in (Tensor, nn.Parameter) and t.layout == torch.strided
+    return torch._C._storage_id(t) if plain else id(t)  # type: ignore[attr-defined, no-any-return]
 
 
 def _fill_rows(t: Tensor, first: int, end: int, value: float) -> None:

@@ -66,7 +66,11 @@ class _Place:
 
 
 def _addresses(meta: ScalingMeta) -> list[int]:
-    return [0 if tensor.is_meta else tensor.data_ptr() for tensor in meta._tensors()]
+    # Within a constructor, a deferred tensor does not look meta, but has no address either.
+    return [
+        0 if tensor.is_meta or hasattr(tensor, "_eager_class") else tensor.data_ptr()
+        for tensor in meta._tensors()
+    ]
 
 
 class ScaleTable:
