@@ -17,6 +17,7 @@ PRELOADED = [
     "pytest",
     *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "run", "tensor.parallel")),
     "torch._dynamo",
+    "peft",
     "transformers.models.llama.modeling_llama",
     *(f"fewbits.{name}" for name in ("dtype_guard", "fp_quant", "meta_init", "rng_tracker")),
     "fewbits.scaling_meta",

@@ -18,7 +18,7 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """Each is keyed by module name."""
 
@@ -26,7 +26,7 @@ class Report:
     paths: dict[str, str]
     skipped: dict[str, str]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [(name or "(model)", self.recipes[name], path) for name, path in self.paths.items()]
         rows += [(name or "(model)", "skipped", reason) for name, reason in self.skipped.items()]
         return as_table([("Layer", "Recipe", "Products"), *rows])
