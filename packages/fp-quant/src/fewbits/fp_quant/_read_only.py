@@ -14,6 +14,8 @@ Kwargs = dict[str, Any]
 # These take the address of the values, which a wrapper does not have.
 _NEED_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+# Answers that only torch.distributed gets; _distributed.py fills this.
+SPECIAL_ANSWERS: dict[Any, list[Callable[..., Any]]] = {}
 
 
 def refuse_write(operation: object) -> RuntimeError:
@@ -40,6 +42,9 @@ class ReadOnlyTensor(Tensor):
     def _differs_only_in_dtype(self, other: object) -> bool:
         return False
 
+    def _packed_form(self) -> Tensor:
+        return self
+
     def _parts(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
 
@@ -58,6 +63,10 @@ class ReadOnlyTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if not torch.compiler.is_compiling() and func in SPECIAL_ANSWERS:
+            for answer in SPECIAL_ANSWERS[func]:
+                if (result := answer(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         if func in _NEED_VALUES or (func is Tensor.__format__ and args[0].ndim == 0):
             values = func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
             if func is Tensor.numpy:

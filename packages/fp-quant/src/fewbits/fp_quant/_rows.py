@@ -22,7 +22,7 @@ def scales_by_row(packed: PackedMatrix) -> Tensor:
     return packed.scales[rows // (packed.scheme.block[0] or packed.rows)]
 
 
-def _with_a_scale_for_each_row(part: PackedMatrix, as_fp32: bool) -> PackedMatrix:
+def with_a_scale_for_each_row(part: PackedMatrix, as_fp32: bool = False) -> PackedMatrix:
     scheme, cols, codes, _, global_scale = part
     scales, scale, width = scales_by_row(part), scheme.scale, scheme.block[1]
     if as_fp32:
@@ -31,6 +31,15 @@ def _with_a_scale_for_each_row(part: PackedMatrix, as_fp32: bool) -> PackedMatri
     return PackedMatrix(
         Scheme(scheme.element, (1, width), scale), cols, codes, scales, global_scale
     )
+
+
+def with_shared_scales(part: PackedMatrix, scheme: Scheme, rows: int) -> PackedMatrix:
+    """Undoes that, if the first ``rows`` rows agree within each of the scheme's blocks."""
+    if part.scheme == scheme:
+        return part
+    scales = part.scales[:: scheme.block[0] or part.rows].contiguous()
+    shared = part._replace(scheme=scheme, scales=scales)
+    return shared if torch.equal(scales_by_row(shared)[:rows], part.scales[:rows]) else part
 
 
 def _all_equal(tensors: list[Tensor | None]) -> bool:
@@ -55,7 +64,7 @@ def join_rows(parts: Sequence[PackedMatrix]) -> PackedMatrix:
     if same_scheme and height is None and _all_equal([part.scales for part in parts]):
         return first._replace(codes=codes)
     if not (same_scheme and height and all(part.rows % height == 0 for part in parts[:-1])):
-        parts = [_with_a_scale_for_each_row(part, not same_kind) for part in parts]
+        parts = [with_a_scale_for_each_row(part, not same_kind) for part in parts]
     return parts[0]._replace(codes=codes, scales=torch.cat([part.scales for part in parts]))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from . import _distributed  # noqa: F401 (registers what torch.distributed is told)
 from ._tensor import QuantizedTensor
 
 
@@ -42,6 +43,13 @@ class Slot:
 def slots_of(model: nn.Module, operation: str) -> list[Slot]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{operation}: the model must be an nn.Module, not {type(model).__name__}.")
+    for name, module in model.named_modules():
+        # FSDP2 holds the parameters itself, and would put its own back.
+        if getattr(module, "_is_fsdp_managed_module", False) and module._parameters:
+            raise ValueError(
+                f"{operation}: {name or 'the model'!r} is sharded by FSDP. Do this before "
+                "fully_shard, or load the full state dict into a model that is not sharded."
+            )
     return [
         Slot(f"{prefix}.{attribute}" if prefix else attribute, module, attribute)
         for prefix, module in model.named_modules(remove_duplicate=False)
@@ -62,12 +70,19 @@ def tied_groups(slots: Iterable[Slot]) -> list[list[Slot]]:
 _FROZEN = "_fewbits_frozen_weights"
 
 
+def remember_if_frozen(group: list[Slot]) -> None:
+    trainable = was_trainable(group[0])
+    for slot in group:
+        if trainable:
+            vars(slot.module).get(_FROZEN, set()).discard(slot.attribute)
+        else:
+            vars(slot.module).setdefault(_FROZEN, set()).add(slot.attribute)
+
+
 def install_quantized(group: list[Slot], weight: Tensor) -> None:
-    frozen = not was_trainable(group[0])
+    remember_if_frozen(group)
     parameter = nn.Parameter(weight, requires_grad=False)
     for slot in group:
-        if frozen:
-            vars(slot.module).setdefault(_FROZEN, set()).add(slot.attribute)
         slot.put(parameter if slot.is_parameter else weight)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -112,10 +112,15 @@ class QuantizedTensor(ReadOnlyTensor):
 
     def _differs_only_in_dtype(self, other: object) -> bool:
         """PEFT prepares a model with ``p.data = p.data.to(torch.float32)``."""
-        if not isinstance(other, QuantizedTensor) or self.is_meta:
+        if not self._is_packed_like(other) or self.is_meta or self.device != other.device:
             return False
-        mine, theirs = ((t._scheme, t.shape, t._transposed, t.device) for t in (self, other))
-        return mine == theirs and all(map(torch.equal, self._parts(), other._parts()))
+        return all(map(torch.equal, self._parts(), other._parts()))
+
+    def _packing(self) -> tuple[str, tuple[int, ...], bool]:
+        return str(self._scheme), tuple(self.shape), self._transposed
+
+    def _is_packed_like(self, other: object) -> TypeGuard[QuantizedTensor]:
+        return isinstance(other, QuantizedTensor) and self._packing() == other._packing()
 
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None

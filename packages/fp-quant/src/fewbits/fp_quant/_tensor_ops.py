@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, Scheme
 
+from ._read_only import ReadOnlyTensor
 from ._tensor import (
     KERNEL_DTYPES,
     LOGICAL_DTYPES,
@@ -54,6 +55,18 @@ def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
     return tensor._map(lambda part: part)
 
 
+@_serves(aten.view.default)
+def _view(tensor: QuantizedTensor, size: list[int]) -> Any:
+    """DTensor's ``full_tensor()`` ends with a view in the same shape."""
+    return _alias(tensor) if tuple(size) == tensor.shape else NotImplemented
+
+
+# It also passes the tensor through these, though the parts have all arrived.
+for _name in "wait_tensor", "_wrap_tensor_autograd":
+    if hasattr(torch.ops._c10d_functional, _name):
+        _serves(getattr(torch.ops._c10d_functional, _name).default)(_alias)
+
+
 @_serves(aten.clone.default)
 def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
     if memory_format not in (None, torch.preserve_format) and not tensor.is_contiguous(
@@ -76,18 +89,28 @@ def _to_copy(
     return tensor._map(lambda part: part.to(device, non_blocking=non_blocking, copy=True), dtype)
 
 
+def holds_same_values(tensor: QuantizedTensor, other: Tensor) -> bool:
+    if tensor.is_meta or other.is_meta:
+        return False
+    return torch.equal(tensor.dequantize(), other.to(tensor.device, tensor.dtype))
+
+
 @_serves(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    source = source._packed_form() if isinstance(source, ReadOnlyTensor) else source
     if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
         return NotImplemented
-    layouts = [(str(t.scheme), tuple(t.shape), t._transposed) for t in (target, source)]
-    if layouts[0] != layouts[1]:
+    is_alike = target._is_packed_like(source)
+    is_part = target._codes.nbytes < target._codes.untyped_storage().nbytes()
+    if (is_part or not is_alike) and holds_same_values(target, source):
+        return target  # a distributed checkpoint of the same frozen weight, piece by piece
+    if not is_alike:
         raise RuntimeError(
             "copy_: quantized tensors must agree in (scheme, shape, transposed), but the target is "
-            f"{layouts[0]} and the source is {layouts[1]}."
+            f"{target._packing()} and the source is {source._packing()}."
         )
-    if target._codes.nbytes < target._codes.untyped_storage().nbytes():
-        return NotImplemented  # a part of a tensor shares its scales with the rest
+    if is_part:
+        return NotImplemented  # it shares its scales with the rest
     for to, part in zip(target._parts(), source._parts(), strict=True):
         to.copy_(part, non_blocking=non_blocking)
         torch.autograd.graph.increment_version(to)  # so that a pending backward pass notices

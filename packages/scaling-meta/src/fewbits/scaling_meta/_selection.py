@@ -65,6 +65,7 @@ def _obstacle(module: nn.Module) -> str | None:
     weight: Any = module.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
-    if hasattr(type(weight), "__tensor_flatten__") and not (is_dtensor(weight) or weight.is_meta):
-        return f"its weight is a {type(weight).__name__}"
+    kind = type(weight._local_tensor if is_dtensor(weight) else weight)
+    if hasattr(kind, "__tensor_flatten__"):
+        return f"its weight is a {kind.__name__}"
     return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"

@@ -28,8 +28,9 @@ class QuantizationConfig:
 class LoRAConfig:
     """Adapters of rank ``lora_r``, scaled by ``lora_alpha / lora_r``.
 
-    With ``delay_lora_init`` the caller runs the layer's ``init_lora()``. Sharding, offloading and
-    ``target_mods`` must keep their defaults.
+    With ``delay_lora_init`` the caller runs the layer's ``init_lora()``. ``base_weight_sharding``
+    shards the layer with FSDP2 among that many ranks, which must divide the world size. Offloading
+    and ``target_mods`` must keep their defaults.
     """
 
     lora_r: int = 64
@@ -42,9 +43,10 @@ class LoRAConfig:
 
 
 def check_lora_config(config: LoRAConfig) -> None:
-    if type(config.lora_r) is not int or config.lora_r < 1:
-        raise ValueError(f"LoRAConfig: lora_r must be a positive int, not {config.lora_r!r}.")
-    for option in "base_weight_sharding", "offload", "offload_ratio", "target_mods":
+    for option in "lora_r", "base_weight_sharding":
+        if type(value := getattr(config, option)) is not int or value < 1:
+            raise ValueError(f"LoRAConfig: {option} must be a positive int, not {value!r}.")
+    for option in "offload", "offload_ratio", "target_mods":
         value, default = getattr(config, option), getattr(LoRAConfig(), option)
         if value != default:
             raise NotImplementedError(

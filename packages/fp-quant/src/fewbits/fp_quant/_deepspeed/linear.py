@@ -16,6 +16,7 @@ from .._tensor import autocast_input
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout
 from .parameter import FORMAT_VERSION, QuantizedParameter, check_version, compute_device
+from .sharding import Shards, mesh_of, shard_adapters, shard_base
 
 # With shorter blocks, the fused product's scales would outweigh the expanded weight.
 _SHORTEST_FUSED_BLOCK = 8
@@ -58,6 +59,15 @@ def _describe(layout: Layout) -> list[Any]:
     return [FORMAT_VERSION, layout.scheme._spec, list(layout.shape)]
 
 
+def _check_packing(layout: Layout, packing: Tensor | None, key: str) -> None:
+    if packing is None:
+        raise ValueError(f"{key!r} is packed, but {key + _PACKING!r}, its format, is missing.")
+    theirs, ours = json.loads(bytes(packing.tolist())), _describe(layout)
+    check_version(theirs[0])
+    if theirs != ours:
+        raise ValueError(f"{key!r} is packed as {theirs[1:]}, but the layer is {ours[1:]}.")
+
+
 def _prepare_to_load(
     weight: QuantizedParameter, incoming: Tensor, packing: Tensor | None, key: str
 ) -> Tensor:
@@ -65,12 +75,7 @@ def _prepare_to_load(
     layout = weight._layout
     if incoming.dtype == torch.uint8:
         layout = layout or weight.quantizer._plan(weight)
-        if packing is None:
-            raise ValueError(f"{key!r} is packed, but {key + _PACKING!r}, its format, is missing.")
-        theirs, ours = json.loads(bytes(packing.tolist())), _describe(layout)
-        check_version(theirs[0])
-        if theirs != ours:
-            raise ValueError(f"{key!r} is packed as {theirs[1:]}, but the layer is {ours[1:]}.")
+        _check_packing(layout, packing, key)
         groups = layout.as_groups(incoming)
     elif layout is not None and incoming.shape == layout.shape:
         groups = layout.pack(incoming, repr(key))
@@ -85,6 +90,8 @@ def _prepare_to_load(
 class _BaseLinear(nn.Linear):
     """A linear layer whose weight may be a QuantizedParameter."""
 
+    _shards: Shards | None = None
+
     def _freeze(self, config: QuantizationConfig) -> None:
         self.quantization_config = config
         self.weight = weight = QuantizedParameter(self.weight, quantization_config=config)
@@ -92,7 +99,29 @@ class _BaseLinear(nn.Linear):
             weight.quantizer._require_source_dtype(weight)
 
     def _layout(self) -> Layout | None:
-        return self.weight._layout if isinstance(self.weight, QuantizedParameter) else None
+        if isinstance(self.weight, QuantizedParameter):
+            return self.weight._layout
+        return None if self._shards is None else self._shards.layout
+
+    @property
+    def weight_packing(self) -> Tensor | None:
+        """The state dict's entry. Distributed checkpoints look for an attribute of its name."""
+        layout = self._layout()
+        if layout is None:
+            return None
+        text = json.dumps(_describe(layout)).encode()
+        return torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 puts bare bytes in the weight's place, so the layer remembers what they mean."""
+        if name == "weight" and self._shards is None and hasattr(value, "device_mesh"):
+            if isinstance(self.weight, QuantizedParameter) and self._layout() is None:
+                raise ValueError(
+                    f"This layer's weight is on {self.weight.device} and is not packed yet, so its "
+                    f"shards would never be. Move it to {compute_device()} before sharding it."
+                )
+            self._shards = Shards(self._layout(), value.device_mesh, value.placements)
+        super().__setattr__(name, value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         before = self.weight
@@ -116,9 +145,7 @@ class _BaseLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if layout := self._layout():
-            text = json.dumps(_describe(layout)).encode()
-            packing = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+        if (packing := self.weight_packing) is not None:
             destination[prefix + "weight" + _PACKING] = packing
 
     def _load_from_state_dict(
@@ -130,7 +157,22 @@ class _BaseLinear(nn.Linear):
             state_dict[key] = _prepare_to_load(weight, state_dict[key], packing, key)
             if local_metadata.get("assign_to_params_buffers"):
                 state_dict[key] = QuantizedParameter(state_dict[key], quantizer=weight.quantizer)
+        elif self._shards is not None:
+            self._shard_entries(self._shards, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+    def _shard_entries(self, shards: Shards, state_dict: dict[str, Any], prefix: str) -> None:
+        """Lets every rank load the same whole state dict, and keep its own part."""
+        key, layout = prefix + "weight", shards.layout
+        if layout is not None and key in state_dict:
+            incoming, packing = state_dict[key], state_dict.pop(key + _PACKING, None)
+            if incoming.dtype == torch.uint8:
+                _check_packing(layout, packing, key)
+            elif incoming.shape == layout.shape:
+                state_dict[key] = layout.pack(incoming, repr(key)).view(-1)
+        for name, _ in self.named_parameters():
+            if prefix + name in state_dict:
+                state_dict[prefix + name] = shards.own_part(state_dict[prefix + name])
 
 
 class QuantizedLinear(_BaseLinear):
@@ -152,6 +194,8 @@ class QuantizedLinear(_BaseLinear):
 class LoRAOptimizedLinear(_BaseLinear):
     """A frozen base, quantized if there is a config, plus trainable low-rank adapters."""
 
+    _mesh: Any = None
+
     def __init__(
         self,
         input_dim: int,
@@ -171,6 +215,9 @@ class LoRAOptimizedLinear(_BaseLinear):
             self._freeze(quantization_config)
         self.lora_config, self._linear_cls, self._dtype = lora_config, linear_cls, dtype
         self.lora_scaling_factor = lora_config.lora_alpha / lora_config.lora_r
+        if lora_config.base_weight_sharding > 1:
+            self._mesh = mesh_of(lora_config.base_weight_sharding, self.weight.device)
+            self._shards = shard_base(self, self._layout(), self._mesh)
         if not lora_config.delay_lora_init:
             self.init_lora()
 
@@ -184,6 +231,8 @@ class LoRAOptimizedLinear(_BaseLinear):
         self.lora_weight_1 = self._linear_cls(self.in_features, self.lora_config.lora_r, **options)
         self.lora_weight_2 = self._linear_cls(self.lora_config.lora_r, self.out_features, **options)
         nn.init.zeros_(self.lora_weight_2.weight)
+        if self._mesh is not None:
+            shard_adapters([self.lora_weight_1, self.lora_weight_2], self._mesh)
 
     def forward(self, input: Tensor) -> Tensor:
         if not hasattr(self, "lora_weight_1"):
