@@ -111,7 +111,8 @@ def test_guarding_and_quantizing_compose_in_either_order(guard_first, tmp_path):
 
 def test_a_guarded_weight_keeps_its_logical_dtype_when_it_is_quantized():
     layer = guard(torch.nn.Linear(32, 4), "weight")
-    quantize_model(layer, "mxfp8", progress=False)
+    with pytest.warns(UserWarning, match="is guarded"):
+        quantize_model(layer, "mxfp8", progress=False)
     values = layer.weight.dequantize()
     clone = copy.deepcopy(layer).half()
     assert (type(clone.weight), clone.bias.dtype) == (QuantizedTensor, torch.float16)

@@ -5,14 +5,15 @@ The ranks start once for each kind of device, and run every scenario.
 
 import copy
 import datetime
-import importlib.util
+import functools
 import io
-import traceback
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import run_scenarios
 from torch import nn
 from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import (
@@ -24,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -61,12 +63,16 @@ class World:
             init_device_mesh(device.type, (count, self.size // count), mesh_dim_names=names)
             for count in (replicas, self.size)
         )
-        # torch 2.7's FSDP2 sums gradients over gloo.
-        self.share = 1 if IS_OLD and device.type == "cpu" else 1 / self.size
+        # Over gloo, torch 2.7's FSDP2 sums gradients, and cannot reduce them among replicas.
+        self.averages = not (IS_OLD and device.type == "cpu")
+        self.share = 1 / self.size if self.averages else 1
 
     def batch(self, rank, dtype=torch.float32):
         x = torch.randn(3, WIDTHS[0], generator=torch.Generator().manual_seed(rank))
         return x.to(self.device, dtype)
+
+
+world_on = functools.cache(World)
 
 
 class Adapted(nn.Module):
@@ -91,7 +97,7 @@ def build_optimized(world, shards=1, seed=0, bits=6, **options):
     lora = LoRAConfig(lora_r=4, lora_alpha=4, base_weight_sharding=shards, **options)
     packing = bits and QuantizationConfig(bits, group_size=64, source_dtype=torch.float32)
     settings = not IS_OLD, lora, packing, world.device, torch.float32
-    layers = [OptimizedLinear(*sizes, *settings) for sizes in zip(WIDTHS, WIDTHS[1:])]  # noqa: B905
+    layers = [OptimizedLinear(*sizes, *settings) for sizes in itertools.pairwise(WIDTHS)]
     return nn.Sequential(*layers)
 
 
@@ -169,8 +175,9 @@ def a_rank_holds_and_sends_its_share_of_the_packed_bytes(world):
         share = layer.weight.packed_nbytes / world.size
         # Where rows share a block, each row of a shard has its own copy of the scales.
         excess = {"fp8-tensor": 1.004, "fp8-block": 1.032, SCHEMES[-1]: 1.12}.get(scheme, 1.003)
-        model = nn.Sequential(layer)
-        shard(model, world.flat)
+        codes = StorageWeakRef(layer.weight.packed.codes.untyped_storage())
+        model = shard(nn.Sequential(layer), world.flat)
+        assert codes.expired()
         gathered = []
         layer.register_forward_pre_hook(lambda layer, _, seen=gathered: seen.append(layer.weight))
         with Traffic() as traffic:
@@ -191,7 +198,8 @@ def other_layouts_and_policies_train_as_on_one_process(world):
         ("nvfp4", world.flat, {"offload_policy": offload}),
     ):
         model = shard(build(world, scheme), mesh, **options)
-        assert_trains_alike(world, model, build(world, scheme))
+        check = assert_trains_alike if world.averages or mesh.ndim == 1 else assert_same_output
+        check(world, model, build(world, scheme))
 
 
 def activation_checkpointing_gathers_again(world):
@@ -308,7 +316,9 @@ def load_checkpoint(model, path, **options):
 def a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise(world):
     for scheme in "nvfp4", "fp8-block":
         control, path = build(world, scheme), world.folder / scheme
-        dcp.save(get_model_state_dict(shard(build(world, scheme), world.hybrid)), checkpoint_id=path)
+        dcp.save(
+            get_model_state_dict(shard(build(world, scheme), world.hybrid)), checkpoint_id=path
+        )
         for mesh in world.flat, world.unsplit:
             model = shard(build(world, scheme, seed=1), mesh)
             model(world.batch(0))  # so that FSDP2 has gathered the old weights
@@ -421,13 +431,23 @@ def base_weight_sharding_trains_as_on_one_process(world):
         model, control = (build_optimized(world, count, bits=bits) for count in (shards, 1))
         if has_root:
             fully_shard(model, mesh=world.flat)
-        assert_trains_alike(world, model, control)
+        check = (
+            assert_trains_alike if world.averages or shards == world.size else assert_same_output
+        )
+        check(world, model, control)
         for mine, theirs in zip(model, control, strict=True):
             largest = theirs.weight.detach().chunk(shards)[0]
             assert held_bytes(mine.weight) == largest.nbytes
 
 
 def optimized_layers_take_a_plain_fully_shard(world):
+    integers = nn.ParameterList([nn.Parameter(torch.arange(8), requires_grad=False)])
+    try:
+        fully_shard(nn.Sequential(integers), mesh=world.flat)
+    except RuntimeError:  # as in torch 2.7
+        with pytest.raises(RuntimeError, match="floating point"):
+            shard(build_optimized(world), world.flat)
+        return
     control = build_optimized(world)
     for options in {}, {"reshard_after_forward": 2 if world.size == 4 else False}:
         model = shard(build_optimized(world), world.flat, **options)
@@ -463,28 +483,54 @@ def optimized_layers_load_whole_weights_and_checkpoints_bitwise(world):
         build_optimized(world, world.size + 1)
 
 
-SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (
-        every_scheme_trains_as_on_one_process,
-        a_rank_holds_and_sends_its_share_of_the_packed_bytes,
-        other_layouts_and_policies_train_as_on_one_process,
-        activation_checkpointing_gathers_again,
-        a_policy_or_a_cast_changes_only_the_logical_dtype_bitwise,
-        inference_mode_and_compilation_give_the_same_bits,
-        stacks_of_experts_are_cut_between_experts,
-        peft_adapts_a_llama_with_a_tied_quantized_head,
-        the_full_state_dict_is_the_original_bitwise,
-        a_full_state_dict_of_the_same_base_loads,
-        a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise,
-        a_checkpoint_of_another_scheme_is_refused_or_exact,
-        an_asynchronous_save_loses_nothing,
-        a_shard_reads_as_its_rows_and_refuses_writes,
-        what_cannot_be_sharded_is_refused,
-        tensor_parallelism_shards_the_dequantized_values,
-        a_sharded_model_is_not_quantized_again_saved_or_converted,
-        base_weight_sharding_trains_as_on_one_process,
-        optimized_layers_take_a_plain_fully_shard,
-        optimized_layers_load_whole_weights_and_checkpoints_bitwise,
-    )
-}
+SCENARIOS = [
+    every_scheme_trains_as_on_one_process,
+    a_rank_holds_and_sends_its_share_of_the_packed_bytes,
+    other_layouts_and_policies_train_as_on_one_process,
+    activation_checkpointing_gathers_again,
+    a_policy_or_a_cast_changes_only_the_logical_dtype_bitwise,
+    inference_mode_and_compilation_give_the_same_bits,
+    stacks_of_experts_are_cut_between_experts,
+    peft_adapts_a_llama_with_a_tied_quantized_head,
+    the_full_state_dict_is_the_original_bitwise,
+    a_full_state_dict_of_the_same_base_loads,
+    a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise,
+    a_checkpoint_of_another_scheme_is_refused_or_exact,
+    an_asynchronous_save_loses_nothing,
+    a_shard_reads_as_its_rows_and_refuses_writes,
+    what_cannot_be_sharded_is_refused,
+    tensor_parallelism_shards_the_dequantized_values,
+    a_sharded_model_is_not_quantized_again_saved_or_converted,
+    base_weight_sharding_trains_as_on_one_process,
+    optimized_layers_take_a_plain_fully_shard,
+    optimized_layers_load_whole_weights_and_checkpoints_bitwise,
+]
+
+
+def on_the_cpu(scenario, rank, folder):
+    scenario(world_on(torch.device("cpu"), folder))
+
+
+def on_a_gpu(rank, ranks, folder):
+    torch.cuda.set_device(rank)
+    store, timeout = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(minutes=3)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, timeout=timeout)
+    for scenario in SCENARIOS:
+        scenario(world_on(torch.device("cuda", rank), folder))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def results_of(tmp_path_factory):
+    return run_scenarios(SCENARIOS, 4, tmp_path_factory.mktemp("ranks"), on_the_cpu)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_four_cpu_ranks(scenario, results_of):
+    assert len(results_of(scenario)) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_on_up_to_four_gpus(tmp_path):
+    ranks = min(torch.cuda.device_count(), 4)
+    torch.multiprocessing.spawn(on_a_gpu, (ranks, tmp_path), ranks)

@@ -259,7 +259,6 @@ def test_delayed_adapters_wait_for_init_lora():
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("base_weight_sharding", 2),
         ("offload", True),
         ("offload_ratio", 0.5),
         ("target_mods", ["q"]),
@@ -268,6 +267,14 @@ def test_delayed_adapters_wait_for_init_lora():
 def test_a_lora_option_that_is_not_honoured_raises(option, value):
     with pytest.raises(NotImplementedError, match=option):
         OptimizedLinear(8, 4, lora_config=LoRAConfig(**{option: value}))
+
+
+def test_base_weight_sharding_needs_a_count_and_a_process_group():
+    for count in 0, 2.0, True:
+        with pytest.raises(ValueError, match="base_weight_sharding must be a positive int"):
+            OptimizedLinear(8, 4, lora_config=LoRAConfig(base_weight_sharding=count))
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        OptimizedLinear(8, 4, lora_config=LoRAConfig(base_weight_sharding=2))
 
 
 @pytest.mark.parametrize(

@@ -106,13 +106,12 @@ def test_a_state_saved_in_one_context_resumes_exactly_in_another(any_size):
     assert differences(eager(lambda: (mlp(), mlp()))[1], materialize_module(model)) == []
 
 
-def test_a_stand_in_used_outside_gives_numbers_that_no_model_has(monkeypatch):
-    monkeypatch.setattr(_randomness, "EXACT_WORDS", 0)
-    with init_meta_context():
-        first, state, second = torch.rand(50), torch.get_rng_state(), torch.rand(50)
-    later = torch.rand(50)
-    torch.set_rng_state(state)
-    assert not set(torch.rand(50).tolist()) & {*first.tolist(), *second.tolist(), *later.tolist()}
+def test_a_state_saved_inside_resumes_exactly_outside(any_size):
+    def build():
+        return torch.rand(50), torch.get_rng_state(), torch.rand(50)
+
+    torch.set_rng_state(deferred(build)[1])
+    assert torch.equal(torch.rand(50), eager(build)[2])
 
 
 def test_a_kernel_that_draws_another_amount_is_an_error(monkeypatch):

@@ -53,7 +53,7 @@ def audit(module: nn.Module) -> list[Finding]:
         tensor = slot.tensor
         if tensor is None:
             continue
-        is_guarded = id(tensor) in guarded_names
+        is_guarded = id(tensor) in guarded_names or _is_scale_state(slot)
         if slot in guarded:
             findings += _threats(module, slot, tensor, guarded[slot] or tensor.dtype)
         elif is_guarded and slot.is_parameter:
@@ -68,6 +68,12 @@ def audit(module: nn.Module) -> list[Finding]:
         else:
             findings += [Finding(slot.name, *each) for each in _damage(slot, tensor, is_guarded)]
     return findings
+
+
+def _is_scale_state(slot: Slot) -> bool:
+    """scaling-meta's layers keep these buffers out of casts themselves."""
+    names = getattr(type(slot.owner), "_scale_buffer_names", None)
+    return names is not None and slot.attribute in names(slot.owner)
 
 
 def _broken_guards(root: nn.Module) -> Iterator[Finding]:

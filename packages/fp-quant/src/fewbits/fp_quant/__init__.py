@@ -12,6 +12,7 @@ from ._model import dequantize_model, quantize_model
 from ._quantize import quantize
 from ._report import Report
 from ._tensor import QuantizedTensor
+from ._transform import quantize_transform
 
 __all__ = [
     "FP_Quantize",
@@ -28,5 +29,6 @@ __all__ = [
     "load",
     "quantize",
     "quantize_model",
+    "quantize_transform",
     "save",
 ]

@@ -39,15 +39,15 @@ def _answers(function: Any, module: str, caller: str) -> Callable[[Answer], None
 
 
 def _answers_fsdp(function: Any) -> Callable[[Answer], None]:
-    """The handler gets FSDP2's record of the parameter. A vector has no rows, and is dequantized."""
+    """The handler gets FSDP2's record of the parameter. A vector is left to be dequantized."""
 
     def register(handler: Answer) -> None:
         @_answers(function, "._fsdp_param", "__init__")
         def answer(variables: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
-            if type(weight) is QuantizedTensor and isinstance(weight, nn.Parameter):
-                if weight.ndim >= 2:
-                    return handler(variables["self"], weight, *args, **kwargs)
-            return NotImplemented
+            is_weight = type(weight) is QuantizedTensor and isinstance(weight, nn.Parameter)
+            if not is_weight or weight.ndim < 2:
+                return NotImplemented
+            return handler(variables["self"], weight, *args, **kwargs)
 
     return register
 

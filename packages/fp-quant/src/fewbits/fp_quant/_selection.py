@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
@@ -73,7 +74,25 @@ def _memory_of(slot: Slot) -> object:
     tensor = slot.tensor
     if type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr():
         return tensor.device, tensor.data_ptr()
+    if hasattr(type(tensor), "_eager_class"):  # deferred, and so without an address
+        return torch._C._storage_id(tensor), tensor.storage_offset()  # type: ignore[attr-defined]
     return id(tensor)
+
+
+def _check_other_claims(slot: Slot) -> None:
+    """scaling-meta and dtype-guard are known by what they leave on a module."""
+    if hasattr(type(slot.module), "scaling_metas") and hasattr(slot.module, "recipe"):
+        raise ValueError(
+            f"quantize_model: {slot.name!r} is in a layer that multiplies in FP8, which would "
+            "round it again, and its inputs too. Call revert(model) first, or pass "
+            f"skip=[{slot.name!r}]."
+        )
+    if slot.attribute in getattr(vars(slot.module).get("_dtype_guard"), "dtypes", ()):
+        warnings.warn(
+            f"quantize_model: {slot.name!r} is guarded, which keeps its dtype but does not stop it "
+            f"from being quantized. To keep its values, pass skip=[{slot.name!r}].",
+            stacklevel=2,
+        )
 
 
 def _matches(slots: list[Slot], patterns: Iterable[str], argument: str) -> dict[str, set[str]]:
@@ -124,6 +143,8 @@ class Selection:
         for slot in group + self._sharers[_memory_of(group[0])]:
             if reason := self._reason(slot):
                 return reason if slot is group[0] else f"tied to {slot.name} ({reason})"
+        for slot in group:
+            _check_other_claims(slot)
         return None
 
     def mapped_scheme(self, group: list[Slot]) -> Scheme | None:
@@ -164,8 +185,9 @@ class Selection:
             return role
         if pattern is not None and self._schemes[pattern] is None:
             return f"the scheme pattern {pattern!r} maps to None"
-        if type(tensor) is not nn.Parameter and not tensor.is_meta:  # which is an error later
-            return f"a {type(tensor).__name__}, not a plain parameter"
+        # A deferred tensor names the class that it stands for.
+        if (kind := getattr(type(tensor), "_eager_class", type(tensor))) is not nn.Parameter:
+            return f"a {kind.__name__}, not a plain parameter"
         if isinstance(module, nn.Embedding) and slot.attribute == "weight":
             if module.max_norm is not None:
                 return "an embedding with max_norm, whose lookup writes to the weight"

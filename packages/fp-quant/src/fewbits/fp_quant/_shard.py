@@ -127,7 +127,7 @@ class QuantizedShard(ReadOnlyTensor):
     @classmethod
     def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
         shard = args[0] if args else None
-        result = NotImplemented
+        result: Any = NotImplemented
         if isinstance(shard, QuantizedShard):
             if func in _KEEP_THE_ROWS:
                 rows = PACKED_OPS[func](shard._rows, *args[1:], **kwargs)

@@ -46,6 +46,12 @@ class Holding:
     def is_persistent(self) -> bool:
         return any(name not in module._non_persistent_buffers_set for module, name in self.places)
 
+    @property
+    def is_guarded(self) -> bool:
+        """dtype-guard is known by what it leaves on a module."""
+        guards = ((vars(module).get("_dtype_guard"), name) for module, name in self.places)
+        return any(name in getattr(guard, "dtypes", ()) for guard, name in guards)
+
 
 def inner_names(tensor: Tensor) -> list[str]:
     """The attributes in which a wrapper, such as DTensor, keeps its tensors."""

@@ -71,6 +71,13 @@ class Loading:
             "Not loaded, because they are made by a hook or are real already": [
                 name for name in matched if id(state[name]) not in self._pairs
             ],
+            "Guarded, but rounded in the checkpoint": [
+                holding.name
+                for holding in deferred
+                if id(holding.tensor) in self._pairs
+                and holding.is_guarded
+                and _is_coarser(*self._pairs[id(holding.tensor)])
+            ],
             "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),
         }
 
@@ -121,6 +128,11 @@ def _check(tensor: Tensor, entry: Entry) -> None:
             f"{subject} is {entry.dtype} in '{entry.path}', but {tensor.dtype} in the module. "
             "Only float64, float32, float16 and bfloat16 are cast to one another."
         )
+
+
+def _is_coarser(tensor: Tensor, entry: Entry) -> bool:
+    stored = _FLOATS.get(entry.dtype)
+    return stored is not None and torch.finfo(stored).eps > torch.finfo(tensor.dtype).eps
 
 
 def _check_tie(first: Entry, second: Entry) -> None:

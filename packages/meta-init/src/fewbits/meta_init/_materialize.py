@@ -80,13 +80,17 @@ def materialize_module(
         for note in filter(None, notes):
             warnings.warn(f"materialize_module: {note}", stacklevel=2)
         built = Builder(deferred, target, transform)
+        if note := _report_cast_guarded(built.results):
+            warnings.warn(f"materialize_module: {note}", stacklevel=2)
 
         for cell, storage in built.kept.items():
             cell.contents = storage
         install(built.results)
         for holding in replaced:
             replace(holding, vars(holding.tensor)[SUCCESSOR])
-        _settle_saved_states(inventory)
+        with BareKernels():
+            for generator in inventory.generators:  # one may have been set to a stand-in
+                _randomness.settle(generator)
     return module
 
 
@@ -144,11 +148,7 @@ def _report_unwritten(holdings: list[Holding]) -> str:
     return f"Never initialised, and so filled with zeros: {listed(names)}." if names else ""
 
 
-def _settle_saved_states(inventory: Inventory) -> None:
-    """Gives the generator states that a constructor saved the values of an eager build."""
-    with BareKernels():
-        for generator in inventory.generators:
-            _randomness.settle(generator)
-        for holding in inventory.holdings:
-            if type(holding.tensor) is Tensor:
-                _randomness.settle_saved_state(holding.tensor)
+def _report_cast_guarded(results: list[tuple[Holding, Tensor]]) -> str:
+    names = [it.name for it, real in results if real.dtype != it.tensor.dtype and it.is_guarded]
+    advice = "Cast the model before materializing it, which spares them."
+    return f"Guarded, but cast by transform: {listed(names)}. {advice}" if names else ""

@@ -7,6 +7,7 @@ that real state". Reseeding, ``fork_rng`` and ``set_state`` therefore need no sp
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import random
 import struct
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from . import _mersenne as mersenne
-from ._memory import CPU, device_of
+from ._memory import CPU, device_of, storage_of
 from ._mersenne import BLOCK, STATE_BYTES, WORDS
 
 # A context skips this many words for real, in about 15 ms, before it turns to stand-ins.
@@ -108,7 +109,9 @@ def settle(generator: torch.Generator) -> None:
 def settle_saved_state(tensor: Tensor) -> None:
     """The same for a real tensor, if it came from ``get_state()``."""
     found = tensor.dtype, tensor.layout, device_of(tensor), tensor.numel()
-    if found == (torch.uint8, torch.strided, CPU, STATE_BYTES) and tensor.is_contiguous():
+    if found != (torch.uint8, torch.strided, CPU, STATE_BYTES) or not torch._C._has_storage(tensor):
+        return
+    if tensor.is_contiguous() and storage_of(tensor).nbytes():  # FSDP frees storages in place
         state = _real_state(mersenne.bytes_of(tensor))
         if state is not None:
             tensor.view(-1).copy_(state)
@@ -137,6 +140,12 @@ class Ledger:
     def settle(self) -> None:
         for generator in self._owed.values():
             settle(generator)
+
+    def settle_saved_states(self) -> None:
+        """An RNG tracker keeps such states, and ``get_state()`` gives us no sight of them."""
+        for found in gc.get_referrers(Tensor) if self._owed else ():
+            if type(found) is Tensor:
+                settle_saved_state(found)
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:

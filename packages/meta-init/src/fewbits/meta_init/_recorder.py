@@ -47,6 +47,8 @@ class Recorder:
         self._recent.clear()
         with BareKernels():
             self._ledger.settle()
+            if self._in_context:
+                self._ledger.settle_saved_states()
 
     def value(self, tensor: Tensor) -> Tensor:
         cell = cell_of(tensor)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ._all_gather import gather_plainly
 from ._linear import Float8Layer, converted_class, new_metas
 from ._ranks import require_group
-from ._selection import is_linear, obstacles, skipped_modules
+from ._selection import has_guarded_weight, is_linear, obstacles, skipped_modules
 from ._state import flatten_metas
 
 M = TypeVar("M", bound=nn.Module)
@@ -51,10 +51,16 @@ def convert(
     chosen = {name: m for name, m in model.named_modules() if is_linear(m) and m not in skipped}
     left = [f"{name!r} ({reasons[m]})" for name, m in chosen.items() if m in reasons]
     if left or not chosen:
-        more = len(left) - _NAMED_IN_WARNING
-        listed = ", ".join(left[:_NAMED_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
-        problem = f"left out {listed}" if left else "found no linear layer to convert"
+        problem = f"left out {_listed(left)}" if left else "found no linear layer to convert"
         warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=2)
+    if guarded := [
+        name for name, m in chosen.items() if m not in reasons and has_guarded_weight(m)
+    ]:
+        warnings.warn(
+            f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "
+            "their dtype but not their products out of FP8. To keep those too, pass skip=.",
+            stacklevel=2,
+        )
     _hide_scales_from_ddp(model, False)
     for module in chosen.values():
         if module in reasons:
@@ -69,6 +75,11 @@ def convert(
     flatten_metas(layers_of(model).items(), group)
     _hide_scales_from_ddp(model, True)
     return model
+
+
+def _listed(entries: list[str]) -> str:
+    more = len(entries) - _NAMED_IN_WARNING
+    return ", ".join(entries[:_NAMED_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
 
 
 def revert(model: M) -> M:

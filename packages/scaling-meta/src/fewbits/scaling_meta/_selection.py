@@ -22,6 +22,11 @@ def is_linear(module: nn.Module) -> bool:
     return _linear_base(module) is not None
 
 
+def has_guarded_weight(module: nn.Module) -> bool:
+    """dtype-guard is known by what it leaves on a module."""
+    return "weight" in getattr(vars(module).get("_dtype_guard"), "dtypes", ())
+
+
 def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
     """A pattern matches any run of a name's dotted parts, and so everything beneath a module."""
     named, skipped = list(model.named_modules(remove_duplicate=False)), set()
