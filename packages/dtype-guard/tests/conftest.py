@@ -1,22 +1,8 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
 
-QUICK = settings(max_examples=60, derandomize=True, database=None, deadline=None)
-settings.register_profile("quick", QUICK, suppress_health_check=list(HealthCheck))
-settings.load_profile("quick")
-
-DEVICES = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return torch.device(request.param)
+seed_hypothesis(max_examples=60)
 
 
 @pytest.fixture(params=["set_data", "swap", "overwrite"])

@@ -1,27 +1,9 @@
 import pytest
-import torch
-from hypothesis import HealthCheck, settings
+from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
 
 from fewbits.meta_init import _randomness, _recorder
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
-def device(request):
-    return torch.device(request.param)
+seed_hypothesis()
 
 
 @pytest.fixture(params=["small", "large"])

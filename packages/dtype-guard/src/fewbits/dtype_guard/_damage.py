@@ -13,7 +13,7 @@ NARROW_DTYPES = (torch.bfloat16, torch.float16)
 _FLUSHED_SHARE_OF_A_PARAMETER = 0.01
 _QUOTED_POSITION = 8191
 _CHUNK = 1 << 20
-_MOST_FREQUENCIES = 4096
+_MAX_FREQUENCIES = 4096
 
 Damage = tuple[str, torch.dtype, str]  # the problem, the dtype that causes it, the details
 
@@ -39,7 +39,7 @@ def range_damage(values: Tensor, *, is_parameter: bool) -> Iterator[Damage]:
 
 def _as_series(values: Tensor) -> Tensor | None:
     """The values in float64, if they have the shape of a list of frequencies."""
-    if not 2 <= values.numel() <= _MOST_FREQUENCIES or values.squeeze().ndim != 1:
+    if not 2 <= values.numel() <= _MAX_FREQUENCIES or values.squeeze().ndim != 1:
         return None
     series = values.flatten().cpu().double()
     return series if series.isfinite().all() else None

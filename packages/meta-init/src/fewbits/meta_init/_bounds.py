@@ -18,13 +18,13 @@ from ._tensor import cell_of
 ALL_FALSE = Bounds(torch.bool, 0, 0)
 
 # Box-Muller on a uniform of 53 bits gives at most sqrt(2 * 53 * ln 2) = 8.6 deviations.
-_MOST_DEVIATIONS = 9
+_MAX_DEVIATIONS = 9
 
 
 def bounds_of_normal(dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) -> Bounds | None:
     if not dtype.is_floating_point:
         return None
-    limits, reach = torch.finfo(dtype), _MOST_DEVIATIONS * std
+    limits, reach = torch.finfo(dtype), _MAX_DEVIATIONS * std
     reach += 8 * limits.eps * (abs(mean) + reach) + limits.tiny  # rounding
     return Bounds(dtype, mean - reach, mean + reach) if abs(mean) + reach < limits.max else None
 

@@ -14,7 +14,7 @@ from torch import nn
 
 
 class _Thread(threading.local):
-    # The frame whose `with` statement opened the innermost context. Its callers are not asked.
+    # The frame whose ``with`` statement opened the innermost context. Its callers are not asked.
     opener: FrameType | None = None
 
 
@@ -58,5 +58,5 @@ def _is_module_method(frame: FrameType) -> bool:
         return False
     owner = frame.f_locals.get(first)
     kind = owner if isinstance(owner, type) else type(owner)
-    # A property such as transformers' `model.device` answers for whoever reads it.
+    # A property such as transformers' ``model.device`` answers for whoever reads it.
     return issubclass(kind, nn.Module) and not isinstance(getattr(kind, code.co_name, 0), property)

@@ -18,7 +18,7 @@ from ._tensor import cell_of, has_own_dispatch
 
 # How many objects that are neither modules nor containers may lie between a module and a tensor.
 # Without a limit, a logger or a trainer would lead to every model in the process.
-_MOST_OBJECTS = 3
+_MAX_OBJECTS = 3
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType, functools.partial)
 _DEAD_ENDS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FrameType)
@@ -132,7 +132,7 @@ class Inventory:
                     self._add_module(name, value)
         elif not _is_dead_end(value) and self._is_new(value, distance):
             distance += not issubclass(kind, _CONTAINERS)
-            if distance <= _MOST_OBJECTS and not _is_fsdp_state(kind):
+            if distance <= _MAX_OBJECTS and not _is_fsdp_state(kind):
                 self._pending.extend((name, part, distance) for part in _parts(value))
 
 

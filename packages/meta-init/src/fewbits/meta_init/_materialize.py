@@ -64,7 +64,7 @@ def materialize_module(
         inventory = Inventory(module)
         _refuse_plain_meta(inventory.holdings)
         for holding in inventory.holdings:
-            regain_record(holding.tensor)  # in case its class's own `data` setter bypassed ours
+            regain_record(holding.tensor)  # in case its class's own ``data`` setter bypassed ours
         deferred = [holding for holding in inventory.holdings if holding.cells]
         replaced = [holding for holding in deferred if SUCCESSOR in vars(holding.tensor)]
         deferred = [holding for holding in deferred if SUCCESSOR not in vars(holding.tensor)]

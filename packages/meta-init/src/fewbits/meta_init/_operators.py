@@ -81,7 +81,7 @@ def facts_of(op: Op) -> Facts:
     has_out = any(argument.is_out for argument in arguments)
     known = _ALLOCATIONS | _TEMPLATED | _OVERWRITES | _PREDICTABLE
     is_pointwise = name == "floor_divide" or (torch.Tag.pointwise in op.tags and name != "clone")
-    # `equal` has the tag too, and returns a bool that depends on every element.
+    # ``equal`` has the tag too, and returns a bool that depends on every element.
     is_pointwise &= {str(result.type) for result in op._schema.returns} == {"Tensor"}
     return Facts(
         is_composite=_has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"),
@@ -91,7 +91,7 @@ def facts_of(op: Op) -> Facts:
         allocates=name in _ALLOCATIONS and not has_out,
         is_templated=name in _TEMPLATED,
         overwrites=name in _OVERWRITES,
-        # A kernel may give an `out` tensor any strides when it resizes it.
+        # A kernel may give an ``out`` tensor any strides when it resizes it.
         is_predictable=(name in known or op is aten.div.Tensor) and not has_out,
         is_pointwise=is_pointwise and not has_out,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
