@@ -46,6 +46,7 @@ plugins:
 # Paths start at the repository's root. The pages under api/ are made from the docstrings.
 nav:
   - README.md
+  - docs/composition.md
   - docs/migrating.md
   - docs/limits.md
   - fp-quant:

@@ -28,10 +28,6 @@ class Slot:
         return self.attribute not in self.module._non_persistent_buffers_set
 
     @property
-    def module_name(self) -> str:
-        return self.name.rpartition(".")[0]
-
-    @property
     def tensor(self) -> Tensor:
         tensor: Tensor = getattr(self.module, self.attribute)
         return tensor

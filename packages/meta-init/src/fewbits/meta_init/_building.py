@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ._discovery import Holding, cells_of, inner_names, leaves_of
+from ._discovery import Holding, cells_of, inner_names, is_dtensor, leaves_of
 from ._history import Cell, Source, Version
 from ._memory import BareKernels, Layout, as_bytes, return_freed_memory, storage_of
 from ._replay import Replay
@@ -147,16 +146,14 @@ def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
         with BareKernels():
             return dressed_as(real, real, real.requires_grad)
     was_chosen = isinstance(result, nn.Parameter)
-    distributed: Any = sys.modules.get("torch.distributed.tensor")
-    is_dtensor = distributed is not None and isinstance(result, distributed.DTensor)
     is_opaque = has_own_dispatch(type(result))
     trainable = (result.is_floating_point() or result.is_complex()) and (
-        is_dtensor or not is_opaque
+        is_dtensor(result) or not is_opaque
     )
     requires_grad = result.requires_grad if was_chosen else real.requires_grad and trainable
     if is_opaque:
         parameter: Tensor = nn.Parameter(result, requires_grad)
-        if is_dtensor:
+        if is_dtensor(result):
             parameter._local_tensor = _compact(parameter._local_tensor)  # type: ignore[attr-defined]
     else:
         with BareKernels():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import types
 from collections import deque
 from dataclasses import dataclass, field
@@ -51,6 +52,12 @@ class Holding:
         """dtype-guard is known by what it leaves on a module."""
         guards = ((vars(module).get("_dtype_guard"), name) for module, name in self.places)
         return any(name in getattr(guard, "dtypes", ()) for guard, name in guards)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Importing the class takes a second, and whoever has such a tensor has done so."""
+    distributed: Any = sys.modules.get("torch.distributed.tensor")
+    return distributed is not None and isinstance(tensor, distributed.DTensor)
 
 
 def inner_names(tensor: Tensor) -> list[str]:

@@ -6,7 +6,6 @@ A copy over a whole storage drops the steps before it, which is how initialisati
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ._checkpoint import Entry
-from ._discovery import Holding, cells_of
+from ._discovery import Holding, cells_of, is_dtensor
 from ._history import Cell, Source, Version
 from ._memory import CPU, BareKernels, Layout, as_bytes, copy_of, device_of, storage_of
 from ._tensor import cell_of, defer
@@ -161,7 +160,7 @@ def _read(entry: Entry, dtype: torch.dtype) -> torch.UntypedStorage:
     return storage_of(value.clone() if value is stored else value)
 
 
-def _load(tensor: Tensor, entry: Entry) -> None:
+def _load(tensor: Any, entry: Entry) -> None:
     dtype = tensor.dtype
     with BareKernels():
         layout = Layout.of(torch.empty(entry.shape, dtype=dtype, device="meta"))
@@ -172,10 +171,11 @@ def _load(tensor: Tensor, entry: Entry) -> None:
             cell.contents = version
             return
         stored = defer(version, layout, layout.end, CPU)
-    distributed: Any = sys.modules.get("torch.distributed.tensor")
     with torch.no_grad():
-        if distributed and isinstance(tensor, distributed.DTensor):
+        if is_dtensor(tensor):
+            from torch.distributed.tensor import distribute_tensor
+
             mesh, placements = tensor.device_mesh, tensor.placements
-            stored = distributed.distribute_tensor(stored, mesh, placements, src_data_rank=None)
+            stored = distribute_tensor(stored, mesh, placements, src_data_rank=None)
             tensor, stored = tensor.to_local(), stored.to_local()
         tensor.detach().copy_(stored)

@@ -19,7 +19,9 @@ def _deliver(values: Tensor, fp_out: Tensor | None) -> Tensor:
     if fp_out is None:
         return values
     if fp_out.numel() != values.numel():
-        raise ValueError(f"fp_out must hold {values.numel()} values, not {fp_out.numel()}.")
+        raise ValueError(
+            f"FP_Quantize: fp_out must hold {values.numel()} values, not {fp_out.numel()}."
+        )
     return fp_out.copy_(values.view(fp_out.shape))
 
 
@@ -32,7 +34,9 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
 
     def __init__(self, quantization_config: QuantizationConfig | None = None) -> None:
         if not isinstance(quantization_config, QuantizationConfig | None):
-            raise TypeError(f"Expected a QuantizationConfig, not {quantization_config!r}.")
+            raise TypeError(
+                f"FP_Quantize: expected a QuantizationConfig, not {quantization_config!r}."
+            )
         self.q_config = quantization_config or QuantizationConfig()
         self._layout: Layout | None = None
         self._scales: Tensor | None = None
@@ -46,7 +50,9 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
     ) -> Layout:
         config = self.q_config
         if config.q_dtype != torch.uint8:
-            raise NotImplementedError(f"q_dtype must be torch.uint8, not {config.q_dtype}.")
+            raise NotImplementedError(
+                f"FP_Quantize: q_dtype must be torch.uint8, not {config.q_dtype}."
+            )
         q_bits = config.q_bits if q_bits is None else q_bits
         if mantissa_bits is None and q_bits == config.q_bits:
             mantissa_bits = config.mantissa_bits
