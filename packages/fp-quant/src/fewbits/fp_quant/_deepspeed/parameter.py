@@ -57,7 +57,8 @@ class QuantizedParameter(nn.Parameter):
             raise ValueError("QuantizedParameter is frozen: requires_grad=True is not supported.")
         if not isinstance(quantizer, FP_Quantize | None):
             raise TypeError(
-                f"QuantizedParameter: quantizer must be an FP_Quantize, not {type(quantizer).__name__}."
+                f"QuantizedParameter: quantizer must be an FP_Quantize, "
+                f"not {type(quantizer).__name__}."
             )
         # A quantizer remembers one tensor's shape, so each parameter has its own.
         own = copy.copy(quantizer) if quantizer else FP_Quantize(quantization_config)
