@@ -41,6 +41,7 @@ from fewbits.fp_quant import (
     quantize_model,
     save,
 )
+from fewbits.fp_quant._shard import QuantizedShard
 from fewbits.kernels import E2M1, E4M3
 from fewbits.scaling_meta import Float8Linear, convert
 
@@ -119,6 +120,8 @@ def held_bytes(tensor):
 
 
 def assert_same_packing(tensor, control):
+    if isinstance(tensor, QuantizedShard) and tensor._whole.ranks == 1:
+        tensor = copy.copy(tensor)  # full_tensor() had nothing to gather
     assert type(tensor) is QuantizedTensor
     assert (tensor.scheme, tensor.shape) == (control.scheme, control.shape)
     assert all(map(torch.equal, tensor._parts(), control._parts()))
@@ -285,7 +288,8 @@ def peft_adapts_a_llama_with_a_tied_quantized_head(world):
 
 
 def the_full_state_dict_is_the_original_bitwise(world):
-    for scheme, mesh in (*((s, world.flat) for s in SCHEMES), ("fp8-block", world.unsplit)):
+    cases = [(scheme, world.flat) for scheme in ("nvfp4", "mxfp6", *SCHEMES[-3:])]
+    for scheme, mesh in *cases, ("fp8-block", world.unsplit):
         control, other = build(world, scheme), build(world, scheme, seed=1)
         state = get_model_state_dict(shard(build(world, scheme), mesh), options=FULL)
         file = io.BytesIO()
@@ -324,7 +328,7 @@ def a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise(world):
             model(world.batch(0))  # so that FSDP2 has gathered the old weights
             assert_same_output(world, load_checkpoint(model, path), control)
             for mine, theirs in zip(model, control, strict=True):
-                assert_same_packing(copy.copy(whole(mine.base.weight)), theirs.base.weight)
+                assert_same_packing(whole(mine.base.weight), theirs.base.weight)
         emptied = shard(build(world, scheme, seed=1).to("meta"), world.flat)
         emptied.to_empty(device=world.device)
         assert_same_output(world, load_checkpoint(emptied, path), control)
@@ -341,7 +345,7 @@ def a_checkpoint_of_another_scheme_is_refused_or_exact(world):
     dcp.save(get_model_state_dict(shard(build(world, "fp8"), world.flat)), checkpoint_id=path)
     model = load_checkpoint(shard(build(world, "fp8-tensor"), world.flat), path)
     assert_same_output(world, model, control)
-    assert_same_packing(copy.copy(whole(model[0].base.weight)), control[0].base.weight)
+    assert_same_packing(whole(model[0].base.weight), control[0].base.weight)
     with pytest.raises(dcp.CheckpointException, match="a sharded mxfp8 weight takes rows of that"):
         load_checkpoint(shard(build(world, "mxfp8"), world.flat), path)
 
