@@ -8,6 +8,7 @@ import datetime
 import functools
 import io
 import itertools
+import math
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def a_rank_holds_and_sends_its_share_of_the_packed_bytes(world):
     for scheme in SCHEMES:
         layer = nn.Linear(1024, 512, bias=False, device=world.device)
         quantize_model(layer, scheme, scales="absmax", progress=False)
-        share = layer.weight.packed_nbytes / world.size
+        share = layer.weight.packed_nbytes * math.ceil(512 / world.size) / 512
         # Where rows share a block, each row of a shard has its own copy of the scales.
         excess = {"fp8-tensor": 1.004, "fp8-block": 1.032, SCHEMES[-1]: 1.12}.get(scheme, 1.003)
         codes = StorageWeakRef(layer.weight.packed.codes.untyped_storage())
@@ -233,7 +234,7 @@ def a_policy_or_a_cast_changes_only_the_logical_dtype_bitwise(world):
 
 def inference_mode_and_compilation_give_the_same_bits(world):
     control, model = build(world, "nvfp4"), shard(build(world, "nvfp4"), world.flat)
-    with torch.inference_mode(not IS_OLD):  # 2.7's FSDP2 cannot run in it
+    with torch.inference_mode(world.size > 1 and not IS_OLD):  # elsewhere FSDP2 cannot run in it
         for _ in range(2):
             assert_same_output(world, model, control)
     model = build(world, "nvfp4")
@@ -440,6 +441,8 @@ def base_weight_sharding_trains_as_on_one_process(world):
         )
         check(world, model, control)
         for mine, theirs in zip(model, control, strict=True):
+            if IS_OLD:
+                mine.reshard()  # there, a root keeps what it gathered until a backward pass
             largest = theirs.weight.detach().chunk(shards)[0]
             assert held_bytes(mine.weight) == largest.nbytes
 
