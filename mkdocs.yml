@@ -49,6 +49,7 @@ nav:
   - docs/composition.md
   - docs/migrating.md
   - docs/limits.md
+  - docs/training.md
   - fp-quant:
       - Guide: packages/fp-quant/README.md
       - docs/command.md

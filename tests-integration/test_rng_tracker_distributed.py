@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from ranks import run_scenarios
+from ranks import mesh_of, run_scenarios
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,6 +22,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fewbits.rng_tracker as rng
+from fewbits.meta_init import init_meta_context, materialize_module
 
 RANKS, SEED, KEY = 8, 1234, rng.key(1234, "w")
 VOCABULARY, WIDTH, HEAD, BATCH, LENGTH, STEPS = 21, 16, 4, 8, 5, 3
@@ -391,6 +392,23 @@ def undeclared_shards_are_an_error_not_a_repeated_mask(rank, folder):
         module(torch.ones(1, WIDTH))
 
 
+def a_deferred_model_draws_only_its_own_shards_bitwise(rank, folder):
+    def build():
+        return nn.Sequential(nn.Embedding(24, WIDTH, padding_idx=10), Block())
+
+    mesh, expected = mesh_of(4, 2), rng.init_model(build(), SEED, init=init)
+    with init_meta_context():
+        model = build()
+        for weight in model.parameters():  # Computing the constructor's values would raise.
+            zeros = torch.zeros(weight.shape, dtype=torch.int64)
+            weight.detach().add_(zeros // zeros)
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    parallelize_module(model[1], mesh["tp"], plan, src_data_rank=None)
+    fully_shard(model, mesh=mesh["dp"])
+    materialize_module(rng.init_model(model, SEED, init=init))
+    assert_bitwise([p.full_tensor() for p in model.parameters()], list(expected.parameters()))
+
+
 def dropout_modules_take_dtensors(rank, folder):
     mesh = init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp"))
     rng.key_dropout(module := nn.Dropout(0.5), SEED)
@@ -409,6 +427,7 @@ CHECKS = [
     dtensors_hold_the_single_process_values_bitwise,
     dtensor_dropout_compiles_whole,
     dropout_modules_take_dtensors,
+    a_deferred_model_draws_only_its_own_shards_bitwise,
     undeclared_shards_are_an_error_not_a_repeated_mask,
 ]
 LAYOUTS = [dp_8, tp_2_dp_2_pp_2, fsdp2, fsdp2_over_tp_2]

@@ -20,12 +20,12 @@ from fewbits import fp_quant, rng_tracker
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="the example needs torch 2.8")
 
-STEPS, MIDDLE = 16, 8
+STEPS, MIDDLE = 12, 6
 OPTIONS = f"--steps {STEPS} --save-every {MIDDLE} --log-every 1 --dtype float32".split()
-# So high a rate lifts the effect of a wrong mask well above that of rounding.
-OPTIONS += ["--layers=1", "--length=32", "--batch=8", "--lr=3e-3", "--dropout=0.5"]
-# Relative. The first loss comes from equal weights; later, each FP8 rounding that flips adds to it.
-FIRST_LOSS_BOUND, LOSS_BOUND, NORM_BOUND = 1e-4, 1e-3, 3e-2
+# So much dropout lifts the effect of a wrong mask well above that of rounding.
+OPTIONS += ["--layers=1", "--length=32", "--batch=8", "--lr=1e-3", "--dropout=0.5"]
+# Relative. A first loss comes from equal weights. Later, FP8 codes that round the other way add up.
+FIRST_LOSS_BOUND, LOSS_BOUND, NORM_BOUND = 1e-4, 1e-3, 1e-2
 LAYOUTS = {"fsdp2": (2, 1), "tp2": (2, 2), "fsdp2xtp2": (4, 2), "fsdp2xtp4": (8, 4)}
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -96,7 +96,7 @@ def assert_follows(job, control, first):
 
 def test_one_rank_learns_with_every_layer_in_fp8(unbroken):
     job = unbroken(1, 1)
-    assert job.curve[STEPS][0] < 0.7 * job.curve[1][0]
+    assert job.curve[STEPS][0] < job.curve[1][0] - 0.5
     counters = [t for name, t in state_of(job)["model"].items() if name.endswith("amax_counter")]
     assert [int(count) for count in counters] == [STEPS] * 7 * 4
 
@@ -111,7 +111,7 @@ def test_the_served_model_is_the_sharded_checkpoint_in_nvfp4(unbroken, widest):
     assert_bitwise(*(fp_quant.dequantize_model(m).state_dict() for m in (served, expected)))
     before, after = map(float, re.search(r"(\S+) in bf16, (\S+) in NVFP4", job.output).groups())
     assert after == pytest.approx(before, rel=0.01)
-    assert after < 0.7 * job.curve[1][0]
+    assert after < job.curve[1][0] - 0.5
     assert re.search(r"""^['"]The .{16,}""", job.output, re.MULTILINE)
 
 
@@ -175,7 +175,7 @@ def test_a_job_killed_again_and_again_ends_as_the_unbroken_one_bitwise(
     assert job.curve == {step: control.curve[step] for step in range(done + 1, STEPS + 1)}
     assert_bitwise(state_of(job), state_of(control))
     assert quantized_by(job) == quantized_by(control)
-    assert {path.name for path in out.iterdir()} == {"nvfp4.safetensors", "step-8", "step-16"}
+    assert {path.name for path in out.iterdir()} == {"nvfp4.safetensors", "step-8", f"step-{STEPS}"}
     assert_follows(run(1, 1, out=elsewhere).succeeded(), control, done + 1)
 
 

@@ -1,6 +1,9 @@
 """One process. Eight are in tests-integration."""
 
+import math
+
 import pytest
+import torch
 import torch.distributed as dist
 
 import fewbits.rng_tracker as rng
@@ -32,6 +35,22 @@ def test_no_arguments_work_in_a_lone_process_and_destroy_undoes_it():
 def test_bad_sizes_start_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         rng.initialize_model_parallel(*arguments)
+    assert not dist.is_initialized()
+
+
+def test_a_timeout_reaches_every_group():
+    mesh = rng.initialize_model_parallel(distributed_timeout_minutes=1.5)
+    groups = dist.group.WORLD, *mesh.get_all_groups(), rng.get_expert_model_parallel_group()
+    device = torch.device(mesh.device_type)
+    seconds = {group._get_backend(device).options._timeout.total_seconds() for group in groups}
+    rng.destroy_model_parallel()
+    assert seconds == {90}
+
+
+@pytest.mark.parametrize("minutes", [0, -1, math.nan, math.inf, "10"])
+def test_a_bad_timeout_starts_nothing(minutes):
+    with pytest.raises(ValueError, match="distributed_timeout_minutes must be a number above 0"):
+        rng.initialize_model_parallel(distributed_timeout_minutes=minutes)
     assert not dist.is_initialized()
 
 

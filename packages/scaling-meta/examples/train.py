@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import codecs
+import json
 import math
 import statistics
 from pathlib import Path
@@ -18,8 +18,6 @@ from fewbits.scaling_meta import clip_grad_norm_, convert, initialize
 RUNS = "baseline", "delayed", "current", "rowwise", "block", "mxfp8", "O2"
 WIDTH, HEADS, LAYERS, LENGTH, BATCH = 128, 4, 2, 64, 16
 LEAST_BYTES, MOST_BYTES = 20 * LENGTH, 64 << 20
-MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", b"": "utf-8-sig"}
 
 
 class Block(nn.Module):
@@ -58,8 +56,7 @@ def bytes_of(name: str) -> Tensor:
             raw = file.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
-        encoding = next(found for mark, found in MARKS.items() if raw.startswith(mark))
-        data = b"\n".join(raw.decode(encoding).encode().splitlines())
+        data = b"\n".join(raw.decode(json.detect_encoding(raw)).encode().splitlines())
         if 0 in data:
             raise UnicodeError("it holds NUL characters")
         if len(data) < LEAST_BYTES:

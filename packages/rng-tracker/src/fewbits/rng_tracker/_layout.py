@@ -218,8 +218,8 @@ def place_along(axis: str, operation: str) -> tuple[int, int]:
 
 def splits_samples() -> bool:
     """Whether the layout lets several ranks each hold a part of one sample."""
-    groups = _state.groups if model_parallel_is_initialized() else {}
-    return any(groups[axis].size() > 1 for axis in ("tp", "cp", "etp") if groups)
+    axes = ("tp", "cp", "etp") if model_parallel_is_initialized() else ()
+    return any(_state.groups[axis].size() > 1 for axis in axes)
 
 
 def describe_layout() -> dict[str, list[int]]:

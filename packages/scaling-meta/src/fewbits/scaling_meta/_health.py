@@ -18,6 +18,7 @@ from ._report import as_table
 
 _ROLES = "input", "weight", "ograd"
 _MEASURES = "scale", "saturated", "flushed"
+_HEADINGS = "Layer", "Operand", "Calls", "Scale", "Range", "Saturated", "Worst", "Flushed", "Worst"
 _LARGEST_LEGEND = 12
 
 
@@ -88,26 +89,14 @@ class HealthMonitor:
         }
 
     def __str__(self) -> str:
-        rows = [
-            (
-                "Layer",
-                "Operand",
-                "Calls",
-                "Scale",
-                "Range",
-                "Saturated",
-                "Worst",
-                "Flushed",
-                "Worst",
-            )
-        ]
+        rows: list[tuple[str, ...]] = [_HEADINGS]
         for (name, role), measures in self.history().items():
             powers = measures["scale"].log2()
             scales = f"2^{powers[-1]:.0f}", f"2^{powers.min():.0f} to 2^{powers.max():.0f}"
             shares = [
                 f"{f(measures[m]):.3%}" for m in _MEASURES[1:] for f in (torch.mean, torch.max)
             ]
-            rows.append((name or "(model)", role, str(len(powers)), *scales, *shares))  # type: ignore[arg-type]
+            rows.append((name or "(model)", role, str(len(powers)), *scales, *shares))
         return as_table(rows)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
