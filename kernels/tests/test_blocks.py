@@ -11,6 +11,7 @@ from fewbits.kernels import (
     E4M3,
     E4M7,
     E5M2,
+    E8M0,
     PackedMatrix,
     Scheme,
     backend,
@@ -68,6 +69,22 @@ def test_quotients_beside_every_midpoint_round_as_in_the_reference(path, element
     x = torch.cat([amax, near, near.nextafter(amax), near.nextafter(-amax)], 1)
     scheme = Scheme(element, (1, None))
     assert_matches(x, scheme, "absmax", reference_results(x, scheme, "absmax"))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("scale", [E8M0, E4M3, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [16, 32])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_each_block_of_a_vector_is_searched_on_its_own(path, scale, width, dtype):
+    info, scheme = torch.finfo(dtype), Scheme(E2M1, width, scale)
+    x = weights(2, 35, width).clamp(-4, 4) / 4
+    x[0, 1], x[0, 2, 0], x[0, 6, 1:] = 0, 1, 0
+    for block, size in enumerate([info.max, info.smallest_normal, info.smallest_normal / 64], 2):
+        x[0, block] *= size
+    for special in 1, torch.inf, torch.nan:
+        x[1, 5, 3] = special
+        given = x.flatten(1).to(dtype)
+        assert_matches(given, scheme, "search", reference_results(given, scheme, "search"))
 
 
 @functools.cache

@@ -27,7 +27,8 @@ constexpr u32 kLargestAmax = kInfinity - 16;
 // Errors are summed as integers, so that the order of the sum cannot change which scale wins.
 constexpr float kErrorUnit = 8192;
 
-FEWBITS_INLINE float scale_value(u32 code, const Scheme& scheme) {
+template <class U>
+FEWBITS_INLINE FloatOf<U> scale_value(U code, const Scheme& scheme) {
   if (scheme.scale_kind == ScaleKind::kPowerOfTwo) return decode_e8m0(code);
   return scheme.scale_kind == ScaleKind::kFloat32 ? as_float(code) : decode(code, scheme.scale);
 }
@@ -59,7 +60,7 @@ FEWBITS_INLINE U absmax_code(U amax, float global_scale, const Scheme& scheme) {
 template <class U>
 FEWBITS_INLINE FloatOf<U> squared_miss(U scaled, float unit, const Format& format) {
   const FloatOf<U> miss = (as_float(scaled) - Rounded<U>(scaled, format).value()) * unit;
-  return min(miss * miss, splat<FloatOf<U>>(kErrorUnit * kErrorUnit));
+  return as_float(min(bit_cast<U>(miss * miss), splat<U>(bit_cast<u32>(kErrorUnit * kErrorUnit))));
 }
 
 FEWBITS_INLINE float largest_finite(DType dtype) {
@@ -69,26 +70,27 @@ FEWBITS_INLINE float largest_finite(DType dtype) {
 
 // The code with the least error among the first and its neighbours. error(index, scale, unit) is
 // called for every one of them whatever the data, so that the lanes of a warp stay together.
-template <class Error>
-FEWBITS_INLINE u32 search_code(u32 first, u32 amax, float global_scale, const Scheme& scheme,
-                               DType dtype, const Error& error) {
+template <class U, class Error>
+FEWBITS_INLINE U search_code(U first, U amax, float global_scale, const Scheme& scheme, DType dtype,
+                             const Error& error) {
+  using F = FloatOf<U>;
   const bool wide = scheme.scale_kind == ScaleKind::kFloat32;
-  const i64 lowest = wide ? kSmallestNormal : scheme.scale_kind == ScaleKind::kSmallFloat;
-  const i64 highest = wide ? kInfinity - 1 : scheme.scale.max_code;
-  const float first_scale = scale_value(first, scheme) / global_scale;
+  const u32 lowest = wide ? kSmallestNormal : scheme.scale_kind == ScaleKind::kSmallFloat;
+  const u32 highest = wide ? kInfinity - 1 : scheme.scale.max_code;
+  const F first_scale = scale_value(first, scheme) / global_scale;
   const float unit = kErrorUnit / scheme.element.max;
-  u32 best = first;
-  i64 least = error(0, first_scale, unit);
+  U best = first;
+  auto least = error(0, first_scale, splat<F>(unit));
   for (u32 i = 0; i < scheme.candidate_count; ++i) {
-    const i64 wanted = i64(first) + scheme.candidate_steps[i];
-    const u32 code = u32(min(max(wanted, lowest), highest));
-    const float scale = scale_value(code, scheme) / global_scale;
-    const i64 candidate = error(i + 1, scale, scale / first_scale * unit);
-    if (candidate >= least || code != wanted || first_scale != first_scale) continue;
-    const Rounded<u32> top(bit_cast<u32>(as_float(amax) / scale), scheme.element);
-    if (top.value() * scale > largest_finite(dtype)) continue;
-    best = code;
-    least = candidate;
+    const U wanted = first + u32(scheme.candidate_steps[i]);
+    const U code = wanted - lowest <= highest - lowest ? wanted : first;
+    const F scale = scale_value(code, scheme) / global_scale;
+    const auto candidate = error(i + 1, scale, scale / first_scale * unit);
+    const F top = Rounded<U>(bit_cast<U>(as_float(amax) / scale), scheme.element).value() * scale;
+    const auto better = candidate < least && code == wanted && first_scale == first_scale &&
+                        top <= largest_finite(dtype);
+    best = better ? code : best;
+    least = better ? candidate : least;
   }
   return best;
 }
