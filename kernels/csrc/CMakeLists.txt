@@ -1,8 +1,8 @@
-#The kernels as a static library, for the Python module and for the tests' stand-alone runner.
+# The kernels as a static library, for the Python module and for the tests' stand-alone runner.
 add_library(fewbits_core STATIC dispatch.cpp threads.cpp)
 set_target_properties(fewbits_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(fewbits_core PUBLIC cxx_std_17)
-#The headers shared with the CUDA kernels ship in the package.
+# The headers shared with the CUDA kernels ship in the package.
 set(shared_headers ${CMAKE_CURRENT_SOURCE_DIR}/../src/fewbits/kernels/_include)
 target_include_directories(fewbits_core PUBLIC . ${shared_headers})
 find_package(Threads REQUIRED)
@@ -15,19 +15,23 @@ function(add_instruction_set name)
   target_include_directories(fewbits_${name} PRIVATE ${shared_headers})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA_HEADER="isa/${name}.h"
                                                      FEWBITS_ENTRY=run_${name})
-#A contracted multiply - add would give other bits than the reference.
+  # A contracted multiply-add would give other bits than the reference.
   target_compile_options(fewbits_${name} PRIVATE -ffp-contract=off -fno-fast-math ${ARGN})
   target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)
 endfunction()
 
 add_instruction_set(scalar)
 
-#The compiler knows the target even where CMAKE_SYSTEM_PROCESSOR names the host.
+# The compiler knows the target even where CMAKE_SYSTEM_PROCESSOR names the host.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FEWBITS_X86)
 check_cxx_symbol_exists(__aarch64__ "" FEWBITS_ARM)
 if(FEWBITS_X86)
   set(avx2 -mavx2 -mfma -mf16c)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # On x86 GCC otherwise emits one long chain after another, which fills the processor's queues.
+    list(APPEND avx2 -fschedule-insns -fsched-pressure)
+  endif()
   add_instruction_set(avx2 ${avx2})
   target_compile_definitions(fewbits_core PRIVATE FEWBITS_WITH_AVX2)
   if(FEWBITS_EMULATE_AVX512) # a header that stands in for immintrin.h

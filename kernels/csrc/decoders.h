@@ -37,7 +37,7 @@ class GroupDecoder {
   int shift_;
 };
 
-// Two groups that share a scale, for the single-row kernel. It leaves out the work for NaN and
+// Two groups that share a scale. It leaves out the work for NaN and
 // infinity, which quantize never writes, and only notes whether 8-bit codes held any.
 template <int Bits>
 class FiniteDecoder {
@@ -126,17 +126,6 @@ class NibbleDecoder {
   int shift_;
   U runs_;
 };
-
-// Calls body with a null pointer to the best decoder for the matrix.
-template <class Body>
-FEWBITS_INLINE void with_decoder(const Matrix& matrix, Body body) {
-  if (matrix.scheme.element.bits == 4 && matrix.scale_shift != 0) {
-    if (matrix.scale_shift == 4) return body(static_cast<NibbleDecoder<16>*>(nullptr));
-    return body(static_cast<NibbleDecoder<32>*>(nullptr));
-  }
-  with_bits(matrix.scheme.element,
-            [&](auto bits) { body(static_cast<GroupDecoder<decltype(bits)::value>*>(nullptr)); });
-}
 
 // Calls body(first column, first byte, bytes available) for each step over length columns.
 template <class Decoder, class Body>

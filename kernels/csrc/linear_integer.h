@@ -7,7 +7,7 @@
 // term.
 #pragma once
 
-#include "linear_single.h"
+#include "linear_direct.h"
 
 namespace fewbits {
 namespace {
@@ -96,6 +96,8 @@ class IntegerInput {
 
 template <int Run>
 struct IntegerKernel {
+  static constexpr int kInputs = 1;
+
   IntegerKernel(const Matrix& matrix, const IntegerInput& terms) : decoder(matrix), input(terms) {
     const NibbleValues table(matrix.scheme.element);
     std::int8_t bytes[sizeof(U)];
@@ -103,24 +105,24 @@ struct IntegerKernel {
     doubled = read<__m256i>(bytes);
   }
 
-  FEWBITS_INLINE void add(const RowChunks& chunk, F* totals) const {
+  FEWBITS_INLINE void add(const RowChunks& chunk, RowTotals* totals) const {
     const Term* term = input.terms + chunk.begin / IntegerInput::kStep;
     for_steps<IntegerLayout>(chunk.length,
                              [&](i64 offset, i64 byte, i64 available) FEWBITS_INLINE_LAMBDA {
-                               add_term(chunk, *term++, offset, byte, available, totals);
+                               add_term(chunk, *term++, offset, byte, available, *totals);
                              });
     for (i64 i = 0; i < input.further; ++i) {
       const i64 offset = input.further_columns[i] - chunk.begin;
       if (offset < 0 || offset >= chunk.length) continue;
       add_term(chunk, input.terms[input.steps + i], offset, offset / 2,
-               packed_bytes(chunk.length - offset, 4), totals);
+               packed_bytes(chunk.length - offset, 4), *totals);
     }
   }
 
   FEWBITS_INLINE void add_term(const RowChunks& chunk, const Term& term, i64 offset, i64 byte,
                                i64 available, F* totals) const {
     FEWBITS_UNROLL
-    for (int r = 0; r < kSingleRows; ++r) {
+    for (int r = 0; r < kDirectRows; ++r) {
       u8 padded[sizeof(U)];
       prefetch(chunk.codes[r] + byte, chunk.ahead);
       const U codes = read<U>(whole(chunk.codes[r] + byte, available, padded));
@@ -152,8 +154,8 @@ bool linear_integer(const Call& call, const Matrix& matrix) {
   }
   IntegerInput input(matrix.cols);
   if (!input.fill(call)) return false;
-  if (matrix.scale_shift == 4) return multiply_row<IntegerKernel<16>>(call, matrix, input);
-  return multiply_row<IntegerKernel<32>>(call, matrix, input);
+  if (matrix.scale_shift == 4) return multiply_directly<IntegerKernel<16>>(call, matrix, input);
+  return multiply_directly<IntegerKernel<32>>(call, matrix, input);
 }
 
 }  // namespace

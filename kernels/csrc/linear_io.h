@@ -32,7 +32,8 @@ class Scratch {
 };
 
 // Widens up to kChunk inputs to fp32, pads them with zeros and puts them in the decoder's order.
-template <class Decoder, class Product>
+// Each step is followed by room for the same step of the other Inputs.
+template <class Decoder, class Product, int Inputs = 1>
 void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) {
   constexpr int kStep = Decoder::kColumns * Product::kDepth;
   float plain[kChunk];
@@ -54,6 +55,7 @@ void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) 
     for (int i = 0; i < Decoder::kVectors; ++i, to += kLanes) {
       store(to, Product::join(values + i * Product::kDepth));
     }
+    to += (Inputs - 1) * Decoder::kColumns;
   }
 }
 

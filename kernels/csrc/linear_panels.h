@@ -1,4 +1,4 @@
-// The linear for several input rows, which share a panel of a few decoded weight rows that stays in
+// The linear for many input rows, which share a panel of a few decoded weight rows that stays in
 // the first-level cache.
 #pragma once
 
@@ -35,7 +35,7 @@ constexpr i64 kTaskBatch = 72;
 constexpr i64 kPassBatch = 8 * kTaskBatch;
 
 template <class Decoder, class Product>
-FEWBITS_INLINE void decode_panel_row(const Matrix& matrix, const Decoder& decoder,
+FEWBITS_INLINE void decode_panel_row(const Matrix& matrix, Decoder& decoder,
                                      const ScaleReader& read_scales, i64 row, i64 begin, i64 length,
                                      float* to) {
   constexpr int kDepth = Product::kDepth, kVectors = Decoder::kVectors;
@@ -97,14 +97,16 @@ __attribute__((noinline)) void multiply_panel(const float* panel, const float* i
   }
 }
 
+// Returns false if the decoder met a code that it cannot decode.
 template <class Decoder, class Product>
-void linear_panels(const Call& call, const Matrix& matrix) {
+bool linear_panels(const Call& call, const Matrix& matrix) {
   constexpr i64 kSlice = kPanelFloats * Product::kDepth;  // columns to a panel
   const i64 slices = ceil_div(matrix.cols, kSlice), across = ceil_div(matrix.rows, kTaskFeatures);
   const auto slice_length = [&](i64 slice) { return min(kSlice, matrix.cols - slice * kSlice); };
   const Decoder prototype(matrix);
   const ScaleReader read_scales(matrix, prototype.factor, 1);
   const Scratch input(slices * min(call.batch, kPassBatch) * kPanelStride);
+  u32 inexact = 0;
   for (i64 pass = 0; pass < call.batch; pass += kPassBatch) {
     const i64 pass_rows = min(kPassBatch, call.batch - pass);
     const auto arranged = [&](i64 slice, i64 row) {
@@ -119,7 +121,7 @@ void linear_panels(const Call& call, const Matrix& matrix) {
     // Even shares, so that no task decodes its weights for just a few rows.
     const i64 share = round_up(ceil_div(pass_rows, ceil_div(pass_rows, kTaskBatch)), kInputRows);
     parallel_for(ceil_div(pass_rows, share) * across, call.threads, [&](i64 task) {
-      const Decoder decoder = prototype;  // a copy can stay in registers
+      Decoder decoder = prototype;  // a copy can stay in registers
       const i64 first = task % across * kTaskFeatures, row = task / across * share;
       const i64 features = min(kTaskFeatures, matrix.rows - first);
       const i64 batch = min(share, pass_rows - row);
@@ -141,8 +143,10 @@ void linear_panels(const Call& call, const Matrix& matrix) {
       for (i64 m = 0; m < batch; ++m) {
         finish(call, matrix, pass + row + m, first, features, sums + m * kTaskFeatures);
       }
+      if (!decoder.was_exact()) raise_to(&inexact, 1);
     });
   }
+  return inexact == 0;
 }
 
 }  // namespace

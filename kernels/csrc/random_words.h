@@ -41,7 +41,7 @@ FEWBITS_INLINE void transpose_fours(U*) {}
 constexpr u32 counter_of_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
 
 // Vectors that a caller may take from the words at a time.
-constexpr int kAtOnce = 4;
+constexpr int kAtOnce = 8;
 
 class RandomWords {
  public:
@@ -73,7 +73,7 @@ class RandomWords {
   }
 
  private:
-  static constexpr int kWays = 2, kBatch = 4 * kWays * kLanes;
+  static constexpr int kWays = 3, kBatch = 4 * kWays * kLanes;
 
   const Call& call_;
   alignas(64) u32 words_[kChunk + kBatch];

@@ -35,7 +35,8 @@ def test_each_output_is_within_the_bound(path, scheme, batch, shape, dtype, bias
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(
-    ("batch", "rows", "cols"), [(1, 7, 8300), (1, 201, 70), (5, 101, 2100), (590, 7, 130)]
+    ("batch", "rows", "cols"),
+    [(1, 7, 8300), (3, 7, 4200), (1, 201, 70), (4, 201, 70), (5, 101, 2100), (590, 7, 130)],
 )
 def test_each_column_meets_its_own_weight_across_chunks_and_tasks(path, scheme, batch, rows, cols):
     # With few inputs set the bound is tight, where over a long row it could hide a lost term.
@@ -72,7 +73,7 @@ def test_every_code_and_scale_is_multiplied_exactly(path, scheme, dtype):
     weight = dequantize_blocks(packed)
     sound = weight.isfinite().all(1)
     x = torch.diag((weights(32).clamp(-1, 1) / 16).to(dtype))
-    for rows in x[:8], x[8:]:
+    for rows in x[:2], x[2:6], x[6:14], x[14:]:
         out = packed_linear(rows, packed)
         assert torch.equal(out.isnan().all(0), ~sound)
         assert_within_bound(out[:, sound], rows[:, rows.any(0)], weight[sound][:, rows.any(0)])
@@ -139,7 +140,7 @@ def test_one_bf16_row_of_any_dynamic_range_is_within_the_bound(path, spread, see
     assert_within_bound(packed_linear(x, packed), x, dequantize_blocks(packed))
 
 
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("batch", [1, 2, 5])
 def test_a_nan_code_reaches_its_output(path, batch):
     packed = pack(5, 70, Scheme.parse("fp8"))
     packed.codes[1, 3], packed.codes[4, 69] = 0x7F, 0xFF

@@ -10,7 +10,7 @@
 namespace fewbits {
 namespace {
 
-constexpr int kSingleRows = 4, kPanelRows = 4, kInputRows = 3;
+constexpr int kDirectRows = 4, kPanelRows = 4, kInputRows = 3;
 
 FEWBITS_INLINE F load(const BFloat16* from) {
   return as_float(U(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);

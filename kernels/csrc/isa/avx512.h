@@ -14,7 +14,7 @@
 namespace fewbits {
 namespace {
 
-constexpr int kSingleRows = 4, kPanelRows = 6, kInputRows = 4;
+constexpr int kDirectRows = 4, kPanelRows = 6, kInputRows = 4;
 
 FEWBITS_INLINE __m256i low_half(__m512i value) { return _mm512_castsi512_si256(value); }
 FEWBITS_INLINE __m256i high_half(__m512i value) { return _mm512_extracti64x4_epi64(value, 1); }

@@ -9,7 +9,7 @@
 namespace fewbits {
 namespace {
 
-constexpr int kSingleRows = 4, kPanelRows = 6, kInputRows = 4;
+constexpr int kDirectRows = 4, kPanelRows = 6, kInputRows = 4;
 
 FEWBITS_INLINE F load(const BFloat16* from) { return F(vshll_n_u16(read<uint16x4_t>(from), 16)); }
 FEWBITS_INLINE F load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }

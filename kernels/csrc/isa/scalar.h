@@ -7,8 +7,8 @@
 namespace fewbits {
 namespace {
 
-// The linear's register tiles: weight rows for one input row; weight and input rows for more.
-constexpr int kSingleRows = 1, kPanelRows = 4, kInputRows = 2;
+// The linear's register tiles: weight rows for a few input rows; weight and input rows for more.
+constexpr int kDirectRows = 1, kPanelRows = 4, kInputRows = 2;
 
 FEWBITS_INLINE F load(const BFloat16* from) { return as_float(u32(from->bits) << 16); }
 FEWBITS_INLINE F load(const Float16* from) { return decode(u32(from->bits), kHalf); }
