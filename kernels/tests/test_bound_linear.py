@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from samples import DTYPES, SCHEMES, assert_same_bits, weights
@@ -46,3 +48,27 @@ def test_it_declines_whatever_is_unusual_or_invalid(bind):
         with context:
             assert bound(good) is None
     assert bind(packed._replace(codes=packed.codes.T.contiguous().T))(good) is None
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_between_follows_its_input_and_keeps_its_tensors_alive(dtype):
+    packed, _ = quantize_blocks(weights(6, 70), SCHEMES[0])
+    x, out = torch.zeros(2, 70, dtype=dtype), torch.zeros(2, 6, dtype=dtype)
+    bias = weights(6)
+    call, alive = BoundLinear(packed).between(x, out, bias), weakref.ref(bias)
+    del bias
+    for seed in range(2):
+        x.copy_(weights(2, 70, seed=seed))
+        call()
+        assert_same_bits(out, packed_linear(x, packed, alive()))
+
+
+@pytest.mark.usefixtures("library")
+def test_between_declines_an_output_that_it_cannot_fill():
+    bound, x = BoundLinear(quantize_blocks(weights(6, 6), SCHEMES[0])[0]), weights(6)
+    for odd in weights(12)[::2], weights(5), x.half(), x.to("meta"), x.clone().requires_grad_():
+        assert bound.between(x, odd) is None
+    assert bound.between(weights(5), x) is None
+    with backend("reference"):
+        assert bound.between(x, x.clone()) is None

@@ -13,6 +13,7 @@ import transformers
 from fewbits.fp_quant import Scheme, quantize_model
 from fewbits.fp_quant._cli.measures import qualities, seconds_per_token, size_of
 from fewbits.fp_quant._cli.text import python_manual, read_text, windows_of
+from fewbits.fp_quant.hf import fast_decoding
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
@@ -49,14 +50,13 @@ def main() -> None:
         question = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompt = torch.tensor([tokenizer(question).input_ids])
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    for name, model in models.items():
-        print(f"\n[{name}] {options.prompt}")
-        model.generate(prompt, max_new_tokens=80, do_sample=False, streamer=streamer)
-
-    print(
-        f"\nMeasuring on {torch.get_num_threads()} threads, perplexity on {windows.numel()} tokens"
-    )
-    rounds = [{name: seconds_per_token(m, prompt) for name, m in models.items()} for _ in range(3)]
+    with torch.inference_mode(), fast_decoding(models[str(scheme)]):
+        for name, model in models.items():
+            print(f"\n[{name}] {options.prompt}")
+            model.generate(prompt, max_new_tokens=80, do_sample=False, streamer=streamer)
+        threads = torch.get_num_threads()
+        print(f"\nMeasuring on {threads} threads, perplexity on {windows.numel()} tokens")
+        rounds = [{n: seconds_per_token(m, prompt) for n, m in models.items()} for _ in range(3)]
     print(f"{'':12}{'size':>9}{'tokens/s':>11}{'perplexity':>13}")
     for name, model in models.items():
         speed = 1 / statistics.median(times[name] for times in rounds)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import (
@@ -84,6 +87,31 @@ class BoundLinear:
         )
         # fmt: on
         return out
+
+    def between(
+        self, x: Tensor, out: Tensor, bias: Tensor | None = None
+    ) -> Callable[[], None] | None:
+        """A call that writes the product of what ``x`` then holds into ``out``, with no checks.
+
+        None unless all three are plain, contiguous and on the CPU, and a call would be served now.
+        They may change in value only, and ``out`` must not overlap the others. The call takes no
+        notice of autograd, tracers or later settings.
+        """
+        product = self(x, bias)
+        if product is None or self._call is None or type(out) is not Tensor or not out.is_cpu:
+            return None
+        if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
+            return None
+        run, isa, scheme, rows = self._call
+        _, cols, *parts = self._weight
+        buffers = x, out, *parts, bias, None, None, None
+        types = DTYPE_IDS[x.dtype], 0 if bias is None else DTYPE_IDS[bias.dtype]
+        numbers = _cpu.LINEAR, isa, get_num_threads(), scheme, *types, rows, cols, x.numel() // cols
+        call = functools.partial(
+            run, *numbers, *(0 if b is None else b.data_ptr() for b in buffers)
+        )
+        vars(call)["buffers"] = buffers  # keeps the addresses valid
+        return call
 
     def _on_gpu(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         weight = self._weight

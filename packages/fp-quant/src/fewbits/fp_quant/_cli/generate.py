@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+import torch
 import transformers
 
+from ..hf._decoding import fast_decoding
 from ..hf._loading import load_source
 from ..hf._source import Source
 from .output import Result, printable
@@ -44,14 +46,17 @@ def run(options: argparse.Namespace) -> Result:
     start = 1 if source.config.is_encoder_decoder else length
     model = load_source(source).to(options.device)
     printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    tokens = model.generate(
-        **inputs,
-        max_new_tokens=min(options.max_tokens, context - start if context else options.max_tokens),
-        do_sample=options.temperature > 0,
-        temperature=options.temperature or None,
-        num_beams=1,
-        return_dict_in_generate=False,
-        streamer=None if options.json else printer,
-    )[0, start:]
+    with torch.inference_mode(), fast_decoding(model):
+        tokens = model.generate(
+            **inputs,
+            max_new_tokens=min(
+                options.max_tokens, context - start if context else options.max_tokens
+            ),
+            do_sample=options.temperature > 0,
+            temperature=options.temperature or None,
+            num_beams=1,
+            return_dict_in_generate=False,
+            streamer=None if options.json else printer,
+        )[0, start:]
     text = tokenizer.decode(tokens, skip_special_tokens=True)
     return Result({"text": text, "prompt_tokens": length, "new_tokens": len(tokens)}, "")

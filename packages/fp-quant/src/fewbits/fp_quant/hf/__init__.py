@@ -2,11 +2,12 @@
 
 from ._adapters import merge_adapters
 from ._config import FewbitsConfig
+from ._decoding import fast_decoding
 from ._loading import load_pretrained
 from ._quantizer import register
 from ._saving import save_pretrained
 
-__all__ = ["FewbitsConfig", "load_pretrained", "merge_adapters", "save_pretrained"]
+__all__ = ["FewbitsConfig", "fast_decoding", "load_pretrained", "merge_adapters", "save_pretrained"]
 
 register()
 del register
