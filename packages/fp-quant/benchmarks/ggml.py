@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from timing import Work, cold_copies, cycling
 from torch import Tensor
 
-_TYPES = {"fp32": 0, "mxfp4": 39, "nvfp4": 40}
+_TYPES = {"fp32": 0, "q4_0": 2, "mxfp4": 39, "nvfp4": 40}
 _SILENCE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda level, text, data: None)
 
 
@@ -41,6 +42,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "backend_cpu_buffer_from_ptr": [c_void_p, c_void_p, c_size_t],
     "backend_tensor_alloc": [c_int, c_void_p, c_void_p, c_void_p],
     "backend_alloc_ctx_tensors_from_buft": [c_void_p, c_void_p, c_void_p],
+    "backend_buffer_free": [None, c_void_p],
     "backend_tensor_set": [None, c_void_p, c_void_p, c_size_t, c_size_t],
 }
 
@@ -95,9 +97,14 @@ def _over(tensor: int, memory: Tensor) -> None:
     _call("backend_tensor_alloc", buffer, tensor, memory.data_ptr())
 
 
+@functools.lru_cache(maxsize=2)
+def _packed(weight: Tensor, scheme: str) -> Tensor:
+    return quantize(weight.float(), scheme)
+
+
 def linear(x: Tensor, weight: Tensor, scheme: str, *, repack: bool = False) -> Work:
     """Graphs, plans and the fp32 input are made ahead, outside the timed call."""
-    (rows, cols), packed = weight.shape, quantize(weight.float(), scheme)
+    (rows, cols), packed = weight.shape, _packed(weight, scheme)
     x, out = x.float(), torch.empty(len(x), rows)
     storage = _call("backend_cpu_repack_buffer_type" if repack else "backend_cpu_buffer_type")
     scratch = torch.empty(2 * x.nbytes + (1 << 20), dtype=torch.uint8)
@@ -105,7 +112,8 @@ def linear(x: Tensor, weight: Tensor, scheme: str, *, repack: bool = False) -> W
     def prepare() -> tuple[int, _Plan]:
         context = _call("init", _InitParams(1 << 16, None, True))
         matrix = _call("new_tensor_2d", context, _TYPES[scheme], cols, rows)
-        _call("backend_alloc_ctx_tensors_from_buft", context, storage)
+        buffer = _call("backend_alloc_ctx_tensors_from_buft", context, storage)
+        weakref.finalize(scratch, _call, "backend_buffer_free", buffer)
         _call("backend_tensor_set", matrix, packed.data_ptr(), 0, packed.nbytes)
         inputs = _call("new_tensor_2d", context, _TYPES["fp32"], cols, len(x))
         product = _call("mul_mat", context, matrix, inputs)

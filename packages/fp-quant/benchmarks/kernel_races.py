@@ -1,4 +1,4 @@
-"""The races on one 4096 x 4096 bf16 weight."""
+"""The races on one bf16 weight, which is 4096 x 4096 unless a shape is given."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import bitsandbytes as bnb
 import ggml
 import torch
 import torch.nn.functional as F
+from limits import limit
 from timing import Times, Work, cold_copies, cycling, race
 from torch import Tensor
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
@@ -26,12 +27,23 @@ from fewbits.fp_quant import quantize
 
 SIZE = 4096
 FOUR_BITS = ("nvfp4", "mxfp4")
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# The down projection of SmolLM2-135M, and the up projection of Llama 3 8B.
+SHAPES, ROW_COUNTS = ((576, 1536), (14336, 4096)), (1, 2, 4, 8, 16, 32, 64)
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 @functools.cache
-def _weight() -> Tensor:
-    return (torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0)) / 64).bfloat16()
+def _weight(shape: tuple[int, int] = (SIZE, SIZE)) -> Tensor:
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(0)) / 64).bfloat16()
+
+
+def _product_limit(x: Tensor, weight: Tensor) -> Times:
+    return limit(quantize(weight, "nvfp4").packed_nbytes, 2 * len(x) * weight.numel())
+
+
+def _conversion_limit(scheme: str) -> Times:
+    return limit(_weight().nbytes + quantize(_weight(), scheme).packed_nbytes)
 
 
 def _compiled(name: str, function: Callable[..., Any], *arguments: Any) -> dict[str, Work]:
@@ -104,7 +116,32 @@ def linear(rows: int) -> Times:
     theirs = torchao_nvfp4(weight)
     contenders["torchao nvfp4"] = lambda: F.linear(x, theirs)
     contenders |= _compiled("torchao nvfp4 compiled", lambda x: F.linear(x, theirs), x)
-    return race(_checked(contenders, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41)
+    times = race(_checked(contenders, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41)
+    return times | _product_limit(x, weight)
+
+
+def linear_by_rows(shape: tuple[int, int]) -> dict[int, Times]:
+    """nvfp4 with inputs of each dtype. All three dense dtypes race, and the fastest is kept."""
+    weight, results = _weight(shape), {}
+    ours = quantize(weight, "nvfp4")
+    copies = {}
+    for name, dtype in DTYPES.items():
+        dense = weight.to(dtype)
+        copies[f"torch {name}"] = dtype, cold_copies(dense.clone, dense.nbytes)
+        copies[f"fewbits {name}"] = dtype, cold_copies(ours.to(dtype).clone, ours.packed_nbytes)
+    for rows in ROW_COUNTS:
+        x, contenders = torch.randn(rows, shape[1]).bfloat16(), {}
+        for name, (dtype, weights) in copies.items():
+            for each in weights:  # a quantized weight's first call prepares the later ones
+                F.linear(x[:1].to(dtype), each)
+            contenders[name] = cycling(functools.partial(F.linear, x.to(dtype)), weights)
+        contenders["ggml nvfp4"] = ggml.linear(x, weight, "nvfp4")
+        if ggml.can_repack():
+            contenders["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
+        times = race(_checked(contenders, x.float() @ weight.float().T), rounds=9)
+        times["dense"] = min(times.pop(f"torch {name}") for name in DTYPES)
+        results[rows] = times | _product_limit(x, weight)
+    return results
 
 
 def quantize_four_bits() -> Times:
@@ -124,7 +161,7 @@ def quantize_four_bits() -> Times:
         contenders[f"torchao {scheme}"] = functools.partial(torchao[scheme], weight)
         contenders |= _compiled(f"torchao {scheme} compiled", torchao[scheme], weight)
     contenders["bitsandbytes nf4"] = lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
-    return race(contenders, rounds=15)
+    return race(contenders, rounds=15) | _conversion_limit("nvfp4")
 
 
 def _torch_fp8(weight: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -141,8 +178,11 @@ def quantize_fp8() -> Times:
     }
     for scheme, dims in ("fp8", (1,)), ("fp8-tensor", (0, 1)):
         contenders[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
+        contenders[f"fewbits {scheme} search"] = functools.partial(
+            quantize, weight, scheme, scales="search"
+        )
         contenders |= _compiled(f"torch {scheme} compiled", _torch_fp8, weight, dims)
-    return race(contenders, rounds=21)
+    return race(contenders, rounds=21) | _conversion_limit("fp8")
 
 
 def dequantize() -> Times:
@@ -159,7 +199,7 @@ def dequantize() -> Times:
         **_compiled("torchao nvfp4 compiled", lambda: theirs.dequantize()),
         "torch copy_": lambda: out.copy_(weight),
     }
-    return race(_checked(contenders, weight.float()), rounds=21)
+    return race(_checked(contenders, weight.float()), rounds=21) | _conversion_limit("nvfp4")
 
 
 def growth() -> Times:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from limits import LIMIT
 from matplotlib.figure import Figure
 
-Results = dict[str, dict[str, float]]
+Results = dict[str, dict[Any, Any]]
 
 ONE_ROW, FEW_ROWS, MANY_ROWS = "Linear, 1 row", "Linear, 8 rows", "Linear, 512 rows"
 QUANTIZE_4, QUANTIZE_8, DEQUANTIZE = "Quantize to 4 bits", "Quantize to FP8", "Dequantize"
-GENERATION, GROWTH = "SmolLM2, one token", "Ten times the size"
+GENERATION, LARGE_GENERATION = "SmolLM2, one token", "Llama of 1B, one token"
+BY_ROWS, GROWTH = "Linear in nvfp4 by rows", "Ten times the size"
 PERPLEXITY, MEMORY = "Perplexity", "Memory"
 _UNITS = {PERPLEXITY: "perplexity", MEMORY: "MB"}
 _DENSE = "torch bf16", "torch fp32"
@@ -43,12 +45,23 @@ def _targets(avx512: bool) -> Iterator[Target]:
         yield Target(ONE_ROW, scheme, _DENSE, ratio if avx512 else 1.5)
     for scheme in "fp8", "fp8-tensor":
         yield Target(QUANTIZE_8, scheme, (f"torch {scheme} compiled",), 1.5)
-    yield Target(GENERATION, "nvfp4", _DENSE, 1.3 if avx512 else 1.15)
+    yield Target(GENERATION, "nvfp4", _DENSE, 1.6)
+    yield Target(LARGE_GENERATION, "nvfp4", _DENSE, 2.5)
     yield Target(GENERATION, "nvfp4", ("bitsandbytes nf4",), 1)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _ranking(work: str, values: dict[str, float]) -> str:
+    names = values if work in (GROWTH, MEMORY) else sorted(values, key=values.__getitem__)
+    return _table(["", _UNITS.get(work, "ms")], [[name, f"{values[name]:.2f}"] for name in names])
+
+
+def _by_rows(races: dict[int, dict[str, float]]) -> str:
+    cells = [[str(rows), *(f"{t:.3g}" for t in times.values())] for rows, times in races.items()]
+    return _table(["Rows; ms", *next(iter(races.values()))], cells)
 
 
 def markdown(results: Results, machine: str, avx512: bool) -> str:
@@ -70,13 +83,8 @@ def markdown(results: Results, machine: str, avx512: bool) -> str:
     header = ["Work", "Scheme", "Peer", "Times as fast", "Target", ""]
     sections = [machine, "### Targets", _table(header, rows)]
     for work, values in results.items():
-        ordered = (
-            values.items()
-            if work in (GROWTH, MEMORY)
-            else sorted(values.items(), key=lambda item: item[1])
-        )
-        cells = [[name, f"{value:.2f}"] for name, value in ordered]
-        sections += [f"### {work}", _table(["", _UNITS.get(work, "ms")], cells)]
+        table = _by_rows(values) if work.startswith(BY_ROWS) else _ranking(work, values)
+        sections += [f"### {work}", table]
     return "\n\n".join(sections) + "\n"
 
 
@@ -86,7 +94,7 @@ def draw_chart(results: Results, machine: str, path: Path) -> None:
     figure.supxlabel(machine.partition(";")[0], fontsize=9)
     panels = ONE_ROW, FEW_ROWS, MANY_ROWS, QUANTIZE_4, DEQUANTIZE, GENERATION
     for axes, work in zip(figure.subplots(2, 3).flat, panels, strict=True):
-        hidden = "search", "copy_", "mxfp6", "fp8"
+        hidden = "search", "copy_", "mxfp6", "fp8", "decoding", LIMIT
         shown = {n: t for n, t in results.get(work, {}).items() if not n.endswith(hidden)}
         names = sorted(shown, key=shown.__getitem__)
         # The slowest peers would flatten every other bar, so theirs are cut off and hatched.

@@ -12,9 +12,11 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import demo
 import kernel_races
+import limits
 import memory
 import model_races
 import report
@@ -46,14 +48,21 @@ def main() -> None:
     if isinstance(library, str):
         sys.exit(f"There is nothing to measure, because {library}.")
 
-    work: dict[str, Callable[[], dict[str, float]]] = {
+    work: dict[str, Callable[[], dict[Any, Any]]] = {
         report.ONE_ROW: functools.partial(kernel_races.linear, 1),
         report.FEW_ROWS: functools.partial(kernel_races.linear, 8),
         report.MANY_ROWS: functools.partial(kernel_races.linear, 512),
+        **{
+            f"{report.BY_ROWS}, {shape[0]}x{shape[1]}": functools.partial(
+                kernel_races.linear_by_rows, shape
+            )
+            for shape in kernel_races.SHAPES
+        },
         report.QUANTIZE_4: kernel_races.quantize_four_bits,
         report.QUANTIZE_8: kernel_races.quantize_fp8,
         report.DEQUANTIZE: kernel_races.dequantize,
-        report.GENERATION: model_races.generation,
+        report.GENERATION: model_races.small_generation,
+        report.LARGE_GENERATION: model_races.large_generation,
         report.GROWTH: kernel_races.growth,
     }
     if options.text is None:
@@ -75,9 +84,11 @@ def main() -> None:
         results[name] = work[name]()
 
     packages = "torch", "torchao", "bitsandbytes", "llama-cpp-python", "transformers"
+    bandwidth, arithmetic = (rate / 1e6 for rate in limits.rates())
     machine = (
         f"{processor()}, {library.isa.name}, {torch.get_num_threads()} threads; "
-        f"{', '.join(f'{name} {version(name)}' for name in packages)}."
+        f"{', '.join(f'{name} {version(name)}' for name in packages)}. The limits are "
+        f"{bandwidth:.0f} GB/s and {arithmetic:.0f} GFLOPS."
     )
     tables = report.markdown(results, machine, library.isa >= _native_library.Isa.AVX512)
     out = ROOT / "build" / "bench"
