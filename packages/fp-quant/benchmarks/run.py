@@ -78,17 +78,18 @@ def main() -> None:
     logging.disable()  # Inductor logs whole graphs when a peer does not compile
     timing.reuse_freed_memory()
     torch.set_grad_enabled(False)
-    results = {}
+    results, hardware = {}, limits.Hardware()
     for name in chosen:
         print(f"Measuring: {name}", flush=True)
         results[name] = work[name]()
+        hardware.measure()
+    results = hardware.resolve(results)
 
     packages = "torch", "torchao", "bitsandbytes", "llama-cpp-python", "transformers"
-    bandwidth, arithmetic = (rate / 1e6 for rate in limits.rates())
     machine = (
         f"{processor()}, {library.isa.name}, {torch.get_num_threads()} threads; "
         f"{', '.join(f'{name} {version(name)}' for name in packages)}. The limits are "
-        f"{bandwidth:.0f} GB/s and {arithmetic:.0f} GFLOPS."
+        f"{hardware.bandwidth / 1e6:.0f} GB/s and {hardware.arithmetic / 1e6:.0f} GFLOPS."
     )
     tables = report.markdown(results, machine, library.isa >= _native_library.Isa.AVX512)
     out = ROOT / "build" / "bench"

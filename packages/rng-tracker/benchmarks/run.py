@@ -70,8 +70,8 @@ def main() -> None:
         f"{options.size}x{options.size} bf16 on {device}, torch {torch.__version__}, "
         f"{torch.get_num_threads()} threads, {'reused' if reuse else 'fresh'} host pages\n"
     )
-    row("Work", "fewbits", "torch", "Speed-up", "Target")
-    row(*["---"] * 5)
+    row("Work", "fewbits", "torch", "`copy_`", "Speed-up", "Target")
+    row(*["---"] * 6)
     for name, works in races.items():
         ours, torchs, copy = medians([*works, lambda: out.copy_(x)], device, options.rounds)
         target = ""
@@ -80,7 +80,8 @@ def main() -> None:
         elif name == "dropout":
             wanted = f"{GPU_SHARE_OF_COPY:.0%} of copy bandwidth (is {copy / ours:.0%})"
             target = verdict(wanted, copy / ours >= GPU_SHARE_OF_COPY)
-        row(f"`{name}`", f"{ours:.3g} ms", f"{torchs:.3g} ms", f"{torchs / ours:.1f}x", target)
+        times = (f"{time:.3g} ms" for time in (ours, torchs, copy))
+        row(f"`{name}`", *times, f"{torchs / ours:.1f}x", target)
 
     tracker = RNGStatesTracker(device)
     tracker.add("stream", 0)
@@ -91,7 +92,7 @@ def main() -> None:
 
     cost = 1e3 * statistics.median(timeit.repeat(fork, number=1000, repeat=options.rounds))
     target = verdict(f"under {FORK_MICROSECONDS} µs", cost < FORK_MICROSECONDS)
-    row("`fork`", f"{cost:.3g} µs", "", "", target)
+    row("`fork`", f"{cost:.3g} µs", "", "", "", target)
 
 
 if __name__ == "__main__":
