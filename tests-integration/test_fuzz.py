@@ -1,4 +1,4 @@
-"""Damaged settings of a transformers folder, and the harness that all the fuzz tests rely on."""
+"""Damaged transformers folders, and the harness that all the fuzz tests rely on."""
 
 import contextlib
 import io
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from damage import damaged_json
+import transformers as hf
+from damage import damaged_json, damaged_safetensors
 from fuzzing import EXTRA_BYTES, fuzz, refused
 
 from fewbits.fp_quant._cli.main import main
@@ -35,6 +36,23 @@ def test_damaged_settings_load_or_are_refused(folder):
         refused(lambda: load_pretrained(folder), str(folder))
 
     fuzz(check, 80)
+
+
+def test_from_pretrained_refuses_a_damaged_shard_or_gives_the_same_values(folder):
+    valid = {path: path.read_bytes() for path in sorted(folder.glob("*.safetensors"))}
+    expected = hf.LlamaForCausalLM.from_pretrained(FOLDER).state_dict()
+
+    def load_and_compare():
+        state = hf.LlamaForCausalLM.from_pretrained(folder).state_dict()
+        assert all(torch.equal(state[name], expected[name]) for name in expected)
+
+    def check(case):
+        shard = case.random.choice(list(valid))
+        for path, data in (valid | {shard: damaged_safetensors(case, valid[shard])}).items():
+            path.write_bytes(data)
+        refused(load_and_compare, str(folder))
+
+    fuzz(check, 40)
 
 
 def test_convert_with_a_damaged_config_gives_a_whole_folder_or_none(folder):

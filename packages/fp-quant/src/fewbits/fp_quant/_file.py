@@ -133,10 +133,6 @@ def write(path: Path, contents: Contents) -> None:
 
 def _read_entry(file: Any, name: str) -> Tensor:
     try:
-        header = file.get_slice(name)
-        if header.get_dtype() in _SUB_BYTE_DTYPES or not is_shape(header.get_shape()):
-            form = f"{header.get_dtype()} of shape {header.get_shape()!r:.80}"
-            raise ValueError(f"{name!r} is {form}, which cannot be read")
         entry: Tensor = file.get_tensor(name)
     except SafetensorError as error:
         raise ValueError(f"{name!r} is truncated or damaged ({error})") from None
@@ -152,6 +148,11 @@ def open_entries(path: Path) -> tuple[dict[str, str], dict[str, Callable[[], Ten
         raise ValueError(
             f"{path.name!r} is truncated, damaged or not a safetensors file ({error})"
         ) from None
+    for name in file.offset_keys():
+        header = file.get_slice(name)
+        if header.get_dtype() in _SUB_BYTE_DTYPES or not is_shape(header.get_shape()):
+            form = f"{header.get_dtype()} of shape {header.get_shape()!r:.80}"
+            raise ValueError(f"{name!r} is {form}, which cannot be read")
     readers = {name: functools.partial(_read_entry, file, name) for name in file.offset_keys()}
     return file.metadata() or {}, dict(readers)
 
