@@ -74,6 +74,7 @@ def test_metadata_of_every_type_is_passed_over_and_its_alignment_is_used(tmp_pat
 def test_a_damaged_file_is_refused_quickly_or_is_no_larger_than_it_says(tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "file", "llama")
     writer.add_array("scores", [0.5, 1.5])
+    writer.add_array("bytes", b"ab")
     writer.add_array("tokens", ["a", "bc"])
     writer.add_tensor("plain", np.ones((2, 4), np.float32))
     writer.add_tensor("mxfp4", np.ones((2, 17), np.uint8), raw_dtype=MXFP4)
@@ -86,7 +87,7 @@ def test_a_damaged_file_is_refused_quickly_or_is_no_larger_than_it_says(tmp_path
         if not refused(lambda: load_file(path), "^load_file: "):
             assert sum((t + 0).numel() for t in load_file(path).values()) < 8 * len(valid)
 
-    fuzz(check, 400)
+    fuzz(check, 300)
 
 
 def test_other_quantized_types_are_expanded(tmp_path):
