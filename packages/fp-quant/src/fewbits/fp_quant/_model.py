@@ -39,7 +39,7 @@ def _report_on(slot: Slot, quantized: QuantizedTensor) -> LayerReport:
     return LayerReport(slot.name, tuple(weight.shape), quantized.scheme, *sizes, error)
 
 
-def _choose(
+def choose_weights(
     model: nn.Module, scheme: SchemeOrMapping, skip: str | Iterable[str]
 ) -> tuple[list[tuple[list[Slot], Scheme]], dict[str, str]]:
     """The tied slots to quantize with their schemes, and why each other matrix is left alone."""
@@ -85,7 +85,7 @@ def quantize_model(
     rounds each weight so that its outputs on them change least, and stores the same format.
     """
     check_scale_rule("quantize_model", scales)
-    chosen, skipped = _choose(model, scheme, skip)
+    chosen, skipped = choose_weights(model, scheme, skip)
     inputs = None if calibration is None else checked_inputs(calibration)
     label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
     with tqdm(chosen, desc=label, unit="layer", disable=not progress) as bar:

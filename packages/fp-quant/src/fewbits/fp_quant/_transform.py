@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from ._model import SchemeOrMapping, _choose
+from ._model import SchemeOrMapping, choose_weights
 from ._quantize import ScaleRule, check_scale_rule, quantize_weight
 from ._selection import stores_inputs_first
 from ._slots import remember_if_frozen
@@ -25,7 +25,9 @@ def quantize_transform(
     ``model`` and its values, and raises ValueError if ``model`` has no such parameter.
     """
     check_scale_rule("quantize_transform", scales)
-    chosen = {slot.name: choice for choice in _choose(model, scheme, skip)[0] for slot in choice[0]}
+    chosen = {
+        slot.name: choice for choice in choose_weights(model, scheme, skip)[0] for slot in choice[0]
+    }
     parameters = model.named_parameters(remove_duplicate=False)
     shapes = {name: parameter.shape for name, parameter in parameters}
 

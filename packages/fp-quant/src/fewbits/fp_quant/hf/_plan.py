@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from .._model import _choose
+from .._model import choose_weights
 from .._quantize import ScaleRule, quantize_weight
 from .._selection import stores_inputs_first
 from .._tensor import QuantizedTensor
@@ -33,7 +33,7 @@ def plan(model: Any, config: FewbitsConfig) -> dict[str, Choice]:
         setattr(model.get_submodule(parent), attribute, model.get_parameter_or_buffer(source))
     choices = {
         slot.name: Choice(scheme, config.scales, stores_inputs_first(group[0]))
-        for group, scheme in _choose(model, config.scheme, config.skip)[0]
+        for group, scheme in choose_weights(model, config.scheme, config.skip)[0]
         for slot in group
     }
     if not choices:
