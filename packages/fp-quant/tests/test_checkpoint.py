@@ -63,6 +63,12 @@ def test_a_loaded_model_is_bit_equal_and_saves_the_same_bytes(tmp_path, scheme, 
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
+def test_loaded_codes_start_on_a_cache_line(path):
+    model = load(TinyLM(), path)
+    weights = map(model.get_parameter, quantized_names(model))
+    assert {part.data_ptr() % 64 for weight in weights for part in weight._parts()} == {0}
+
+
 def test_a_real_model_keeps_its_dtype(path):
     model, reference = TinyLM().half(), load(TinyLM(), path)
     model.ramp = torch.full((99,), 7)  # a cache that has grown

@@ -136,7 +136,8 @@ def _read_entry(file: Any, name: str) -> Tensor:
         entry: Tensor = file.get_tensor(name)
     except SafetensorError as error:
         raise ValueError(f"{name!r} is truncated or damaged ({error})") from None
-    return entry
+    # For the kernels: torch's memory starts on a cache line, and safetensors' may not.
+    return entry.clone() if entry.dtype == torch.uint8 else entry
 
 
 def open_entries(path: Path) -> tuple[dict[str, str], dict[str, Callable[[], Tensor]]]:
@@ -195,9 +196,7 @@ def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quanti
         flat, nbytes = entries.pop(name + suffix, None), math.prod(part_shape) * part_dtype.itemsize
         if flat is None or (flat.dtype, flat.shape) != (torch.uint8, (nbytes,)):
             raise ValueError(f"{name + suffix!r} is missing or is not {nbytes} bytes")
-        # A copy, because torch's memory starts on a cache line and safetensors' may not.
-        part = flat.clone().view(part_dtype) if nbytes else flat.to(part_dtype)
-        parts.append(part.view(part_shape))
+        parts.append((flat.view(part_dtype) if nbytes else flat.to(part_dtype)).view(part_shape))
     return assemble(spec, shape, _DTYPES[dtype], swap, parts)
 
 
