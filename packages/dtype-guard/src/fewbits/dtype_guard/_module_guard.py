@@ -55,8 +55,16 @@ class ModuleGuard:
         return {"version": STATE_VERSION, "arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"], STATE_VERSION, "guarded module")
-        ModuleGuard.__init__(self, *state["arguments"])
+        check_version(state.get("version"), STATE_VERSION, "guarded module")
+        match state.get("arguments"):
+            case nn.Module() as module, dict(dtypes), earlier_apply if (
+                (earlier_apply is None or callable(earlier_apply))
+                and all(isinstance(name, str) for name in dtypes)
+                and all(isinstance(dtype, torch.dtype | None) for dtype in dtypes.values())
+            ):
+                ModuleGuard.__init__(self, module, dtypes, earlier_apply)
+            case _:
+                raise ValueError("This file is damaged: it does not describe a guarded module.")
 
     def _living_module(self) -> nn.Module:
         module = self.module()

@@ -13,8 +13,8 @@ PICKLE_VERSION = 1
 T = TypeVar("T", bound=Tensor)
 
 
-def check_version(version: int, newest: int, what: str) -> None:
-    if version not in range(1, newest + 1):
+def check_version(version: object, newest: int, what: str) -> None:
+    if type(version) is not int or version not in range(1, newest + 1):
         raise ValueError(
             f"This {what} was stored in format {version!r}, and this release reads formats up to "
             f"{newest}. Upgrade fewbits-dtype-guard."
@@ -60,10 +60,12 @@ class StoredSubclass(Tensor):
 # Stored files name this function and the classes by module: none of them may move.
 def _unpickle(version: int, *arguments: Any) -> Tensor:
     check_version(version, PICKLE_VERSION, "tensor")
-    kind, values, requires_grad = arguments
-    if not (isinstance(kind, type) and issubclass(kind, StoredSubclass)):
-        raise ValueError(f"This file is damaged: {kind!r} is not a dtype-guard tensor class.")
-    return leaf_of_class(kind, values, requires_grad)
+    match arguments:
+        case type() as kind, Tensor() as values, bool(requires_grad) if issubclass(
+            kind, StoredSubclass
+        ) and (values.is_floating_point() or values.is_complex() or not requires_grad):
+            return leaf_of_class(kind, values, requires_grad)
+    raise ValueError("This file is damaged: it does not describe a dtype-guard tensor.")
 
 
 torch.serialization.add_safe_globals([_unpickle])

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
 from ._read_only import Kwargs, ReadOnlyTensor
+from ._stored import blaming, check_version, is_dense, is_shape
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LOGICAL_DTYPES = (*KERNEL_DTYPES, torch.float64)
@@ -244,13 +245,20 @@ def assemble(
 
 def _unpickle(version: int, *fields: Any) -> Tensor:
     """Users' pickles name this function and its module, so neither may move."""
-    if version != PICKLE_VERSION:
-        raise ValueError(
-            f"This QuantizedTensor was pickled in format version {version}, and this release reads "
-            f"{PICKLE_VERSION}. Upgrade fewbits-fp-quant."
-        )
-    *layout, is_parameter = fields
-    tensor = assemble(*layout)
+    with blaming("Cannot use this pickled QuantizedTensor"):
+        check_version(version, PICKLE_VERSION)
+        match fields:
+            case (
+                str(scheme),
+                shape,
+                torch.dtype() as dtype,
+                bool(swap),
+                [*parts],
+                bool(is_parameter),
+            ) if is_shape(shape) and len(parts) in (2, 3) and all(map(is_dense, parts)):
+                tensor = assemble(scheme, shape, dtype, swap, parts)
+            case _:
+                raise ValueError("it is damaged")
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from fewbits.kernels import E4M3, E5M2, FloatFormat, PackedMatrix, Scheme
 
+from .._stored import is_shape
 from .._tensor import QuantizedTensor, assemble, matrix_shape
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme
@@ -41,15 +43,16 @@ def from_deepspeed(
     """
     config = config or QuantizationConfig()
     scheme = group_scheme(config.q_bits, config.mantissa_bits, config.group_size)
-    rows, cols = matrix_shape(shape)
-    if min(shape, default=0) < 1 or math.gcd(cols, config.group_size) % 8:
+    shape = tuple(int(size) if isinstance(size, Integral) else size for size in shape)
+    is_positive = is_shape(shape) and min(shape, default=0) > 0
+    if not is_positive or math.gcd(shape[-1], config.group_size) % 8:
         raise ValueError(
             "from_deepspeed: the shape must be positive, and its last dimension and group_size "
-            f"multiples of 8, not {tuple(shape)} and {config.group_size}."
+            f"multiples of 8, not {shape} and {config.group_size}."
         )
     if scheme.element == E4M3:
         scheme = Scheme(_E4M3_TO_480, scheme.block)
-    packed = Layout(scheme, (rows, cols), config.source_dtype).as_matrix(data.detach())
+    packed = Layout(scheme, matrix_shape(shape), config.source_dtype).as_matrix(data.detach())
     if not ((packed.scales >= 0) & packed.scales.isfinite()).all():
         raise ValueError(
             "from_deepspeed: some multipliers are negative or not finite, so the data is damaged "

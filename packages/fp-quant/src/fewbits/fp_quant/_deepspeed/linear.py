@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +13,18 @@ from torch import Tensor, nn
 
 from fewbits.kernels import packed_linear
 
+from .._stored import blaming, check_version, is_dense
 from .._tensor import autocast_input
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout
-from .parameter import FORMAT_VERSION, QuantizedParameter, check_version, compute_device
+from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device
 from .sharding import Shards, mesh_of, shard_adapters, shard_base
 
 # With shorter blocks, the fused product's scales would outweigh the expanded weight.
 _SHORTEST_FUSED_BLOCK = 8
 # Formats of one width have the same size, so a state dict names the format in an entry of its own.
 _PACKING = "_packing"
+_LONGEST_PACKING = 1024
 
 
 class _PackedProduct(torch.autograd.Function):
@@ -59,11 +62,26 @@ def _describe(layout: Layout) -> list[Any]:
     return [FORMAT_VERSION, layout.scheme._spec, list(layout.shape)]
 
 
+def _read_packing(packing: Any) -> list[Any]:
+    if (
+        is_dense(packing)
+        and packing.dtype == torch.uint8
+        and packing.ndim == 1
+        and not packing.is_meta
+    ):
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(bytes(packing[:_LONGEST_PACKING].tolist())):
+                case [_, str(), list()] as fields:
+                    return list(fields)
+    raise ValueError("its format is damaged")
+
+
 def _check_packing(layout: Layout, packing: Tensor | None, key: str) -> None:
     if packing is None:
         raise ValueError(f"{key!r} is packed, but {key + _PACKING!r}, its format, is missing.")
-    theirs, ours = json.loads(bytes(packing.tolist())), _describe(layout)
-    check_version(theirs[0])
+    with blaming(f"load_state_dict: cannot use {key!r}"):
+        theirs, ours = _read_packing(packing), _describe(layout)
+        check_version(theirs[0], FORMAT_VERSION)
     if theirs != ours:
         raise ValueError(f"{key!r} is packed as {theirs[1:]}, but the layer is {ours[1:]}.")
 

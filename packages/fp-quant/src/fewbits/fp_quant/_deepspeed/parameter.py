@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from typing import Any
 
 import torch
@@ -10,24 +11,19 @@ from torch import Tensor, nn
 
 from fewbits.kernels import Scheme
 
+from .._stored import blaming, check_version, is_dense, is_shape
+from .._tensor import KERNEL_DTYPES
 from .config import QuantizationConfig
-from .layout import Layout
+from .layout import Layout, group_scheme
 from .quantizer import FP_Quantize
 
 FORMAT_VERSION = 1
+_SETTINGS = {field.name for field in dataclasses.fields(QuantizationConfig)}
 
 
 def compute_device() -> torch.device:
     """The accelerator, or the CPU where there is none."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def check_version(version: int) -> None:
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"This QuantizedParameter was stored in format version {version}, and this release "
-            f"reads {FORMAT_VERSION}. Upgrade fewbits-fp-quant."
-        )
 
 
 class QuantizedParameter(nn.Parameter):
@@ -129,14 +125,28 @@ class QuantizedParameter(nn.Parameter):
         return _unpickle, (FORMAT_VERSION, self.data, vars(self.quantization_config), layout)
 
 
+def _stored_layout(fields: object) -> Layout:
+    match fields:
+        case str(spec), shape, torch.dtype() as dtype if is_shape(shape) and dtype in KERNEL_DTYPES:
+            scheme = Scheme.parse(spec)
+            element, width = scheme.element, scheme.block[1] or 0
+            if scheme == group_scheme(element.bits, element.mantissa_bits, width):
+                return Layout(scheme, tuple(shape), dtype)
+    raise ValueError("its layout is damaged")
+
+
 def _unpickle(version: int, *fields: Any) -> QuantizedParameter:
     """Users' pickles name this function and its module, so neither may move."""
-    check_version(version)
-    data, config, layout = fields
-    quantizer = FP_Quantize(QuantizationConfig(**config))
-    if layout is not None:
-        stored = Layout(Scheme.parse(layout[0]), *layout[1:])
-        quantizer._remember(stored, stored.as_groups(data))
+    with blaming("Cannot use this pickled QuantizedParameter"):
+        check_version(version, FORMAT_VERSION)
+        match fields:
+            case data, dict(config), layout if is_dense(data) and config.keys() <= _SETTINGS:
+                quantizer = FP_Quantize(QuantizationConfig(**config))
+            case _:
+                raise ValueError("it is damaged")
+        if layout is not None:
+            stored = _stored_layout(layout)
+            quantizer._remember(stored, stored.as_groups(data))
     return QuantizedParameter._wrap(data, quantizer)
 
 
