@@ -1,7 +1,7 @@
 site_name: fewbits
 site_dir: build/site
 strict: true
-use_directory_urls: false # so that the site also works from a folder
+use_directory_urls: false # so that links also work without a server
 hooks: [scripts/site_pages.py]
 watch: [README.md, kernels, packages]
 
@@ -15,6 +15,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer]
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -34,7 +35,7 @@ plugins:
             - packages/scaling-meta/src
           options:
             allow_inspection: false
-            filters: ["!^_"]
+            filters: ["!^_", "^__(new|call)__$"]
             heading_level: 1
             merge_init_into_class: true
             separate_signature: true
@@ -45,7 +46,7 @@ plugins:
 
 # Paths start at the repository's root. The pages under api/ are made from the docstrings.
 nav:
-  - README.md
+  - Overview: README.md
   - docs/composition.md
   - docs/migrating.md
   - docs/limits.md
