@@ -47,10 +47,10 @@ plugins:
 # Paths start at the repository's root. The pages under api/ are made from the docstrings.
 nav:
   - Overview: README.md
+  - docs/training.md
   - docs/composition.md
   - docs/migrating.md
   - docs/limits.md
-  - docs/training.md
   - fp-quant:
       - Guide: packages/fp-quant/README.md
       - docs/command.md
