@@ -108,7 +108,9 @@ def perplexities(text: str) -> dict[str, float]:
     results = {"unquantized": demo.perplexity(dense, windows)}
     for scheme in "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8":
         results[f"fewbits {scheme}"] = demo.perplexity(_quantized(dense, scheme), windows)
-    results["fewbits nvfp4, head too"] = demo.perplexity(_quantized(dense, WITH_HEAD), windows)
+    for head in "nvfp4", "mxfp6":
+        model = _quantized(dense, WITH_HEAD | {"lm_head": head})
+        results[f"fewbits nvfp4, head in {head}"] = demo.perplexity(model, windows)
     for scheme in "nvfp4", "mxfp4":
         model = _quantized(dense, scheme, scales="absmax")
         results[f"fewbits {scheme} absmax"] = demo.perplexity(model, windows)
