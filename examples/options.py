@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -23,7 +24,7 @@ _RECIPES = "delayed", "current", "rowwise", "block", "mxfp8"
 
 
 def read_text(name: str) -> bytes:
-    """The text in UTF-8 with plain line ends, whether it was saved in UTF-8, UTF-16 or UTF-32."""
+    """The text in UTF-8, whatever encoding, line ends and form of accents an editor gave it."""
     try:
         with Path(name).open("rb") as file:
             data = file.read(LARGEST_TEXT + 1)
@@ -35,7 +36,7 @@ def read_text(name: str) -> bytes:
     except (OSError, ValueError) as error:
         advice = "; save it as UTF-8 text" if isinstance(error, UnicodeError) else ""
         raise argparse.ArgumentTypeError(f"{name}: {error}{advice}") from None
-    return text.replace("\ufeff", "").encode()
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "")).rstrip().encode()
 
 
 def positive(text: str) -> int:

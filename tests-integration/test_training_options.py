@@ -30,7 +30,17 @@ def parse(example, tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_text_is_the_same_however_it_was_saved(parse, tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    assert parse("--text", tmp_path / "text").text == TEXT.encode()
+    assert parse("--text", tmp_path / "text").text == TEXT.rstrip().encode()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [TEXT.rstrip(), TEXT + "\n\n", TEXT.replace("ü", "u\u0308")],
+    ids=["no-newline", "blank-lines", "nfd"],
+)
+def test_last_line_ends_and_split_accents_change_nothing(parse, tmp_path, text):
+    (tmp_path / "text").write_text(text, "utf-8")
+    assert parse("--text", tmp_path / "text").text == TEXT.rstrip().encode()
 
 
 @pytest.mark.parametrize(
