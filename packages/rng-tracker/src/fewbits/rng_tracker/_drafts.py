@@ -42,7 +42,7 @@ def _identity(t: Tensor) -> int:
     """Equal for a plain tensor and its views."""
     kind = getattr(type(t), "_eager_class", type(t))  # a deferred tensor names what it stands for
     plain = kind in (Tensor, nn.Parameter) and t.layout == torch.strided
-    return torch._C._storage_id(t) if plain else id(t)  # type: ignore[attr-defined, no-any-return]
+    return torch._C._storage_id(t) if plain else id(t)  # type: ignore[attr-defined]
 
 
 def _fill_rows(t: Tensor, first: int, end: int, value: float) -> None:
