@@ -67,6 +67,12 @@ def test_convert_with_a_damaged_config_gives_a_whole_folder_or_none(folder):
     fuzz(check, 30)
 
 
+def test_sizes_in_a_config_are_not_taken_for_counts(folder):
+    sizes = {"head_layers": [4096, 2048], "n_tokens_per_layer": 8192, "width_of_experts": 20_000}
+    (folder / "config.json").write_text(json.dumps(SETTINGS["config.json"] | sizes))
+    assert load_pretrained(folder).config.head_layers == [4096, 2048]
+
+
 @pytest.mark.parametrize(
     "change",
     [

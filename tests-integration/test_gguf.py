@@ -90,6 +90,14 @@ def test_a_damaged_file_is_refused_quickly_or_is_no_larger_than_it_says(tmp_path
     fuzz(check, 300)
 
 
+@pytest.mark.parametrize("shape", [(), (2, 1, 2, 3, 4)], ids=["scalar", "conv3d"])
+def test_shapes_that_gguf_writes_but_ggml_lacks_are_read(shape, tmp_path):
+    values = torch.randn(shape)
+    path = tmp_path / "file.gguf"
+    written_by_gguf(path, values.numpy(), None)
+    torch.testing.assert_close(*load_file(path).values(), values, rtol=0, atol=0)
+
+
 def test_other_quantized_types_are_expanded(tmp_path):
     data = gguf.quantize(np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32), Q8_0)
     loaded = load_file(written_by_gguf(tmp_path / "file", data, Q8_0))["w"]

@@ -12,9 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 
-from ._stored import is_shape
+from ._stored import MAX_DIMENSIONS, is_shape
 
-MAX_DIMENSIONS = 4  # ggml's limit
 MAX_HEADER_BYTES = 100 << 20
 _MAX_ARRAY_DEPTH = 8
 _VALUES = gguf.GGUFValueType
@@ -86,10 +85,10 @@ def _entry(cursor: _Cursor) -> Entry:
     name, (ndim,) = cursor.text().decode(), cursor.numbers("I")
     if ndim > MAX_DIMENSIONS:
         raise ValueError(f"{name!r:.80} has {ndim} dimensions, over {MAX_DIMENSIONS}")
-    shape, (code, offset) = cursor.numbers(f"{ndim}Q")[::-1] or (1,), cursor.numbers("IQ")
+    shape, (code, offset) = cursor.numbers(f"{ndim}Q")[::-1], cursor.numbers("IQ")
     kind = gguf.GGMLQuantizationType(code)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    if not is_shape(shape) or shape[-1] % block:
+    if not is_shape(shape) or math.prod(shape[-1:]) % block:
         raise ValueError(f"{name!r:.80} has shape {shape}, not rows of whole {kind.name} blocks")
     return Entry(name, kind, shape, offset, math.prod(shape) // block * block_bytes)
 

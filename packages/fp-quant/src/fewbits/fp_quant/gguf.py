@@ -15,7 +15,7 @@ from torch import Tensor
 from fewbits.kernels import PackedMatrix, Scheme
 
 from ._file import replacing
-from ._gguf_header import MAX_DIMENSIONS, Entry, read_header
+from ._gguf_header import Entry, read_header
 from ._stored import blaming
 from ._tensor import QuantizedTensor, matrix_shape, wrap
 
@@ -34,7 +34,7 @@ _PLAIN = {
     _TYPES.I32: torch.int32,
     _TYPES.I64: torch.int64,
 }
-_MAX_NAME_BYTES = 63  # ggml's limit
+_MAX_DIMENSIONS, _MAX_NAME_BYTES = 4, 63  # ggml's limits
 
 
 def _to_blocks(tensor: QuantizedTensor) -> Tensor:
@@ -61,9 +61,9 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
     subject = f"save_file: {name!r}"
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(f"{subject} is longer than ggml's limit of {_MAX_NAME_BYTES} bytes.")
-    if not (1 <= tensor.ndim <= MAX_DIMENSIONS and tensor.numel()):
+    if not (1 <= tensor.ndim <= _MAX_DIMENSIONS and tensor.numel()):
         raise ValueError(
-            f"{subject} has shape {tuple(tensor.shape)}, but needs 1 to {MAX_DIMENSIONS} "
+            f"{subject} has shape {tuple(tensor.shape)}, but needs 1 to {_MAX_DIMENSIONS} "
             "dimensions and an element."
         )
     if isinstance(tensor, QuantizedTensor):
@@ -111,7 +111,7 @@ def _decode(file: BinaryIO, entry: Entry) -> Tensor:
     if entry.kind == _TYPES.MXFP4:
         return _from_blocks(entry.name, torch.from_numpy(data))
     if entry.kind in _PLAIN:
-        return torch.from_numpy(data).view(_PLAIN[entry.kind])
+        return torch.from_numpy(data).view(_PLAIN[entry.kind]).view(entry.shape)
     try:
         return torch.from_numpy(gguf.dequantize(data, entry.kind))
     except NotImplementedError:

@@ -19,6 +19,8 @@ from .._folder.reader import Checkpoint
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.
+# A name must say that it counts them: "width_per_layer" and "head_layers" hold sizes.
+_COUNT = r"(?!.*per_)((.*_)?(num|n)_.*|.*coder_layers|(.*_)?depths?)"
 _COUNT_LIMITS = {"layers?|blocks|depths?": 1024, "experts": 1 << 14, "labels": 1 << 18}
 
 
@@ -37,7 +39,7 @@ def _check_counts(value: object, key: str = "") -> None:
     elif isinstance(value, list):
         for inner in value:
             _check_counts(inner, key)
-    elif isinstance(value, int):
+    elif isinstance(value, int) and re.fullmatch(_COUNT, key):
         for things, limit in _COUNT_LIMITS.items():
             if value > limit and re.fullmatch(f"(.*_)?({things})", key):
                 raise ValueError(f"{key} is {value}, which is over the limit of {limit}.")
