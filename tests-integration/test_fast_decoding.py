@@ -123,6 +123,20 @@ def test_a_changed_layer_is_left_alone(change):
         assert served == LAYERS - 1
 
 
+def test_hooks_on_all_modules_are_not_passed_by():
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, fast_decoding(build()) as served:
+        assert served == 0
+
+
+def test_models_that_differ_only_in_their_heads_are_both_served():
+    models = [build("Qwen2", num_attention_heads=n, num_key_value_heads=n) for n in (2, 4)]
+    expected = torch.stack([logits(model) for model in models])
+    with fast_decoding(torch.nn.ModuleList(models)) as served:
+        assert torch.equal(torch.stack([logits(model) for model in models]), expected)
+    assert served == 2 * LAYERS
+
+
 def test_other_models_are_left_alone():
     for model in build("Granite"), build(attn_implementation="eager"), build().to("meta"):
         with fast_decoding(model) as served:

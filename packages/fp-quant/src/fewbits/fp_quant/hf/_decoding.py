@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .._tensor import QuantizedTensor
 from ._decoding_step import Step, Workspace
@@ -26,13 +27,15 @@ def _is_untouched(module: nn.Module) -> bool:
     """Adapters, hooks and offloading would all be passed by."""
     is_stock = type(module) is nn.Linear or type(module).__module__ in _PARTS
     is_hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return is_stock and not is_hooked and not module.training
+    is_sharded = getattr(module, "_is_fsdp_managed_module", False)  # its memory comes and goes
+    return is_stock and not (is_hooked or is_sharded or module.training)
 
 
 def _suits(layer: Any) -> bool:
     return (
         type(layer).__module__ in _MODULES
         and type(layer).__name__.endswith("DecoderLayer")
+        and not (_global_forward_hooks or _global_forward_pre_hooks)
         and all(map(_is_untouched, layer.modules()))
         and layer.self_attn.config._attn_implementation == "sdpa"
         and all(
@@ -94,7 +97,7 @@ def fast_decoding(model: nn.Module) -> Iterator[int]:
     steps = {}
     with torch.inference_mode(False), torch.no_grad():
         for layer in layers:
-            form = tuple((p.shape, p.dtype) for p in layer.parameters())
+            form = layer.self_attn.head_dim, *((p.shape, p.dtype) for p in layer.parameters())
             if form not in spaces:
                 spaces[form] = Workspace(layer)
             if _agrees(layer, step := Step(layer, spaces[form])):
