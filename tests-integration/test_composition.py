@@ -341,12 +341,17 @@ def test_materializing_says_when_it_would_round_a_guarded_tensor(device, tmp_pat
 # fp-quant and scaling-meta
 
 
-def test_quantizing_a_converted_layer_is_refused_until_it_is_reverted(device):
+def test_a_converted_layer_that_is_quantized_runs_only_once_it_is_reverted(device):
     model = converted(Model(device))
+    message = r"'up.weight' is in a layer that multiplies in FP8.*revert\(model\)"
     for attempt in quantized, partial(quantize_transform, scheme="nvfp4"):
-        with refused(model, r"'up.weight' is in a layer that multiplies in FP8.*revert\(model\)"):
+        with refused(model, message, UserWarning):
             attempt(model)
-    assert_alike(quantized(revert(model)), quantized(Model(device)))
+    with pytest.warns(UserWarning, match=message):
+        quantized(model)
+    with refused(model, r"revert\(model\)", RuntimeError):
+        model(TOKENS.to(device))
+    assert_alike(revert(model), quantized(Model(device)))
 
 
 def test_a_packed_weight_loaded_into_a_converted_layer_does_not_run(device, tmp_path):

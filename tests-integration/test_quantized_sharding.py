@@ -6,15 +6,16 @@ The ranks start once for each kind of device, and run every scenario.
 import copy
 import datetime
 import functools
-import io
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import run_scenarios
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import (
@@ -40,6 +41,7 @@ from fewbits.fp_quant import (
     dequantize_model,
     load,
     quantize_model,
+    quantize_transform,
     save,
 )
 from fewbits.fp_quant._shard import QuantizedShard
@@ -52,6 +54,7 @@ SCHEMES = *NAMED, Scheme(E2M1, (16, 16), E4M3)
 # On four ranks: shards that cut blocks of 128 rows, even shards, and ranks that get no row.
 WIDTHS = 40, 301, 64, 5, 2
 FULL = StateDictOptions(full_state_dict=True)
+BROADCAST = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
 IS_OLD = torch.__version__ < "2.8"
 
 
@@ -120,12 +123,16 @@ def held_bytes(tensor):
     return tensor.untyped_storage().nbytes()
 
 
-def assert_same_packing(tensor, control):
-    if isinstance(tensor, QuantizedShard) and tensor._whole.ranks == 1:
-        tensor = copy.copy(tensor)  # full_tensor() had nothing to gather
-    assert type(tensor) is QuantizedTensor
-    assert (tensor.scheme, tensor.shape) == (control.scheme, control.shape)
-    assert all(map(torch.equal, tensor._parts(), control._parts()))
+def is_packed(weight):
+    return type(weight._local_tensor) is QuantizedShard
+
+
+def assert_same_packing(weight, control):
+    assert is_packed(weight)
+    assert torch.equal(weight.full_tensor(), control)
+    if weight._local_tensor._whole.ranks == 1:  # then it pickles as the original
+        original = copy.copy(weight._local_tensor)
+        assert all(map(torch.equal, original._parts(), control._parts()))
 
 
 def assert_same_output(world, model, control, dtype=torch.float32):
@@ -226,7 +233,7 @@ def a_policy_or_a_cast_changes_only_the_logical_dtype_bitwise(world):
     for model in mixed, cast:
         assert_same_output(world, model, control, BF16)
         model(world.batch(world.rank, BF16)).sum().backward()
-        assert_same_packing(model[0].base.weight.full_tensor(), control[0].base.weight)
+        assert is_packed(model[0].base.weight)
         gradient = model[0].up.weight.grad.full_tensor().float()
         expected = control[0].up.weight.grad.float() * world.share
         assert (gradient - expected).abs().max() <= 2**-6 * expected.abs().max()
@@ -269,6 +276,8 @@ def peft_adapts_a_llama_with_a_tied_quantized_head(world):
     from tiny_models import TOKENS
     from tiny_models import build as build_tiny
 
+    from fewbits.fp_quant.hf import fast_decoding
+
     def adapted():
         base = build_tiny("llama").to(world.device)
         quantize_model(base, {"lm_head": "mxfp8", "*": "nvfp4"}, progress=False)
@@ -285,30 +294,65 @@ def peft_adapts_a_llama_with_a_tied_quantized_head(world):
     packed = {n: p for n, p in control.state_dict().items() if isinstance(p, QuantizedTensor)}
     assert len(packed) == 9
     for name, weight in packed.items():
-        assert_same_packing(state[name], weight)
+        assert torch.equal(state[name], weight)
+    gathered = fully_shard(build_tiny("llama").eval().to(world.device), mesh=world.flat)
+    gathered.unshard()
+    with fast_decoding(gathered) as served:
+        assert served == 0
 
 
-def the_full_state_dict_is_the_original_bitwise(world):
+def the_full_state_dict_holds_the_values_in_plain_tensors_bitwise(world):
     cases = [(scheme, world.flat) for scheme in ("nvfp4", "mxfp6", *SCHEMES[-3:])]
+    path = world.folder / f"full-{world.rank}.safetensors"
     for scheme, mesh in *cases, ("fp8-block", world.unsplit):
-        control, other = build(world, scheme), build(world, scheme, seed=1)
-        state = get_model_state_dict(shard(build(world, scheme), mesh), options=FULL)
-        file = io.BytesIO()
-        torch.save(state, file)
-        stored = torch.load(io.BytesIO(file.getvalue()))
-        other.load_state_dict(state)
-        for index, layer in enumerate(control):
-            assert_same_packing(stored[f"{index}.base.weight"], layer.base.weight)
-            assert_same_packing(other[index].base.weight, layer.base.weight)
+        model, control = shard(build(world, scheme), mesh), dequantize_model(build(world, scheme))
+        save_file(get_model_state_dict(model, options=FULL), path)
+        state = load_file(path, str(world.device))
+        torch.testing.assert_close(state, dict(control.state_dict()), rtol=0, atol=0)
 
 
-def a_full_state_dict_of_the_same_base_loads(world):
-    control, model = build(world, "fp8-block"), shard(build(world, "fp8-block"), world.flat)
+def set_full_state(world, model, state, options):
+    sends = world.rank == 0 or not options.broadcast_from_rank0
+    set_model_state_dict(model, dict(state) if sends else {}, options=options)
+
+
+def a_full_state_dict_of_the_same_base_loads_and_stays_packed(world):
+    control = build(world, "fp8-block")
     nn.init.ones_(control[1].up.weight)
-    set_model_state_dict(model, control.state_dict(), options=FULL)
-    assert_same_output(world, model, control)
-    with pytest.raises(RuntimeError, match="Load these weights before fully_shard"):
-        set_model_state_dict(model, build(world, "mxfp4", seed=1).state_dict(), options=FULL)
+    states = control.state_dict(), dequantize_model(copy.deepcopy(control)).state_dict()
+    for state, options in itertools.product(states, (FULL, BROADCAST)):
+        model = shard(build(world, "fp8-block"), world.flat)
+        set_full_state(world, model, state, options)
+        assert_same_output(world, model, control)
+        assert all(is_packed(layer.base.weight) for layer in model)
+
+
+def other_values_load_into_plain_shards_with_a_warning(world):
+    one_row = dequantize_model(build(world, "nvfp4"))
+    for layer in one_row:
+        layer.base.weight[0] += 1  # so that only one rank sees a difference
+    other = dequantize_model(build(world, "mxfp4", seed=1))
+    for control, options, mesh in (
+        (one_row, FULL, world.flat),
+        (one_row, BROADCAST, world.flat),
+        (other, BROADCAST, world.unsplit),
+        (other, FULL, world.hybrid if world.averages else world.flat),
+    ):
+        model, control = shard(build(world, "nvfp4"), mesh), copy.deepcopy(control)
+        assert_same_output(world, model, build(world, "nvfp4"))  # FSDP2 now has packed buffers
+        with pytest.warns(UserWarning, match="Linear.weight lose their nvfp4 packing"):
+            set_full_state(world, model, control.state_dict(), options)
+        check = assert_trains_alike if world.averages or mesh.ndim == 1 else assert_same_output
+        check(world, model, control)
+    model = shard(build(world, "nvfp4").to("meta"), world.flat)
+    with pytest.warns(UserWarning, match="lose their nvfp4 packing"):
+        set_full_state(world, model, other.state_dict(), BROADCAST)
+    assert_same_output(world, model, other)
+    model, plain = shard(build(world, "nvfp4"), world.flat), shard(other, world.flat)
+    model(world.batch(0))
+    with pytest.warns(UserWarning, match="lose their nvfp4 packing"):
+        model.load_state_dict(plain.state_dict(), assign=True)
+    assert_same_output(world, model, plain)
 
 
 def load_checkpoint(model, path, **options):
@@ -329,7 +373,7 @@ def a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise(world):
             model(world.batch(0))  # so that FSDP2 has gathered the old weights
             assert_same_output(world, load_checkpoint(model, path), control)
             for mine, theirs in zip(model, control, strict=True):
-                assert_same_packing(whole(mine.base.weight), theirs.base.weight)
+                assert_same_packing(mine.base.weight, theirs.base.weight)
         emptied = shard(build(world, scheme, seed=1).to("meta"), world.flat)
         emptied.to_empty(device=world.device)
         assert_same_output(world, load_checkpoint(emptied, path), control)
@@ -346,9 +390,12 @@ def a_checkpoint_of_another_scheme_is_refused_or_exact(world):
     dcp.save(get_model_state_dict(shard(build(world, "fp8"), world.flat)), checkpoint_id=path)
     model = load_checkpoint(shard(build(world, "fp8-tensor"), world.flat), path)
     assert_same_output(world, model, control)
-    assert_same_packing(whole(model[0].base.weight), control[0].base.weight)
-    with pytest.raises(dcp.CheckpointException, match="a sharded mxfp8 weight takes rows of that"):
-        load_checkpoint(shard(build(world, "mxfp8"), world.flat), path)
+    assert_same_packing(model[0].base.weight, control[0].base.weight)
+    model = shard(build(world, "mxfp8"), world.flat)
+    with pytest.raises(dcp.CheckpointException, match=r"a sharded mxfp8 weight.*dequantize_model"):
+        load_checkpoint(model, path)
+    load_checkpoint(dequantize_model(model), path)
+    assert_same_output(world, model, dequantize_model(control))
 
 
 def an_asynchronous_save_loses_nothing(world):
@@ -380,25 +427,38 @@ def a_shard_reads_as_its_rows_and_refuses_writes(world):
         weight.mul_(2)
 
 
-def what_cannot_be_sharded_is_refused(world):
-    def layer(is_transposed=False):
-        linear = nn.Linear(32, 32, device=world.device)
-        linear.is_transposed = is_transposed
-        quantize_model(linear, "nvfp4", progress=False)
-        return linear
+def layouts_that_cannot_be_packed_train_on_plain_shards_with_a_warning(world):
+    def by_columns(weight):
+        return Shard(1) if weight.shape == (5, 64) else None
 
-    cases = [
-        (layer(is_transposed=True), {}, "blocks run down the rows.*skip="),
-        (layer(), {"shard_placement_fn": lambda p: Shard(p.ndim - 1)}, r"Shard\(0\)"),
-    ]
+    cases = [({"shard_placement_fn": by_columns}, r"Shard\(0\)", [2])]
     if world.size == 4:
-        cases.append((layer(), {"reshard_after_forward": 2}, "True or False"))
-    for linear, options, message in cases:
-        weight = linear.weight
-        with pytest.raises(ValueError, match=f"Linear.weight is quantized to nvfp4.*{message}"):
-            fully_shard(linear, mesh=world.flat, **options)
-        assert linear.weight is weight
-    linear, x = layer(is_transposed=True), torch.ones(32, device=world.device)
+        cases.append(({"reshard_after_forward": 2}, "True or False", range(4)))
+    for options, advice, plain in cases if 64 % world.size == 0 else ():
+        model, control = build(world, "nvfp4"), build(world, "nvfp4")
+        with pytest.warns(UserWarning, match=f"lose their nvfp4 packing, because .*{advice}"):
+            shard(model, world.flat, **options)
+        for index, layer in enumerate(model):
+            assert is_packed(layer.base.weight) == (index not in plain)
+        for index in plain:
+            dequantize_model(control[index])
+        assert_trains_alike(world, model, control)
+
+
+def ranks_that_quantized_different_weights_are_told(world):
+    if world.size > 1:
+        model = shard(build(world, "nvfp4", seed=world.rank), world.flat)
+        with pytest.raises(RuntimeError, match="ranks quantized different weights"):
+            model(world.batch(0))
+
+
+def a_transposed_matrix_is_refused(world):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(32, 32, device=world.device), torch.ones(32, device=world.device)
+    linear.is_transposed = True
+    quantize_model(linear, "nvfp4", progress=False)
+    with pytest.raises(ValueError, match=r"Linear.weight is quantized to nvfp4.*run down.*skip="):
+        fully_shard(copy.deepcopy(linear), mesh=world.flat)
     expected = linear(x)
     fully_shard(linear, mesh=world.flat, ignored_params={linear.weight})
     assert torch.equal(linear(x), expected)
@@ -411,18 +471,57 @@ def tensor_parallelism_shards_the_dequantized_values(world):
     torch.testing.assert_close(linear(x), expected)
 
 
-def a_sharded_model_is_not_quantized_again_saved_or_converted(world):
+def a_sharded_model_is_dequantized_in_place(world):
+    for reshards in True, False:
+        model = shard(build(world, "nvfp4"), world.flat, reshard_after_forward=reshards)
+        assert_same_output(world, model, build(world, "nvfp4"))
+        control = dequantize_model(build(world, "nvfp4"))  # whose base was frozen before
+        assert_same_output(world, dequantize_model(model), control)
+        model(world.batch(0)).sum().backward()  # which reshards, as an optimizer needs
+        model.zero_grad()
+        assert_trains_alike(world, model, control)
+        assert not any(is_packed(layer.base.weight) for layer in model)
+    model, control = shard(build(world, "nvfp4"), world.flat), build(world, "nvfp4")
+    assert_trains_alike(world, *(dequantize_model(it).requires_grad_() for it in (model, control)))
+
+
+def weights_that_fsdp_has_gathered_or_does_not_hold_are_quantized_saved_and_loaded(world):
+    def plain(seed=0):
+        return dequantize_model(build(world, "mxfp8", seed))
+
+    def quantize(model):
+        return quantize_model(model, "nvfp4", skip=["down", "up"], progress=False)
+
+    model, control = plain(), plain()
+    fully_shard(model[0], mesh=world.flat)
+    with pytest.warns(UserWarning, match=r"'0\.base\.weight' is under FSDP"):
+        assert "DTensor" in quantize(model).skipped["0.base.weight"]
+    quantize(control[1:])
+    assert_same_output(world, model, control)
+
+    model, control = fully_shard(plain(), mesh=world.flat), plain()
+    path = world.folder / f"gathered-{world.rank}.safetensors"
+    model.unshard()
+    with pytest.warns(UserWarning, match="is under FSDP"):
+        quantize(model)
+    quantize(control)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        save(model, path)
+    model = fully_shard(plain(seed=1), mesh=world.flat)
+    model.unshard()
+    with pytest.warns(UserWarning, match="load: .* is under FSDP"):
+        load(model, path)
+    torch.testing.assert_close(model[0].base.weight, control[0].base.weight, rtol=0, atol=0)
+
+
+def shards_are_not_saved_loaded_or_converted(world):
     control, model = build(world, "nvfp4"), shard(build(world, "nvfp4"), world.flat)
     path = world.folder / f"model-{world.rank}.safetensors"
     save(control, path)
-    for action in (
-        lambda: quantize_model(model, "fp8"),
-        lambda: dequantize_model(model),
-        lambda: save(model, path),
-        lambda: load(model, path),
-    ):
-        with pytest.raises(ValueError, match=r"'0\.base' is sharded by FSDP.*before fully_shard"):
-            action()
+    for action, argument in (save, path), (load, path), (quantize_transform, "fp8"):
+        with pytest.raises(ValueError, match=r"'0\.base\.weight' is sharded.*before fully_shard"):
+            action(model, argument)
     assert_same_output(world, model, control)
     with pytest.warns(UserWarning, match=r"'0\.base' \(its weight is a QuantizedShard"):
         convert(model)
@@ -447,6 +546,20 @@ def base_weight_sharding_trains_as_on_one_process(world):
             assert held_bytes(mine.weight) == largest.nbytes
 
 
+def plain_optimized_layers_load_their_own_state(world):
+    model, control = (build_optimized(world, bits=None) for _ in range(2))
+    adapters = {p for name, p in model.named_parameters() if "lora" in name}
+    shard(model, world.flat, ignored_params=adapters).load_state_dict(model.state_dict())
+    assert_same_output(world, model, control)
+    packing = QuantizationConfig(source_dtype=torch.float32)
+    unpacked = OptimizedLinear(WIDTHS[0], 8, False, None, packing, "meta", torch.float32)
+    with pytest.warns(UserWarning, match="not packed yet"):
+        fully_shard(unpacked, mesh=world.flat).to_empty(device=world.device)
+    control = nn.Linear(WIDTHS[0], 8, bias=False, device=world.device)
+    set_model_state_dict(unpacked, control.state_dict(), options=FULL)
+    assert_same_output(world, unpacked, control)
+
+
 def optimized_layers_take_a_plain_fully_shard(world):
     integers = nn.ParameterList([nn.Parameter(torch.arange(8), requires_grad=False)])
     try:
@@ -462,9 +575,6 @@ def optimized_layers_take_a_plain_fully_shard(world):
         assert held_bytes(model[0].weight) == len(control[0].weight.detach().chunk(world.size)[0])
     model = shard(build_optimized(world), world.flat, mp_policy=MixedPrecisionPolicy(BF16))
     assert_same_output(world, model, control.to(BF16), BF16)
-    unpacked = OptimizedLinear(8, 8, quantization_config=QuantizationConfig(), device="meta")
-    with pytest.raises(ValueError, match="not packed yet"):
-        fully_shard(unpacked, mesh=world.flat)
 
 
 def optimized_layers_load_whole_weights_and_checkpoints_bitwise(world):
@@ -499,16 +609,22 @@ SCENARIOS = [
     inference_mode_and_compilation_give_the_same_bits,
     stacks_of_experts_are_cut_between_experts,
     peft_adapts_a_llama_with_a_tied_quantized_head,
-    the_full_state_dict_is_the_original_bitwise,
-    a_full_state_dict_of_the_same_base_loads,
+    the_full_state_dict_holds_the_values_in_plain_tensors_bitwise,
+    a_full_state_dict_of_the_same_base_loads_and_stays_packed,
+    other_values_load_into_plain_shards_with_a_warning,
     a_distributed_checkpoint_loads_on_other_numbers_of_ranks_bitwise,
     a_checkpoint_of_another_scheme_is_refused_or_exact,
     an_asynchronous_save_loses_nothing,
     a_shard_reads_as_its_rows_and_refuses_writes,
-    what_cannot_be_sharded_is_refused,
+    layouts_that_cannot_be_packed_train_on_plain_shards_with_a_warning,
+    ranks_that_quantized_different_weights_are_told,
+    a_transposed_matrix_is_refused,
     tensor_parallelism_shards_the_dequantized_values,
-    a_sharded_model_is_not_quantized_again_saved_or_converted,
+    a_sharded_model_is_dequantized_in_place,
+    weights_that_fsdp_has_gathered_or_does_not_hold_are_quantized_saved_and_loaded,
+    shards_are_not_saved_loaded_or_converted,
     base_weight_sharding_trains_as_on_one_process,
+    plain_optimized_layers_load_their_own_state,
     optimized_layers_take_a_plain_fully_shard,
     optimized_layers_load_whole_weights_and_checkpoints_bitwise,
 ]

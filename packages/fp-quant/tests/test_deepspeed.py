@@ -270,7 +270,10 @@ def test_a_lora_option_that_is_not_honoured_raises(option, value):
 
 
 def test_base_weight_sharding_needs_a_count_and_a_process_group():
-    for count in 0, 2.0, True:
+    for one in 1.0, True, torch.tensor(1):
+        layer = OptimizedLinear(8, 4, lora_config=LoRAConfig(base_weight_sharding=one))
+        assert layer.weight.shape == (4, 8)
+    for count in 0, 2.0, False:
         with pytest.raises(ValueError, match="base_weight_sharding must be a positive int"):
             OptimizedLinear(8, 4, lora_config=LoRAConfig(base_weight_sharding=count))
     with pytest.raises(RuntimeError, match="init_process_group"):

@@ -5,7 +5,7 @@ import torch
 from models import TOKENS, TinyLM, packed_bytes, snapshot
 from torch import nn
 
-from fewbits.fp_quant import Scheme, dequantize_model, quantize, quantize_model
+from fewbits.fp_quant import Scheme, dequantize_model, quantize, quantize_model, quantize_transform
 
 SHARED, MIDDLE, OUT, EMBED = "layers.0.weight", "layers.2.weight", "out.weight", "embed.weight"
 
@@ -75,3 +75,13 @@ def test_calibration_says_that_an_untied_embedding_is_plainly_rounded():
     model = nn.Sequential(nn.Embedding(11, 8))
     report = quantize_model(model, {"0": "fp8"}, calibration=[TOKENS])
     assert report.uncalibrated == {"0.weight": "an embedding, which is only looked up"}
+
+
+def test_a_meta_weight_is_chosen_whatever_its_class_since_loading_replaces_it():
+    class Marked(nn.Parameter):
+        pass
+
+    model = nn.Sequential(nn.Linear(32, 32, device="meta"))
+    model[0].weight = Marked(model[0].weight.detach())
+    weight = quantize_transform(model, "fp8")("0.weight", torch.ones(32, 32))
+    assert str(weight.scheme) == "fp8"

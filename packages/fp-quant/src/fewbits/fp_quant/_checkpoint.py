@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from . import _file
-from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups
+from ._slots import (
+    Slot,
+    install_plain,
+    install_quantized,
+    refuse_shards,
+    slots_of,
+    tied_groups,
+    warn_of_fsdp,
+)
 from ._tensor import QuantizedTensor
 
 _PROBLEMS_SHOWN = 8
@@ -17,6 +25,7 @@ _PROBLEMS_SHOWN = 8
 
 def _model_slots(model: nn.Module, operation: str) -> list[Slot]:
     slots = slots_of(model, operation)
+    refuse_shards(slots, operation)
     for name, module in model.named_modules():
         # Packed DeepSpeed weights are bytes whose meaning only their module knows.
         if type(module).get_extra_state is not nn.Module.get_extra_state or any(
@@ -114,6 +123,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     ``load_state_dict``; those on the meta device land on the CPU with the file's dtype and ties.
     """
     slots = _model_slots(model, "load")
+    warn_of_fsdp(slots, "load")
     contents = _file.read(Path(path))
     slots = [slot for slot in slots if _is_filled(slot, contents)]
     if problems := _mismatches(model, slots, contents):

@@ -7,6 +7,7 @@ else who calls those must get ordinary tensors, and only the call stack tells th
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._fsdp import describe, make_room, record_of, watch
 from ._read_only import SPECIAL_ANSWERS
 from ._shard import QuantizedShard, Whole, by_rows
 from ._tensor import QuantizedTensor
@@ -52,25 +54,35 @@ def _answers_fsdp(function: Any) -> Callable[[Answer], None]:
     return register
 
 
+def _ranks(record: Any) -> int:
+    return getattr(record.mesh_info, "shard_mesh_size", 1)
+
+
 def _as_shard(record: Any, weight: QuantizedTensor) -> QuantizedShard:
-    ranks = getattr(record.mesh_info, "shard_mesh_size", 1)
-    return QuantizedShard(by_rows(weight), Whole(weight.scheme, len(weight), ranks))
+    return QuantizedShard(by_rows(weight), Whole(weight.scheme, len(weight), _ranks(record)))
 
 
-def _refusal(record: Any, weight: QuantizedTensor, problem: str) -> ValueError:
-    place = record._module_info
-    return ValueError(
-        f"fully_shard: {type(place.module).__name__}.{place.param_name} is quantized to "
-        f"{weight.scheme}, and {problem}, or keep it whole on each rank with ignored_params."
-    )
+def _obstacle(record: Any) -> str | None:
+    if record.fsdp_placement.dim != 0:
+        return "packed rows are not cut along another dimension. To keep it, give it Shard(0)"
+    after_forward = record.post_forward_mesh_info
+    if after_forward is not None and after_forward.shard_mesh_size != _ranks(record):
+        return (
+            "FSDP2 reshards only plain tensors to fewer ranks. To keep it, set "
+            "reshard_after_forward to True or False"
+        )
+    return None
 
 
 @_answers_fsdp(Tensor.is_contiguous)
 def _is_contiguous(record: Any, weight: QuantizedTensor, **_: Any) -> bool:
     """A stack of experts is cut between experts, however each is packed."""
     if weight._transposed and weight.ndim == 2:
-        problem = "its blocks run down the rows that FSDP2 would cut. Quantize with skip= for it"
-        raise _refusal(record, weight, problem)
+        raise ValueError(
+            f"fully_shard: {describe(record)} is quantized to {weight.scheme}, and its blocks run "
+            "down the rows that FSDP2 would cut. Quantize with skip= for it, or keep it whole on "
+            "each rank with ignored_params."
+        )
     return True
 
 
@@ -80,21 +92,25 @@ def _stride(record: Any, weight: QuantizedTensor, *dim: int) -> Any:
 
 
 @_answers_fsdp(torch.chunk)
-def _chunk(record: Any, weight: QuantizedTensor, count: int, dim: int = 0) -> list[QuantizedShard]:
-    after_forward = record.post_forward_mesh_info
-    if dim != 0:
-        raise _refusal(record, weight, f"cannot be cut along dimension {dim}. Give it Shard(0)")
-    if after_forward is not None and after_forward.shard_mesh_size != count:
-        problem = "cannot be resharded to fewer ranks. Set reshard_after_forward to True or False"
-        raise _refusal(record, weight, problem)
+def _chunk(record: Any, weight: QuantizedTensor, count: int, dim: int = 0) -> Any:
     weight.requires_grad_(False)  # FSDP2 thaws a wrapper that it moves to the mesh's device
+    if obstacle := _obstacle(record):
+        warnings.warn(
+            f"fully_shard: the shards of {describe(record)} lose their {weight.scheme} packing, "
+            f"because {obstacle}.",
+            stacklevel=1,
+        )
+        return torch.chunk(weight.dequantize(), count, dim)
+    watch(record)
     shard, length = _as_shard(record, weight), len(weight)
     step = -(-length // count)
     return [shard.cut(min(i * step, length), min(i * step + step, length)) for i in range(count)]
 
 
 @_answers_fsdp(Tensor.new_zeros)
-def _new_zeros(record: Any, weight: QuantizedTensor, size: torch.Size, **options: Any) -> Tensor:
+def _new_zeros(record: Any, weight: QuantizedTensor, size: torch.Size, **options: Any) -> Any:
+    if _obstacle(record):
+        return NotImplemented
     return _as_shard(record, weight).new_zeros(size, **options)
 
 
@@ -104,6 +120,36 @@ def _chunk_to_scatter(variables: Any, tensor: Any, *args: Any, **kwargs: Any) ->
     if variables["src_data_rank"] is None:
         return NotImplemented
     return torch.chunk(tensor._values_for_reading(), *args, **kwargs)
+
+
+@_answers(Tensor.view_as, ".tensor._api", "full_tensor")
+def _view_whole(variables: Any, tensor: Any, other: Any) -> Any:
+    """Where one rank has every row, no all-gather has dequantized them."""
+    return tensor._values_for_reading() if isinstance(tensor, QuantizedShard) else NotImplemented
+
+
+@_answers(torch.ops.aten.detach.default, ".checkpoint.state_dict", "_get_model_state_dict")
+def _detach_whole(variables: Any, tensor: Any) -> Any:
+    """The same for a full state dict."""
+    is_whole = isinstance(tensor, QuantizedShard) and tensor._whole.ranks == 1
+    wanted = is_whole and variables["info"].full_state_dict
+    return tensor._values_for_reading() if wanted else NotImplemented
+
+
+@_answers(Tensor.to, "._state_dict_utils", "_broadcast_tensors")
+def _to_broadcast(variables: Any, tensor: Any, *args: Any) -> Any:
+    """The other ranks expect plain values."""
+    return tensor._values_for_reading().contiguous().to(*args)
+
+
+@_answers(Tensor.copy_, "._state_dict_utils", "_distribute_tensors")
+def _copy_broadcast(variables: Any, shard: Any, source: Tensor) -> Any:
+    """It writes straight into the parameter, before any hook of ``load_state_dict`` runs."""
+    parameter = variables["local_state"]
+    if (record := record_of(parameter)) is None:
+        return NotImplemented
+    make_room(record, source)
+    return NotImplemented if record_of(parameter) else parameter._local_tensor.copy_(source)
 
 
 @_answers(Tensor.new_empty, "._state_dict_stager", "_offload_tensor")

@@ -12,10 +12,11 @@ from fewbits.kernels import Scheme
 
 from ._calibration.gptq import calibrate
 from ._calibration.inputs import Input, checked_inputs
+from ._fsdp import unpack_shards
 from ._quantize import ScaleRule, as_scheme, check_scale_rule, quantize_weight, relative_error
 from ._report import LayerReport, Report
-from ._selection import Selection, stores_inputs_first
-from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups
+from ._selection import Selection, stores_inputs_first, warn_of_other_claims
+from ._slots import Slot, install_plain, install_quantized, slots_of, tied_groups, warn_of_fsdp
 from ._tensor import QuantizedTensor
 
 SchemeOrMapping = str | Scheme | Mapping[str, str | Scheme | None]
@@ -59,6 +60,8 @@ def choose_weights(
         elif reason and tensor.ndim >= 2:
             skipped[name] = reason
             skipped |= {slot.name: f"tied to {name}: {reason}" for slot in group[1:]}
+    warn_of_fsdp(slots, "quantize_model")
+    warn_of_other_claims([slot for group, _ in chosen for slot in group])
     return chosen, skipped
 
 
@@ -104,8 +107,11 @@ def dequantize_model(model: nn.Module) -> nn.Module:
     """Gives every quantized weight a plain one with its rounded values, and returns the model.
 
     Ties are kept, and a weight is trainable again unless it was frozen before it was quantized.
+    FSDP2's shards stay frozen, and every rank must call it for them.
     """
-    groups = tied_groups(slots_of(model, "dequantize_model"))
+    slots = slots_of(model, "dequantize_model")
+    unpack_shards(model)
+    groups = tied_groups(slots)
     quantized = [group for group in groups if isinstance(group[0].tensor, QuantizedTensor)]
     weights = [group[0].tensor.dequantize().contiguous() for group in quantized]
     for group, weight in zip(quantized, weights, strict=True):

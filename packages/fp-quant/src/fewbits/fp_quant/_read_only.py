@@ -18,6 +18,14 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 SPECIAL_ANSWERS: dict[Any, list[Callable[..., Any]]] = {}
 
 
+def special_answer(func: Any, args: Any, kwargs: Kwargs) -> Any:
+    if not torch.compiler.is_compiling() and func in SPECIAL_ANSWERS:
+        for answer in SPECIAL_ANSWERS[func]:
+            if (result := answer(*args, **kwargs)) is not NotImplemented:
+                return result
+    return NotImplemented
+
+
 def refuse_write(operation: object) -> RuntimeError:
     return RuntimeError(
         f"{operation} would write to a quantized tensor, which is read-only. Change the result of "
@@ -63,10 +71,8 @@ class ReadOnlyTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if not torch.compiler.is_compiling() and func in SPECIAL_ANSWERS:
-            for answer in SPECIAL_ANSWERS[func]:
-                if (result := answer(*args, **kwargs or {})) is not NotImplemented:
-                    return result
+        if (answer := special_answer(func, args, kwargs or {})) is not NotImplemented:
+            return answer
         if func in _NEED_VALUES or (func is Tensor.__format__ and args[0].ndim == 0):
             values = func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
             if func is Tensor.numpy:

@@ -79,20 +79,23 @@ def _memory_of(slot: Slot) -> object:
     return id(tensor)
 
 
-def _check_other_claims(slot: Slot) -> None:
+def warn_of_other_claims(chosen: list[Slot]) -> None:
     """scaling-meta and dtype-guard are known by what they leave on a module."""
-    if hasattr(type(slot.module), "scaling_metas") and hasattr(slot.module, "recipe"):
-        raise ValueError(
-            f"quantize_model: {slot.name!r} is in a layer that multiplies in FP8, which would "
-            "round it again, and its inputs too. Call revert(model) first, or pass "
-            f"skip=[{slot.name!r}]."
-        )
-    if slot.attribute in getattr(vars(slot.module).get("_dtype_guard"), "dtypes", ()):
-        warnings.warn(
-            f"quantize_model: {slot.name!r} is guarded, which keeps its dtype but does not stop it "
-            f"from being quantized. To keep its values, pass skip=[{slot.name!r}].",
-            stacklevel=2,
-        )
+    for slot in chosen:
+        if hasattr(type(slot.module), "scaling_metas") and hasattr(slot.module, "recipe"):
+            warnings.warn(
+                f"quantize_model: {slot.name!r} is in a layer that multiplies in FP8, which would "
+                "round it again. No such layer runs until you call revert(model).",
+                stacklevel=2,
+            )
+            break
+    for slot in chosen:
+        if slot.attribute in getattr(vars(slot.module).get("_dtype_guard"), "dtypes", ()):
+            warnings.warn(
+                f"quantize_model: {slot.name!r} is guarded, which keeps its dtype but does not "
+                f"stop it from being quantized. To keep its values, pass skip=[{slot.name!r}].",
+                stacklevel=2,
+            )
 
 
 def _matches(slots: list[Slot], patterns: Iterable[str], argument: str) -> dict[str, set[str]]:
@@ -143,8 +146,6 @@ class Selection:
         for slot in group + self._sharers[_memory_of(group[0])]:
             if reason := self._reason(slot):
                 return reason if slot is group[0] else f"tied to {slot.name} ({reason})"
-        for slot in group:
-            _check_other_claims(slot)
         return None
 
     def mapped_scheme(self, group: list[Slot]) -> Scheme | None:
@@ -185,8 +186,9 @@ class Selection:
             return role
         if pattern is not None and self._schemes[pattern] is None:
             return f"the scheme pattern {pattern!r} maps to None"
-        # A deferred tensor names the class that it stands for.
-        if (kind := getattr(type(tensor), "_eager_class", type(tensor))) is not nn.Parameter:
+        # A deferred tensor names the class that it stands for. Loading replaces a meta one.
+        own = nn.Parameter if tensor.is_meta else type(tensor)
+        if (kind := getattr(type(tensor), "_eager_class", own)) is not nn.Parameter:
             return f"a {kind.__name__}, not a plain parameter"
         if isinstance(module, nn.Embedding) and slot.attribute == "weight":
             if module.max_norm is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from ._read_only import Kwargs, ReadOnlyTensor
+from ._read_only import Kwargs, ReadOnlyTensor, special_answer
 from ._rows import with_a_scale_for_each_row, with_shared_scales
 from ._tensor import PACKED_OPS, QuantizedTensor, swap_last, wrap
 from ._tensor_ops import holds_same_values
@@ -82,13 +82,12 @@ class QuantizedShard(ReadOnlyTensor):
         parts = F.pad(codes, padding), F.pad(scales, padding), *map(Tensor.clone, global_scale)
         return self._made_of(length, parts)
 
-    def _joined(self, gathered: Sequence[Tensor], dtype: torch.dtype) -> QuantizedShard:
-        codes, scales, *global_scales = gathered
-        parts = codes, scales, *(each[0] for each in global_scales)
-        return self._made_of(len(codes) // self._packed_rows(1), parts, dtype)
+    def is_packed_like(self, source: Tensor) -> bool:
+        return self._rows._is_packed_like(_rows_of(source))
 
-    def _to_send(self) -> list[Tensor]:
-        return [torch.atleast_1d(part) for part in self._rows._parts()]
+    def can_take(self, source: Tensor) -> bool:
+        is_moot = self.is_meta or not self.numel()
+        return is_moot or self.is_packed_like(source) or holds_same_values(self._rows, source)
 
     def _packed_form(self) -> QuantizedTensor:
         """In the original scheme if every row is here."""
@@ -101,17 +100,32 @@ class QuantizedShard(ReadOnlyTensor):
     # With more arguments than the mesh, FSDP2 insists that uneven shards have the logical shape.
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], list[Tensor]]:
         length = math.ceil(self._whole.length / self._whole.ranks)
-        parts = (self if len(self) == length else self.padded(length))._to_send()
+        shard = self if len(self) == length else self.padded(length)
+        parts = [torch.atleast_1d(part) for part in shard._rows._parts()]
         # On one rank FSDP2 passes on only the first tensor.
         return (parts, []) if self._whole.ranks > 1 else (parts[:1], parts[1:])
+
+    def _agreed(self, global_scales: Tensor) -> Tensor:
+        """The first rank's, which is wrong for another's rows unless it has the same."""
+        length, ranks = self._whole[1:]
+        with_rows = global_scales[: math.ceil(length / math.ceil(length / ranks))]
+        if (with_rows != with_rows[0]).any():
+            raise RuntimeError(
+                "fully_shard: the ranks quantized different weights, so their "
+                f"{self._whole.scheme} shards do not fit together. Seed them alike or load the "
+                "same weights, or call dequantize_model() to keep each rank's rows."
+            )
+        return global_scales[0]
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], kept: list[Tensor], dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, list[Tensor]] | None:
         """The weight is a view of what was gathered, which FSDP2 frees and fills again."""
         if out is None:
-            parts = *gathered, *map(Tensor.clone, kept)
-            return self._joined(parts, dtype).cut(0, self._whole.length), []
+            codes, scales, *global_scales = *gathered, *map(Tensor.clone, kept)
+            parts = codes, scales, *map(self._agreed, global_scales)
+            padded = self._made_of(len(codes) // self._packed_rows(1), parts, dtype)
+            return padded.cut(0, self._whole.length), []
         for part, value in zip(out._parts()[1:], kept, strict=False):
             part.data.copy_(value.view_as(part))  # autograd has saved it, and would see a change
         return None
@@ -127,13 +141,13 @@ class QuantizedShard(ReadOnlyTensor):
     @classmethod
     def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
         shard = args[0] if args else None
-        result: Any = NotImplemented
-        if isinstance(shard, QuantizedShard):
+        result = special_answer(func, args, kwargs)
+        if result is NotImplemented and isinstance(shard, QuantizedShard):
             if func in _KEEP_THE_ROWS:
                 rows = PACKED_OPS[func](shard._rows, *args[1:], **kwargs)
                 result = rows if rows is NotImplemented else cls(rows, shard._whole, shard.shape)
-            elif shard.shape == shard._rows.shape and func.name() in _HANDLERS:
-                result = _HANDLERS[func.name()](*args, **kwargs)
+            elif shard.shape == shard._rows.shape and func in _HANDLERS:
+                result = _HANDLERS[func](*args, **kwargs)
             else:  # inference mode delivers composite ops whole
                 result = func.decompose(*args, **kwargs)
         return super()._run(func, args, kwargs) if result is NotImplemented else result
@@ -182,33 +196,24 @@ def _empty_like(shard: QuantizedShard, **options: Any) -> Any:
     return _new_zeros(shard, shard.shape, **options)
 
 
-def _pad(shard: QuantizedShard, sides: list[int], value: float = 0) -> Any:
-    if value or any(sides[:-1]) or len(sides) != 2 * shard.ndim:
-        return NotImplemented
-    return shard.padded(len(shard) + sides[-1])
+def _rows_of(source: Tensor) -> Any:
+    rows = source._rows if isinstance(source, QuantizedShard) else source
+    return by_rows(rows) if isinstance(rows, QuantizedTensor) else rows
 
 
 def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> QuantizedShard:
-    mine, theirs = shard._rows, source._rows if isinstance(source, QuantizedShard) else source
-    theirs = by_rows(theirs) if isinstance(theirs, QuantizedTensor) else theirs
-    if mine._is_packed_like(theirs):
-        for to, part in zip(mine._parts(), theirs._parts(), strict=True):
+    theirs = _rows_of(source)
+    if shard.is_packed_like(theirs):
+        for to, part in zip(shard._rows._parts(), theirs._parts(), strict=True):
             to.copy_(part, non_blocking=non_blocking)
-    elif not holds_same_values(mine, source):
+    elif not shard.can_take(source):
         found = getattr(theirs, "scheme", source.dtype)
         raise RuntimeError(
             f"copy_: a sharded {shard._whole.scheme} weight takes rows of that scheme, or the "
             f"values that it has already, not other {found} values. Load these weights before "
-            "fully_shard."
+            "fully_shard, or call dequantize_model() first."
         )
     return shard
-
-
-def _all_gather(shard: QuantizedShard, *group: Any) -> QuantizedTensor:
-    """How ``full_tensor()`` joins the shards."""
-    collectives = torch.ops._c10d_functional
-    pending = [collectives.all_gather_into_tensor(part, *group) for part in shard._to_send()]
-    return shard._joined(list(map(collectives.wait_tensor, pending)), shard.dtype)._packed_form()
 
 
 def _pin(shard: QuantizedShard, *_: Any) -> QuantizedShard:
@@ -219,15 +224,12 @@ def _is_pinned(shard: QuantizedShard, *_: Any) -> bool:
     return all(part.is_pinned() or not part.numel() for part in shard._rows._parts())
 
 
-# By name, because a build of torch may have no collectives.
-_HANDLERS: dict[str, Callable[..., Any]] = {
-    "aten::slice.Tensor": _slice,
-    "aten::view": _view,
-    "aten::new_zeros": _new_zeros,
-    "aten::empty_like": _empty_like,
-    "aten::constant_pad_nd": _pad,
-    "aten::copy_": _copy,
-    "aten::_pin_memory": _pin,
-    "aten::is_pinned": _is_pinned,
-    "_c10d_functional::all_gather_into_tensor": _all_gather,
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.slice.Tensor: _slice,
+    aten.view.default: _view,
+    aten.new_zeros.default: _new_zeros,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy,
+    aten._pin_memory.default: _pin,
+    aten.is_pinned.default: _is_pinned,
 }

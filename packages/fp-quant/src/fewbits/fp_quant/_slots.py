@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -39,19 +40,32 @@ class Slot:
 def slots_of(model: nn.Module, operation: str) -> list[Slot]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{operation}: the model must be an nn.Module, not {type(model).__name__}.")
-    for name, module in model.named_modules():
-        # FSDP2 holds the parameters itself, and would put its own back.
-        if getattr(module, "_is_fsdp_managed_module", False) and module._parameters:
-            raise ValueError(
-                f"{operation}: {name or 'the model'!r} is sharded by FSDP. Do this before "
-                "fully_shard, or load the full state dict into a model that is not sharded."
-            )
     return [
         Slot(f"{prefix}.{attribute}" if prefix else attribute, module, attribute)
         for prefix, module in model.named_modules(remove_duplicate=False)
         for attribute, tensor in (module._parameters | module._buffers).items()
         if tensor is not None
     ]
+
+
+def refuse_shards(slots: Iterable[Slot], operation: str) -> None:
+    for slot in slots:
+        if hasattr(slot.tensor, "device_mesh"):
+            raise ValueError(
+                f"{operation}: {slot.name!r} is sharded. Do this before fully_shard, or load the "
+                "full state dict into a model that is not sharded."
+            )
+
+
+def warn_of_fsdp(slots: Iterable[Slot], operation: str) -> None:
+    for slot in slots:
+        if slot.is_parameter and getattr(slot.module, "_is_fsdp_managed_module", False):
+            warnings.warn(
+                f"{operation}: {slot.name!r} is under FSDP, whose shards this does not change, and "
+                "which puts them back when it reshards. Do this before fully_shard.",
+                stacklevel=2,
+            )
+            return
 
 
 def tied_groups(slots: Iterable[Slot]) -> list[list[Slot]]:

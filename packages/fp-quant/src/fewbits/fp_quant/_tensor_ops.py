@@ -55,18 +55,6 @@ def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
     return tensor._map(lambda part: part)
 
 
-@_serves(aten.view.default)
-def _view(tensor: QuantizedTensor, size: list[int]) -> Any:
-    """DTensor's ``full_tensor()`` ends with a view in the same shape."""
-    return _alias(tensor) if tuple(size) == tensor.shape else NotImplemented
-
-
-# It also passes the tensor through these, though the parts have all arrived.
-for _name in "wait_tensor", "_wrap_tensor_autograd":
-    if hasattr(torch.ops._c10d_functional, _name):
-        _serves(getattr(torch.ops._c10d_functional, _name).default)(_alias)
-
-
 @_serves(aten.clone.default)
 def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
     if memory_format not in (None, torch.preserve_format) and not tensor.is_contiguous(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ._model import SchemeOrMapping, choose_weights
 from ._quantize import ScaleRule, check_scale_rule, quantize_weight
 from ._selection import stores_inputs_first
-from ._slots import remember_if_frozen
+from ._slots import refuse_shards, remember_if_frozen, slots_of
 
 
 def quantize_transform(
@@ -25,6 +25,7 @@ def quantize_transform(
     ``model`` and its values, and raises ValueError if ``model`` has no such parameter.
     """
     check_scale_rule("quantize_transform", scales)
+    refuse_shards(slots_of(model, "quantize_transform"), "quantize_transform")
     chosen = {
         slot.name: choice for choice in choose_weights(model, scheme, skip)[0] for slot in choice[0]
     }

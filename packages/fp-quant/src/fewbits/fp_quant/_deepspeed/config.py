@@ -43,9 +43,12 @@ class LoRAConfig:
 
 
 def check_lora_config(config: LoRAConfig) -> None:
-    for option in "lora_r", "base_weight_sharding":
-        if type(value := getattr(config, option)) is not int or value < 1:
-            raise ValueError(f"LoRAConfig: {option} must be a positive int, not {value!r}.")
+    if type(config.lora_r) is not int or config.lora_r < 1:
+        raise ValueError(f"LoRAConfig: lora_r must be a positive int, not {config.lora_r!r}.")
+    if (shards := config.base_weight_sharding) != 1 and (type(shards) is not int or shards < 1):
+        raise ValueError(
+            f"LoRAConfig: base_weight_sharding must be a positive int, not {shards!r}."
+        )
     for option in "offload", "offload_ratio", "target_mods":
         value, default = getattr(config, option), getattr(LoRAConfig(), option)
         if value != default:

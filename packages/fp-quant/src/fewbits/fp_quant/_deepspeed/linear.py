@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -134,9 +135,10 @@ class _BaseLinear(nn.Linear):
         """FSDP2 puts bare bytes in the weight's place, so the layer remembers what they mean."""
         if name == "weight" and self._shards is None and hasattr(value, "device_mesh"):
             if isinstance(self.weight, QuantizedParameter) and self._layout() is None:
-                raise ValueError(
+                warnings.warn(
                     f"This layer's weight is on {self.weight.device} and is not packed yet, so its "
-                    f"shards would never be. Move it to {compute_device()} before sharding it."
+                    f"shards never will be. Move it to {compute_device()} before sharding it.",
+                    stacklevel=2,
                 )
             self._shards = Shards(self._layout(), value.device_mesh, value.placements)
         super().__setattr__(name, value)
@@ -188,8 +190,11 @@ class _BaseLinear(nn.Linear):
                 _check_packing(layout, packing, key)
             elif incoming.shape == layout.shape:
                 state_dict[key] = layout.pack(incoming, repr(key)).view(-1)
-        for name, _ in self.named_parameters():
-            if prefix + name in state_dict:
+        for name, parameter in self.named_parameters():
+            owner = self.get_submodule(name.rpartition(".")[0])
+            # FSDP2 may have gathered it, or have been told to ignore it.
+            is_managed = getattr(owner, "_is_fsdp_managed_module", False)
+            if prefix + name in state_dict and (is_managed or hasattr(parameter, "device_mesh")):
                 state_dict[prefix + name] = shards.own_part(state_dict[prefix + name])
 
 
