@@ -280,14 +280,28 @@ def build(session: nox.Session) -> None:
     try_readme(session, ROOT, requirements, env=no_compiler, compiled=False)
 
 
+def git_url(session: nox.Session) -> str:
+    """The last commit in a new repository, since pip's clone of a shallow one may never end."""
+    folder = Path(session.create_tmp(), "repository").resolve()
+    shutil.rmtree(folder, ignore_errors=True)
+    archive, git = folder.with_suffix(".tar"), ("git", "-C", folder)
+    session.run("git", "-C", ROOT, "archive", f"--output={archive}", "HEAD", external=True)
+    shutil.unpack_archive(archive, folder)
+    author = "-c", "user.name=nox", "-c", "user.email=nox@localhost", "-c", "commit.gpgsign=false"
+    for command in ("init",), ("add", "--force", "."), (*author, "commit", "--message=Install"):
+        session.run(*git, *command, external=True, silent=True)
+    return f"git+{folder.as_uri()}"
+
+
 @nox.session(name="install")
 @nox.parametrize("source", SOURCES, ids=SOURCES)
 def install_alone(session: nox.Session, source: str) -> None:
     """Each package's README, beside only what the package declares. git takes the last commit."""
     session.install("pip>=22.3")
+    url = git_url(session) if source == "git" else None
     for package, folder in PACKAGES.items():
-        if source == "git":
-            own = f"git+{ROOT.as_uri()}#subdirectory={folder.relative_to(ROOT).as_posix()}"
+        if url:
+            own = f"{url}#subdirectory={folder.relative_to(ROOT).as_posix()}"
         else:
             own = artifact(session, package, ".whl" if source == "wheel" else ".tar.gz")
         kernels = [artifact(session, "kernels")] if needs_kernels(package) else []
