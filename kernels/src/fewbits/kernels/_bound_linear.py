@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -102,16 +101,7 @@ class BoundLinear:
             return None
         if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
             return None
-        run, isa, scheme, rows = self._call
-        _, cols, *parts = self._weight
-        buffers = x, out, *parts, bias, None, None, None
-        types = DTYPE_IDS[x.dtype], 0 if bias is None else DTYPE_IDS[bias.dtype]
-        numbers = _cpu.LINEAR, isa, get_num_threads(), scheme, *types, rows, cols, x.numel() // cols
-        call = functools.partial(
-            run, *numbers, *(0 if b is None else b.data_ptr() for b in buffers)
-        )
-        vars(call)["buffers"] = buffers  # keeps the addresses valid
-        return call
+        return _cpu.bind_linear(x, self._weight, bias, out)
 
     def _on_gpu(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         weight = self._weight

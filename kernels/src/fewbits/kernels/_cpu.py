@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 
 import torch
@@ -21,15 +22,21 @@ ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW 
 Buffers = tuple[Tensor | None, ...]
 
 
-def launch(
+def _bind(
     op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers, draw: Draw | None = None
-) -> None:
+) -> functools.partial[None]:
     """numbers: dtype, bias dtype, rows, cols, batch. buffers: ``Call``'s pointers, in order."""
     library = _native_library.load()
     assert not isinstance(library, str)
     addresses = [0 if b is None else b.data_ptr() for b in (*buffers, *buffers_of(draw))]
-    threads = torch.get_num_threads()
-    library.module.run(op, library.isa, threads, scheme + describe_draw(draw), *numbers, *addresses)
+    settings = op, int(library.isa), torch.get_num_threads(), scheme + describe_draw(draw)
+    return functools.partial(library.module.run, *settings, *numbers, *addresses)
+
+
+def launch(
+    op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers, draw: Draw | None = None
+) -> None:
+    _bind(op, scheme, numbers, buffers, draw)()
 
 
 def buffers_of(draw: Draw | None) -> Buffers:
@@ -60,12 +67,26 @@ def dequantize(packed: PackedMatrix, out: Tensor) -> None:
     launch(DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
 
 
-def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+def _linear_arguments(
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
+) -> tuple[bytes, tuple[int, ...], Buffers]:
     scheme, cols, codes, scales, global_scale = packed
     bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
     numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
     buffers = x, out, codes, scales, global_scale, bias, None
-    launch(LINEAR, describe_scheme(scheme._spec), numbers, buffers)
+    return describe_scheme(scheme._spec), numbers, buffers
+
+
+def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+    launch(LINEAR, *_linear_arguments(x, packed, bias, out))
+
+
+def bind_linear(
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
+) -> functools.partial[None]:
+    call = _bind(LINEAR, *_linear_arguments(x, packed, bias, out))
+    vars(call)["tensors"] = x, packed, bias, out  # keeps the addresses valid
+    return call
 
 
 def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
