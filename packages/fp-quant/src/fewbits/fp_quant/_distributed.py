@@ -103,7 +103,7 @@ def _chunk(record: Any, weight: QuantizedTensor, count: int, dim: int = 0) -> An
         return torch.chunk(weight.dequantize(), count, dim)
     watch(record)
     shard, length = _as_shard(record, weight), len(weight)
-    step = -(-length // count)
+    step = shard._whole.share
     return [shard.cut(min(i * step, length), min(i * step + step, length)) for i in range(count)]
 
 

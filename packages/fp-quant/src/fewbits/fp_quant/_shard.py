@@ -28,6 +28,11 @@ class Whole(NamedTuple):
     length: int
     ranks: int
 
+    @property
+    def share(self) -> int:
+        """What each rank holds of the first dimension, with its padding."""
+        return math.ceil(self.length / self.ranks)
+
 
 def by_rows(tensor: QuantizedTensor) -> QuantizedTensor:
     """The same values, in rows that share no block, so that they can be cut anywhere."""
@@ -99,7 +104,7 @@ class QuantizedShard(ReadOnlyTensor):
 
     # With more arguments than the mesh, FSDP2 insists that uneven shards have the logical shape.
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], list[Tensor]]:
-        length = math.ceil(self._whole.length / self._whole.ranks)
+        length = self._whole.share
         shard = self if len(self) == length else self.padded(length)
         parts = [torch.atleast_1d(part) for part in shard._rows._parts()]
         # On one rank FSDP2 passes on only the first tensor.
@@ -107,8 +112,7 @@ class QuantizedShard(ReadOnlyTensor):
 
     def _agreed(self, global_scales: Tensor) -> Tensor:
         """The first rank's, which is wrong for another's rows unless it has the same."""
-        length, ranks = self._whole[1:]
-        with_rows = global_scales[: math.ceil(length / math.ceil(length / ranks))]
+        with_rows = global_scales[: math.ceil(self._whole.length / self._whole.share)]
         if (with_rows != with_rows[0]).any():
             raise RuntimeError(
                 "fully_shard: the ranks quantized different weights, so their "
