@@ -56,6 +56,7 @@ nav:
       - docs/command.md
       - docs/calibration.md
       - docs/transformers.md
+      - docs/fast-decoding.md
       - docs/other-formats.md
       - docs/deepspeed.md
       - docs/file-format.md
