@@ -29,7 +29,8 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 TRANSFORMERS = "transformers>=5.27,<6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
-INTEGRATION = TRANSFORMERS, "lightning", "accelerate", "peft", "matplotlib", "gguf"
+INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transformers", "matplotlib"
+ORACLES = TORCHAO, "compressed-tensors", "gguf"
 RUFF = "ruff==0.17.8"
 SOURCES = "wheel", "sdist", "git"
 GRIFFE = "griffelib==2.4.1"
@@ -232,7 +233,8 @@ def gpu(session: nox.Session, torch: str) -> None:
     """Every package on one GPU and on all, compute-sanitizer and the benchmark, into build/gpu."""
     if not shutil.which("nvidia-smi"):
         session.error("Found no GPU: nvidia-smi is not on the PATH.")
-    install(session, list(PACKAGES), *INTEGRATION, extras="[test]", torch=f"torch=={torch}")
+    others = TRANSFORMERS, *INTEGRATION
+    install(session, list(PACKAGES), *others, extras="[test]", torch=f"torch=={torch}")
     major = session.run("python", "-c", "import torch; print(torch.version.cuda)", silent=True)
     if found := re.search(r"^(\d+)\.\d+$", str(major), re.MULTILINE):
         session.install(f"{artifact(session, 'kernels')}[cuda{found[1]}]")
@@ -251,7 +253,7 @@ def gpu(session: nox.Session, torch: str) -> None:
 @nox.session
 def integration(session: nox.Session) -> None:
     """The packages together, on real models and against peers."""
-    install(session, list(PACKAGES), *INTEGRATION, TORCHAO, "compressed-tensors", extras="[test]")
+    install(session, list(PACKAGES), TRANSFORMERS, *INTEGRATION, *ORACLES, extras="[test]")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
 
 
@@ -336,12 +338,13 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(name="bench-packages", allow_parallel=False)
 def bench_packages(session: nox.Session) -> None:
-    """Measures scaling-meta, rng-tracker and meta-init against their targets."""
-    install(session, ["scaling-meta", "rng-tracker", "meta-init"], TRANSFORMERS, TORCHAO)
+    """Measures three packages against their targets, and how all five scale with depth."""
+    install(session, list(PACKAGES), TRANSFORMERS, TORCHAO)
     session.run("python", PACKAGES["scaling-meta"] / "benchmarks" / "run.py")
     session.run("python", PACKAGES["rng-tracker"] / "benchmarks" / "run.py")
     script = PACKAGES["meta-init"] / "benchmarks" / "run.py"
     session.run("python", script, env={"OMP_NUM_THREADS": "1"})
+    session.run("python", ROOT / "benchmarks" / "layer_scaling.py")
 
 
 @nox.session(allow_parallel=False)

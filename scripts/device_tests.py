@@ -7,8 +7,6 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
-from collections.abc import Generator
-from typing import Any
 from unittest import mock
 
 import pytest
@@ -28,24 +26,6 @@ if importlib.util.find_spec("hypothesis") is None:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device-type", choices=list(_IDS), default="cuda")
     parser.addoption("--shard", default="0/1", help="INDEX/COUNT: this process's share")
-
-
-def _skip_if_it_lacks_a_library(report: Any, path: object) -> None:
-    text = str(report.longrepr).replace("Numpy is not available", "No module named 'numpy'")
-    absent = re.search(r"Error: No module named '(?!fewbits)(\w+)", text)
-    if report.failed and absent and not importlib.util.find_spec(absent[1]):
-        report.outcome = "skipped"
-        report.longrepr = str(path), 0, f"{absent[1]} is not installed"
-
-
-@pytest.hookimpl(hookwrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
-    _skip_if_it_lacks_a_library((yield).get_result(), collector.path)
-
-
-@pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
-    _skip_if_it_lacks_a_library((yield).get_result(), item.path)
 
 
 @pytest.hookimpl(trylast=True)

@@ -13,13 +13,6 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.float8.config import ScalingGranularity
-from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
-from torchao.float8.float8_training_tensor import LinearMMConfig
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import to_mx
-from torchao.prototype.mx_formats.utils import to_blocked
 from transformers.pytorch_utils import Conv1D
 
 from fewbits.fp_quant import quantize_model
@@ -45,6 +38,10 @@ def _seed():
 @pytest.mark.parametrize("recipe", ["current", "rowwise"])
 @pytest.mark.parametrize("role", ["input", "ograd"])
 def test_scales_and_codes_are_torchaos_bitwise(recipe, role):
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
     x, scheme = spread(70, 200), getattr(RECIPES[recipe], role)
     dtype = torch.float8_e5m2 if (recipe, role) == ("current", "ograd") else torch.float8_e4m3fn
     axis = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": -1}
@@ -58,6 +55,10 @@ def test_scales_and_codes_are_torchaos_bitwise(recipe, role):
 
 
 def test_mxfp8_codes_scales_and_their_layout_are_torchaos_bitwise():
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from torchao.prototype.mx_formats.utils import to_blocked
+
     x = spread(256, 384)
     ours = cast_fp8(x, RECIPES["mxfp8"].input)[0]
     scales, codes = to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
@@ -68,6 +69,8 @@ def test_mxfp8_codes_scales_and_their_layout_are_torchaos_bitwise():
 
 @pytest.mark.parametrize(("recipe", "peer"), [("current", "tensorwise"), ("rowwise", "rowwise")])
 def test_outputs_and_gradients_are_torchaos_up_to_the_order_of_sums(recipe, peer):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
     config = Float8LinearConfig.from_recipe_name(peer)
     for switch in "emulate", "round_scales_to_power_of_2":
         object.__setattr__(config, switch, True)

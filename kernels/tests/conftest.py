@@ -13,6 +13,7 @@ import pytest
 import torch
 from gpu_relay import GpuRelay
 from hypothesis import HealthCheck, settings
+from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 from runner import BUILDS, Program, Runner
 
 from fewbits.kernels import _backends, _cpu, _cuda, _native_library, backend

@@ -1,7 +1,5 @@
 """Block quantization against libraries that we did not write."""
 
-import gfloat
-import gfloat.formats
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,13 +12,16 @@ from fewbits.kernels import Scheme, dequantize_blocks, quantize_blocks
 @pytest.mark.parametrize(
     ("name", "oracle"),
     [
-        ("mxfp4", gfloat.formats.format_info_mxfp4_e2m1),
-        ("mxfp6", gfloat.formats.format_info_mxfp6_e2m3),
-        ("mxfp6-e3m2", gfloat.formats.format_info_mxfp6_e3m2),
-        ("mxfp8", gfloat.formats.format_info_mxfp8_e4m3),
+        ("mxfp4", "mxfp4_e2m1"),
+        ("mxfp6", "mxfp6_e2m3"),
+        ("mxfp6-e3m2", "mxfp6_e3m2"),
+        ("mxfp8", "mxfp8_e4m3"),
     ],
 )
 def test_mx_schemes_equal_gfloat(path, name, oracle):
+    import gfloat.formats
+
+    oracle = getattr(gfloat.formats, f"format_info_{oracle}")
     x = weights(20, 32, dtype=torch.bfloat16).float()
     rows = [gfloat.quantize_block(oracle, r, gfloat.compute_scale_amax) for r in x.double().numpy()]
     assert torch.equal(

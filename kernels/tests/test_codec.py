@@ -1,7 +1,5 @@
 import functools
 
-import gfloat
-import gfloat.formats
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,22 +17,27 @@ ML_DTYPES = {
     FloatFormat(3, 4, "ieee"): ml_dtypes.float8_e3m4,
     FloatFormat(5, 10, "ieee"): np.float16,
 }
-GFLOAT = {
-    E8M0: gfloat.formats.format_info_ocp_e8m0,
-    E4M7: gfloat.FormatInfo(
-        "e4m7",
-        k=12,
-        precision=8,
-        bias=7,
-        is_signed=True,
-        domain=gfloat.Domain.Finite,
-        has_nz=True,
-        num_high_nans=0,
-        has_subnormals=True,
-        is_twos_complement=False,
-    ),
-}
-every_format = pytest.mark.parametrize("fmt", [*ML_DTYPES, *GFLOAT], ids=str)
+every_format = pytest.mark.parametrize("fmt", [*ML_DTYPES, E8M0, E4M7], ids=str)
+
+
+def gfloat_info(fmt):
+    import gfloat.formats
+
+    return {
+        E8M0: gfloat.formats.format_info_ocp_e8m0,
+        E4M7: gfloat.FormatInfo(
+            "e4m7",
+            k=12,
+            precision=8,
+            bias=7,
+            is_signed=True,
+            domain=gfloat.Domain.Finite,
+            has_nz=True,
+            num_high_nans=0,
+            has_subnormals=True,
+            is_twos_complement=False,
+        ),
+    }[fmt]
 
 
 def every_code(fmt):
@@ -46,7 +49,10 @@ def oracle_values(fmt):
     codes = every_code(fmt)
     if fmt in ML_DTYPES:
         return torch.from_numpy(codes.view(ML_DTYPES[fmt]).astype(np.float32))
-    return torch.tensor([gfloat.decode_float(GFLOAT[fmt], int(code)).fval for code in codes])
+    import gfloat
+
+    info = gfloat_info(fmt)
+    return torch.tensor([gfloat.decode_float(info, int(code)).fval for code in codes])
 
 
 def oracle_codes(x, fmt):
@@ -57,7 +63,9 @@ def oracle_codes(x, fmt):
         return torch.from_numpy(values.astype(ML_DTYPES[fmt]).view(every_code(fmt).dtype))
     if fmt == E8M0:  # gfloat rounds what is far below the smallest value to a zero that E8M0 lacks
         values = values.clip(min=float(oracle_values(fmt)[0]))
-    info = GFLOAT[fmt]
+    import gfloat
+
+    info = gfloat_info(fmt)
     codes = [gfloat.encode_float(info, gfloat.round_float(info, float(v))) for v in values]
     return torch.from_numpy(np.array(codes, dtype=every_code(fmt).dtype))
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
+from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 
 seed_hypothesis()
 

@@ -1,5 +1,6 @@
 import pytest
 from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
+from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 
 from fewbits.meta_init import _randomness, _recorder
 
