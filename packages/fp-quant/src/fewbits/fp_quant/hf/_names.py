@@ -14,8 +14,6 @@ from transformers.core_model_loading import (
     PrefixChange,
     WeightConverter,
     WeightRenaming,
-    apply_converters,
-    apply_renamings,
     dot_natural_key,
     rename_source_key,
 )
@@ -151,7 +149,7 @@ class Outgoing:
         steps: dict[str, _Step] = {}
         self._step_of: dict[str, _Step] = {}
         for name in sorted(model.state_dict(), key=dot_natural_key):
-            target, pattern = apply_converters(name, converters)
+            target, pattern = rename_source_key(name, [], converters)
             self._step_of[name] = _add(steps, name, target, pattern, converters)
 
     def add(self, name: str, tensor: Tensor) -> Tensors:
@@ -163,7 +161,7 @@ class Outgoing:
         if not step.patterns.keys() <= self._waiting.keys():
             return {}
         results = step.run(self._model, self._waiting.pop)
-        return {apply_renamings(name, self._renamings): t for name, t in results.items()}
+        return {rename_source_key(n, self._renamings, [])[0]: t for n, t in results.items()}
 
     def finish(self) -> None:
         if self._waiting:

@@ -45,6 +45,17 @@ def _frozen(weight: Tensor) -> Tensor:
     return nn.Parameter(weight, requires_grad=False)
 
 
+def _check_shapes(model: Any, expected: dict[str, torch.Size]) -> None:
+    """transformers 5.17 takes a tensor of any shape once a quantizer is in use."""
+    for name, tensor in model.state_dict().items():
+        if tensor.shape != expected.get(name, tensor.shape):
+            raise RuntimeError(
+                f"from_pretrained: {name!r} has shape {tuple(tensor.shape)} in the checkpoint, but "
+                f"the config implies {tuple(expected[name])}. Correct the config, or upgrade "
+                "transformers to use ignore_mismatched_sizes with quantized weights."
+            )
+
+
 class _Operation(ConversionOps):
     # Kept for later, as transformers would replace it by one that does not name the cause.
     error: Exception | None = None
@@ -74,7 +85,7 @@ class _Read(_Operation):
     """Takes each tensor from our reader, which verifies it.
 
     What transformers passes in are views of the mapped file, which it may have cast. Only their
-    device and dtype are used.
+    device is used.
     """
 
     def __init__(self, checkpoint: Checkpoint, places: dict[str, str]) -> None:
@@ -97,9 +108,9 @@ class _Read(_Operation):
             self.error = self.error or error
             like = model.get_parameter_or_buffer(place)  # a missing weight would be initialized
             return {place: mapped.new_zeros((), dtype=like.dtype).expand(like.shape)}
-        if isinstance(tensor, QuantizedTensor):
-            return {place: _frozen(tensor.to(mapped.device, loaded_dtype(model, place)))}
-        return {place: tensor.to(mapped.device, mapped.dtype)}
+        dtype = loaded_dtype(model, place) if tensor.is_floating_point() else tensor.dtype
+        tensor = tensor.to(mapped.device, dtype)
+        return {place: _frozen(tensor) if isinstance(tensor, QuantizedTensor) else tensor}
 
     def verify_the_rest(self) -> None:
         """The tensors that this model has no place for."""
@@ -122,11 +133,13 @@ class _Router(WeightConverter):
 class FewbitsQuantizer(HfQuantizer):
     is_trainable = True
     _checkpoint: Checkpoint | None = None
+    _model: Any = None
     _read: _Read | None = None
 
     def __init__(self, quantization_config: FewbitsConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._quantize = _Quantize({})
+        self._shapes: dict[str, torch.Size] = {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -154,29 +167,34 @@ class FewbitsQuantizer(HfQuantizer):
             raise ValueError(
                 "from_pretrained: quantized weights cannot be sharded. Drop the distributed_config."
             )
+        self._model = model
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         if not self.pre_quantized:
             self._quantize.choices = plan(model, self.quantization_config)
         elif checkpoint_files:
             config = {"quantization_config": self.quantization_config.to_dict()}
             self._checkpoint = Checkpoint([Path(file) for file in checkpoint_files], config)
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(
+        self, weight_conversions: list[Any], *_: Any, **__: Any
+    ) -> list[Any]:
         if not self.pre_quantized:
             return weight_conversions
         if self._checkpoint is None:
             return []  # load_pretrained passes whole tensors under the model's names
-        places = places_of(self._checkpoint.parts, model, weight_conversions)
+        places = places_of(self._checkpoint.parts, self._model, weight_conversions)
         parts = ["weight" + suffix for suffix in _file.SUFFIXES]
         self._read = _Read(self._checkpoint, places)
         return [_Router(parts, "weight", [self._read])]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         # These hold open files, which cannot be copied with the model.
-        read, self._read, self._checkpoint = self._read, None, None
+        read, self._read, self._checkpoint, self._model = self._read, None, None, None
         if error := (read or self._quantize).error:
             raise error
         if read:
             read.verify_the_rest()
+        _check_shapes(model, self._shapes)
         for parameter in model.parameters():
             if isinstance(parameter, QuantizedTensor):
                 parameter.requires_grad_(False)
