@@ -71,7 +71,8 @@ FEWBITS_INLINE Stepped<U> adamw(FloatOf<U> param, FloatOf<U> grad, FloatOf<U> ra
                                 U index, const AdamStep& step, DType dtype) {
   using F = FloatOf<U>;
   const F limit = splat<F>(as_float(kLargestGradient));
-  if (step.l2 != 0) grad = grad + param * step.l2;
+  // A select: for AVX-512, GCC 12 turns a scalar branch here into a mask of the first lane alone.
+  grad = splat<F>(step.l2) != 0 ? grad + param * step.l2 : grad;
   grad = min(max(grad, -limit), limit) + (grad - grad);  // NaN unless it was finite
   const F first = ratio * as_float(unit_bits(square)) * step.beta1 + grad * step.rest1;
   const F second = as_float(square) * step.beta2 + grad * step.rest2 * grad;
