@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "api.h"
+#include "subnormals.h"
 
 #if defined(FEWBITS_WITH_AVX2)
 #include <cpuid.h>
@@ -57,6 +58,8 @@ bool supports(Isa isa) {
 
 void run(const Call& call) {
   if (!supports(call.isa)) throw std::invalid_argument("this instruction set is not available");
+  const FlushMode mode(FlushMode::kKeepSubnormals);
+  callers_flush_mode = mode.previous;
 #if defined(FEWBITS_WITH_AVX2)
   if (call.isa >= Isa::kAvx512) return run_avx512(call);
   if (call.isa == Isa::kAvx2) return run_avx2(call);

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "api.h"
+#include "subnormals.h"
 
 namespace fewbits {
 namespace {
@@ -20,12 +21,15 @@ struct Queue {
 
 void drain(void* pointer) {
   Queue& queue = *static_cast<Queue*>(pointer);
+  const FlushMode mode(FlushMode::kKeepSubnormals);
   for (i64 index; (index = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.count;) {
     queue.task(queue.data, index);
   }
 }
 
 }  // namespace
+
+thread_local FlushMode::Bits callers_flush_mode;
 
 void set_team_launcher(TeamLauncher launcher) {
   team_launcher = launcher;
@@ -37,6 +41,8 @@ void run_tasks(i64 count, int threads, void (*task)(const void*, i64), const voi
   Queue queue{{0}, count, task, data};
   const TeamLauncher launcher = team_launcher;
   if (launcher == nullptr || threads < 2 || count < 2) return drain(&queue);
+  // Threads that start here inherit the mode, and go on to serve torch.
+  const FlushMode mode(callers_flush_mode);
   // Always the whole team: GNU's runtime ends and restarts threads when the size changes.
   launcher(drain, &queue, unsigned(threads), 0);
 }
