@@ -1,10 +1,12 @@
-"""``python -m fewbits.kernels`` says which kernels are in use, and why."""
+"""``python -m fewbits.kernels`` says which kernels are in use, and why, and can check them."""
 
+import argparse
 import os
 import sys
 
 import torch
 
+from ._check import check
 from ._cuda import cache, compiler, driver
 from ._native_library import ISA_VARIABLE, load
 
@@ -42,8 +44,23 @@ def describe() -> str:
     return "\n".join(lines)
 
 
-if __name__ == "__main__":
+def main() -> str | None:
+    parser = argparse.ArgumentParser(
+        "python -m fewbits.kernels", description="Says which kernels are in use, and why."
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="compare every operator and option with the reference, on each instruction set and "
+        "GPU; the exit status is 1 if one differs",
+    )
+    arguments = parser.parse_args()
     try:
         print(describe())
     except ValueError as error:
-        sys.exit(str(error))
+        return str(error)
+    return check() if arguments.check else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

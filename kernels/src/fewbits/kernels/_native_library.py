@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
 import importlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -33,7 +35,7 @@ _ALLOWED = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class NativeLibrary:
     module: ModuleType
     supported: tuple[Isa, ...]
@@ -76,3 +78,15 @@ def load() -> NativeLibrary | str:
     if launcher is not None:
         module.set_team_launcher(launcher)
     return NativeLibrary(module, supported, isa, threaded=launcher is not None)
+
+
+@contextlib.contextmanager
+def using(isa: Isa) -> Iterator[None]:
+    """Within the block, every thread's calls use this instruction set, whatever the cap."""
+    library = load()
+    assert not isinstance(library, str)
+    previous, library.isa = library.isa, isa
+    try:
+        yield
+    finally:
+        library.isa = previous
