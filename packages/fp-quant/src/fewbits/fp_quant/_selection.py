@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import warnings
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
@@ -13,13 +11,11 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from fewbits.kernels import Scheme
 
+from ._patterns import NameIndex
 from ._quantize import as_scheme
+from ._roles import HEAD, RANKS, ROUTER, roles_of
 from ._slots import Slot
 from ._tensor import QuantizedTensor
-
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_HEADS_AT_ANY_DEPTH = ("lm_head", "embed_out")
-_HEADS_AT_THE_TOP = ("head", "classifier", "score", "qa_outputs")
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -48,25 +44,6 @@ def _is_linear_weight(slot: Slot) -> bool:
         return slot.attribute.endswith("proj_weight")
     is_linear = isinstance(module, nn.Linear) or _is_conv1d(module)
     return is_linear and slot.attribute == "weight" and len(shape) == 2
-
-
-def _dotted_runs(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)]
-
-
-def _output_heads(model: nn.Module) -> set[nn.Module]:
-    at_the_top: tuple[str, ...] = _HEADS_AT_THE_TOP
-    if any(isinstance(module, _EMBEDDINGS) for module in model.modules()):
-        at_the_top += ("output",)
-    heads: list[object] = []
-    for name, module in model.named_modules(remove_duplicate=False):
-        if name in at_the_top or name.rpartition(".")[2] in _HEADS_AT_ANY_DEPTH:
-            heads.append(module)
-        if hasattr(type(module), "get_output_embeddings"):
-            heads.append(module.get_output_embeddings())
-            heads += [module._modules.get(child) for child in _HEADS_AT_THE_TOP]
-    return {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
 
 
 def _memory_of(slot: Slot) -> object:
@@ -98,27 +75,8 @@ def warn_of_other_claims(chosen: list[Slot]) -> None:
             )
 
 
-def _matches(slots: list[Slot], patterns: Iterable[str], argument: str) -> dict[str, set[str]]:
-    """The names that each pattern matches."""
-    runs = {slot.name: _dotted_runs(slot.name) for slot in slots}
-    known = {run for name in runs for run in runs[name]}
-    names = {}
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"quantize_model: {argument} takes names or globs, not {pattern!r}.")
-        matched = {run for run in known if run == pattern or fnmatchcase(run, pattern)}
-        if not matched:
-            near = difflib.get_close_matches(pattern, sorted(known))
-            raise ValueError(
-                f"quantize_model: the {argument} pattern {pattern!r} matches no parameter."
-                + (f" Near matches: {', '.join(near)}." if near else "")
-            )
-        names[pattern] = {name for name in runs if not matched.isdisjoint(runs[name])}
-    return names
-
-
 class Selection:
-    """Without ``schemes``, it takes every linear weight but the head and those skipped."""
+    """Without ``schemes``, it takes every linear weight that has no role and is not skipped."""
 
     def __init__(
         self,
@@ -127,19 +85,22 @@ class Selection:
         skip: str | Iterable[str],
         schemes: Mapping[str, str | Scheme | None] | None = None,
     ) -> None:
-        self._heads = _output_heads(model)
+        self._roles = roles_of(model)
         self._sharers: dict[object, list[Slot]] = {}
         for slot in slots:
             self._sharers.setdefault(_memory_of(slot), []).append(slot)
-        skipped = _matches(slots, [skip] if isinstance(skip, str) else skip, "skip")
-        self._skipped = {name: pattern for pattern in skipped for name in skipped[pattern]}
+        index = NameIndex(slot.name for slot in slots)
+        skip = [skip] if isinstance(skip, str) else skip
+        self._skipped = {name: each for each in skip for name in index.matching(each, "skip")}
         self._schemes = {
             pattern: None if scheme is None else as_scheme(scheme)
             for pattern, scheme in (schemes or {}).items()
         }
         self._deciding: dict[str, str] = {}
-        for pattern, names in _matches(slots, self._schemes, "scheme").items():
-            self._apply(pattern, names)
+        memory = {slot.name: key for key, group in self._sharers.items() for slot in group}
+        for pattern in self._schemes:
+            keys = dict.fromkeys(memory[name] for name in index.matching(pattern, "scheme"))
+            self._apply(pattern, [self._sharers[key] for key in keys])
 
     def reason_to_leave(self, group: list[Slot]) -> str | None:
         """Why these tied slots keep their tensor, or None if it is to be quantized."""
@@ -152,13 +113,12 @@ class Selection:
         pattern = self._deciding.get(group[0].name)
         return None if pattern is None else self._schemes[pattern]
 
-    def _apply(self, pattern: str, names: set[str]) -> None:
+    def _apply(self, pattern: str, groups: list[list[Slot]]) -> None:
         """Gives the pattern the weights that it matches and that no earlier one has."""
-        groups = [g for g in self._sharers.values() if any(slot.name in names for slot in g)]
-        vocabulary = [group for group in groups if any(map(self._vocabulary_role, group))]
-        linear = [group for group in groups if all(map(self._is_inner_linear, group))]
-        # A broad pattern such as "*" must not take embeddings and heads unasked.
-        wanted = [slot.name for group in linear or vocabulary for slot in group]
+        ranked = [(rank, group) for group in groups if (rank := self._rank(group)) is not None]
+        # A broad pattern such as "*" must not take routers, towers or embeddings unasked.
+        lowest = min((rank for rank, _ in ranked), default=None)
+        wanted = [slot.name for rank, group in ranked if rank == lowest for slot in group]
         earlier = {self._deciding.setdefault(name, pattern): name for name in wanted}
         if earlier and all(self._schemes[other] != self._schemes[pattern] for other in earlier):
             other, name = earlier.popitem()
@@ -168,13 +128,17 @@ class Selection:
                 "first, and give tied weights one scheme."
             )
 
-    def _vocabulary_role(self, slot: Slot) -> str | None:
-        if isinstance(slot.module, _EMBEDDINGS):
-            return "embedding"
-        return "output head" if slot.module in self._heads else None
+    def _is_quantizable(self, slot: Slot) -> bool:
+        # Most of transformers' routers hold a bare weight, and call F.linear on it.
+        is_table = isinstance(slot.module, nn.Embedding) or self._roles.get(slot.module) == ROUTER
+        return _is_linear_weight(slot) or (
+            is_table and slot.attribute == "weight" and slot.tensor.ndim == 2
+        )
 
-    def _is_inner_linear(self, slot: Slot) -> bool:
-        return not self._vocabulary_role(slot) and _is_linear_weight(slot)
+    def _rank(self, group: list[Slot]) -> int | None:
+        """None for weights that no pattern can take."""
+        rank = max(RANKS[self._roles.get(slot.module)] for slot in group)
+        return rank if rank == RANKS[HEAD] or all(map(self._is_quantizable, group)) else None
 
     def _reason(self, slot: Slot) -> str | None:
         tensor, module, pattern = slot.tensor, slot.module, self._deciding.get(slot.name)
@@ -182,7 +146,7 @@ class Selection:
             return f"matches skip pattern {self._skipped[slot.name]!r}"
         if isinstance(tensor, QuantizedTensor):
             return f"already quantized to {tensor.scheme}"
-        if pattern is None and (role := self._vocabulary_role(slot)):
+        if pattern is None and (role := self._roles.get(module)):
             return role
         if pattern is not None and self._schemes[pattern] is None:
             return f"the scheme pattern {pattern!r} maps to None"
@@ -190,11 +154,10 @@ class Selection:
         own = nn.Parameter if tensor.is_meta else type(tensor)
         if (kind := getattr(type(tensor), "_eager_class", own)) is not nn.Parameter:
             return f"a {kind.__name__}, not a plain parameter"
-        if isinstance(module, nn.Embedding) and slot.attribute == "weight":
-            if module.max_norm is not None:
-                return "an embedding with max_norm, whose lookup writes to the weight"
-        elif not _is_linear_weight(slot):
+        if not self._is_quantizable(slot):
             return f"not a linear weight ({type(module).__name__})"
+        if isinstance(module, nn.Embedding) and module.max_norm is not None:
+            return "an embedding with max_norm, whose lookup writes to the weight"
         if self._schemes and pattern is None:
             return "matches no scheme pattern"
         return None if tensor.numel() else "empty"
