@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import weakref
 from pathlib import Path
 from xml.etree import ElementTree
@@ -138,16 +137,6 @@ def test_a_config_cannot_ask_for_a_downloaded_kernel(folder):
     path = folder / "plain" / "config.json"
     path.write_text(path.read_text().replace("{", '{"attn_implementation": "nobody/kernel",', 1))
     assert load_pretrained("plain").config._attn_implementation == "sdpa"
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_nothing_behind(number, folder, monkeypatch):
-    monkeypatch.setattr(writer, "copy_companions", lambda *_: signal.raise_signal(number))
-    before, previous = snapshot(folder), signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(SystemExit, match=str(128 + number)):
-        raise SystemExit(main(["convert", "plain", "out"]))
-    signal.signal(signal.SIGINT, previous)
-    assert snapshot(folder) == before
 
 
 def test_only_force_replaces_a_result_and_nothing_replaces_the_source(command, folder):

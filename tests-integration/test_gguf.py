@@ -98,6 +98,30 @@ def test_shapes_that_gguf_writes_but_ggml_lacks_are_read(shape, tmp_path):
     torch.testing.assert_close(*load_file(path).values(), values, rtol=0, atol=0)
 
 
+def nvfp4_file(path, data, scale):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("up.scale", np.array(scale, np.float32))
+    writer.add_tensor("up.weight", data, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+    return finished(writer, path)
+
+
+@pytest.mark.parametrize(("leading", "scale"), [((2,), [1e-4]), ((3, 3), [0.5, 3.0, 1e-4])])
+def test_nvfp4_is_multiplied_by_its_scale_once(leading, scale, tmp_path):
+    data = np.random.default_rng(0).integers(0, 127, (*leading, 72), np.uint8)
+    unscaled = gguf.dequantize(data, gguf.GGMLQuantizationType.NVFP4)
+    factors = np.broadcast_to(np.float32(scale), len(data))
+    expected = np.stack([rows * factor for rows, factor in zip(unscaled, factors, strict=True)])
+    loaded = load_file(nvfp4_file(tmp_path / "file", data, scale))
+    assert np.array_equal(loaded["up.weight"].numpy(), expected)
+    assert loaded["up.scale"].tolist() == [1.0] * len(scale)
+
+
+@pytest.mark.parametrize(("scale", "cause"), [([1, 2], "has shape"), ([np.nan], "is not finite")])
+def test_an_unusable_nvfp4_scale_is_refused(scale, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"'up.scale' {cause}"):
+        load_file(nvfp4_file(tmp_path / "file", np.ones((2, 36), np.uint8), scale))
+
+
 def test_other_quantized_types_are_expanded(tmp_path):
     data = gguf.quantize(np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32), Q8_0)
     loaded = load_file(written_by_gguf(tmp_path / "file", data, Q8_0))["w"]

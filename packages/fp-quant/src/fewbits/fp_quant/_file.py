@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import json
 import math
-import os
-import secrets
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +17,7 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
+from ._paths import exists, is_file, replacing_file
 from ._stored import blaming, check_version, is_shape, name_of, parse_object
 from ._tensor import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
 
@@ -90,30 +87,10 @@ def layouts_of(tensors: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def temporary_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{secrets.token_hex(8)}.tmp")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that takes the place of ``path`` once it is whole and on the disk."""
-    temporary = temporary_beside(path)
-    temporary.touch(exist_ok=False)
-    try:
-        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def write(path: Path, contents: Contents) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"save: {str(path)!r} is a folder. Give the name of a file.")
-    if not path.parent.is_dir():
+    if not exists(path.parent):
         raise FileNotFoundError(f"save: the folder {str(path.parent)!r} does not exist.")
     manifest: dict[str, Any] = {
         "version": VERSION,
@@ -123,7 +100,7 @@ def write(path: Path, contents: Contents) -> None:
     }
     entries = plain_entries(contents.tensors)
     manifest["sha256"] = checksum(manifest, entries)
-    with replacing(path.resolve()) as temporary:
+    with replacing_file(path) as temporary:
         try:
             # One key only: safetensors writes several in a random order.
             save_file(entries, temporary, {_KEY: canonical(manifest)})
@@ -142,6 +119,7 @@ def _read_entry(file: Any, name: str) -> Tensor:
 
 def open_entries(path: Path) -> tuple[dict[str, str], dict[str, Callable[[], Tensor]]]:
     """A safetensors file's metadata, and for each entry a function that reads it."""
+    path.open("rb").close()  # safetensors reports every failure to open as a missing file
     try:
         # Not mapped: its pages would stay in the process, and change or vanish with the file.
         file = safe_open(path, "pt", backend="pread")
@@ -222,7 +200,7 @@ def read(path: Path) -> Contents:
         raise IsADirectoryError(
             f"load: {str(path)!r} is a folder. Give the file that save() wrote."
         )
-    if not path.is_file():
+    if not is_file(path):
         raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
     with blaming(f"load: cannot use {str(path)!r}"), torch.device("cpu"):
         return _read(path)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, Scheme
 
-from ._file import replacing
 from ._gguf_header import Entry, read_header
+from ._paths import replacing_file
 from ._stored import blaming
 from ._tensor import QuantizedTensor, matrix_shape, wrap
 
@@ -91,7 +91,7 @@ def save_file(
     existing file as it was.
     """
     encoded = {name: _encode(name, tensor) for name, tensor in tensors.items()}
-    with replacing(Path(path).resolve()) as temporary:
+    with replacing_file(Path(path)) as temporary:
         writer = gguf.GGUFWriter(temporary, architecture)
         try:
             for name, (data, kind) in encoded.items():
@@ -118,12 +118,36 @@ def _decode(file: BinaryIO, entry: Entry) -> Tensor:
         raise ValueError(f"{entry.name!r} is {entry.kind.name}, which gguf cannot expand") from None
 
 
+def _fold_scale(entry: Entry, tensors: dict[str, Tensor]) -> None:
+    """llama.cpp multiplies ``x.weight`` by ``x.scale``, which has one value or one per expert."""
+    name = entry.name.removesuffix(".weight") + ".scale"
+    is_expanded = entry.kind not in _PLAIN and entry.kind != _TYPES.MXFP4
+    if not (is_expanded and entry.name.endswith(".weight") and name in tensors):
+        return
+    weight, scale = tensors[entry.name], tensors[name]
+    if scale.numel() == 1 or (weight.ndim == 3 and scale.shape == weight.shape[:1]):
+        if not scale.isfinite().all():
+            raise ValueError(f"{name!r} is not finite")
+        weight *= scale.reshape(-1, *[1] * (weight.ndim - 1))
+        # Whoever applies it again, or saves both tensors, still gets the right values.
+        tensors[name] = torch.ones_like(scale)
+    elif entry.kind == _TYPES.NVFP4:
+        raise ValueError(
+            f"{name!r} has shape {tuple(scale.shape)}, but needs one value or one for each expert"
+        )
+
+
 def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """All tensors, on the CPU. MXFP4 ones are float32 QuantizedTensors with the file's codes.
 
-    Plain ones keep their dtype, and ggml's other quantized types are expanded to float32. A
-    damaged file raises ValueError, but GGUF has no checksum that would reveal altered values.
+    Plain ones keep their dtype, and ggml's other quantized types are expanded to float32. An
+    expanded ``x.weight`` is multiplied by its ``x.scale``, which then holds ones. A damaged file
+    raises ValueError, but GGUF has no checksum that would reveal altered values.
     """
     subject = f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported"
     with Path(path).open("rb") as file, blaming(subject):
-        return {entry.name: _decode(file, entry) for entry in read_header(file)}
+        entries = read_header(file)
+        tensors = {entry.name: _decode(file, entry) for entry in entries}
+        for entry in entries:
+            _fold_scale(entry, tensors)
+        return tensors

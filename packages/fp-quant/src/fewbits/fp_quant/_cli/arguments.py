@@ -22,7 +22,7 @@ _EXAMPLES = """examples:
   fewbits-quant inspect smol
   fewbits-quant generate smol "What is gravity?"
 
-exit codes: 0 done, 1 failed, 2 bad arguments or text file, 130 interrupted, 143 terminated"""
+exit codes: 0 done, 1 failed, 2 bad arguments or text file, 128 + N ended by signal N"""
 
 
 def _scheme(text: str) -> Scheme:

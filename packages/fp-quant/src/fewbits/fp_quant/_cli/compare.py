@@ -52,7 +52,13 @@ def _shown(value: float | None, decimals: int) -> str:
 
 
 def run(options: argparse.Namespace) -> Result:
-    plot.check_path(options.plot, options.force)
+    with plot.plotting(options.plot, options.force) as draw:
+        result = _compare(options)
+        draw(result.data["model"], result.data["schemes"])
+    return result
+
+
+def _compare(options: argparse.Namespace) -> Result:
     source = Source(options.model, options.trust_remote_code, options.allow_pickle)
     _check_model(source)
     text, context = options.text or python_manual(), context_of(source.config)
@@ -81,7 +87,6 @@ def run(options: argparse.Namespace) -> Result:
         }
         for name, size, score, *times in zip(models, sizes, scores, *rounds, strict=True)
     ]
-    plot.draw(options.plot, source.name, rows)
     cells = [["scheme", "size", "tokens/s", "perplexity", "KL divergence"]]
     for row in rows:
         quality = _shown(row["perplexity"], 2), _shown(row["kl_divergence"], 4)

@@ -17,6 +17,8 @@ from tqdm.auto import tqdm
 from .._folder import writer
 from .._folder.compressed_tensors import check_storable, fused_with
 from .._report import in_units
+from .._roles import roles_of
+from .._slots import slots_of
 from .._stored import name_of
 from .._tensor import QuantizedTensor
 from ..hf._config import FewbitsConfig
@@ -66,11 +68,28 @@ def _warn_of_damaged_settings(folder: Path) -> None:
                 warnings.warn(f"{name} is copied, but cannot be loaded: {error}.", stacklevel=1)
 
 
+def _left_by_default(model: Any, choices: dict[str, Choice]) -> dict[str, str]:
+    """The unquantized matrices of routers, towers and the like, each with its role."""
+    roles = roles_of(model)
+    return {
+        slot.name: roles[slot.module]
+        for slot in slots_of(model, "convert")
+        if slot.module in roles and slot.is_parameter and slot.tensor.ndim >= 2
+        if slot.name not in choices
+    }
+
+
 def run(options: argparse.Namespace) -> Result:
-    writer.check_destination(options.out, options.force)
+    # First of all, so that an output that cannot be written costs no download and no work.
+    with writer.staging(options.out, options.force) as draft:
+        return _convert(options, draft)
+
+
+def _convert(options: argparse.Namespace, draft: Path) -> Result:
     source = Source(options.model, options.trust_remote_code, options.allow_pickle)
     writer.check_destination(options.out, options.force, source.folder)
-    _warn_of_damaged_settings(source.folder)
+    writer.copy_companions(source.folder, draft)
+    _warn_of_damaged_settings(draft)
     model, config, choices = source.skeleton, _config(options), {}
     if source.checkpoint.method is None:
         choices = plan(model, config)
@@ -106,23 +125,21 @@ def run(options: argparse.Namespace) -> Result:
             yield name, tensor
             bar.update(name in incoming.steps)
 
-    with (
-        writer.staging(options.out, options.force) as draft,
-        tqdm(None, "Converting", len(incoming.steps), unit="tensor", disable=options.quiet) as bar,
-    ):
+    with tqdm(None, "Converting", len(incoming.steps), unit="tensor", disable=options.quiet) as bar:
         shards = writer.ShardWriter(draft, options.shard_mb * 10**6)
         quantization, schemes = write_weights(model, converted(bar), shards, options.format)
-        if choices and options.format == "fewbits":
-            quantization = config.to_dict()
-        settings = dict(source.checkpoint.config)
-        if not source.checkpoint.dtype_name:
-            settings["dtype"] = name_of(dtypes.most_common(1)[0][0])
-        write_config(draft, settings, quantization)
-        writer.copy_companions(source.folder, draft)
+    if choices and options.format == "fewbits":
+        quantization = config.to_dict()
+    settings = dict(source.checkpoint.config)
+    if not source.checkpoint.dtype_name:
+        settings["dtype"] = name_of(dtypes.most_common(1)[0][0])
+    write_config(draft, settings, quantization)
 
     counts = collections.Counter(map(str, schemes))
     weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())
     sizes = f"{in_units(read_bytes)} became {in_units(shards.nbytes)}"
+    left = _left_by_default(model, choices) if choices else {}
+    roles = ", ".join(f"{role} ({n})" for role, n in collections.Counter(left.values()).items())
     return Result(
         {
             "path": str(options.out),
@@ -131,6 +148,8 @@ def run(options: argparse.Namespace) -> Result:
             "source_bytes": read_bytes,
             "bytes": shards.nbytes,
             "calibration_tokens": tokens,
+            "left_alone": left,
         },
-        f"Wrote {str(options.out)!r}: {weights}; {sizes}.",
+        f"Wrote {str(options.out)!r}: {weights}; {sizes}."
+        + (f"\nLeft alone, since no --scheme pattern names them: {roles}." if left else ""),
     )

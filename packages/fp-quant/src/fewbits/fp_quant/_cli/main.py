@@ -10,28 +10,19 @@ import json
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .arguments import build_parser
 from .output import Result, printable
+from .signals import exit_on_signals
 
 _HF_EXTRA = "transformers", "huggingface_hub", "matplotlib"
 
 
 def _say(kind: str, message: object, *_: Any, **__: Any) -> None:
     print(f"fewbits-quant: {kind}: {printable(str(message))}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _cleaning_up_when_terminated() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, previous)
-        yield
 
 
 @contextlib.contextmanager
@@ -51,7 +42,7 @@ def _quiet_libraries(options: argparse.Namespace) -> Iterator[None]:
 
 
 def _run(options: argparse.Namespace) -> Result:
-    with _cleaning_up_when_terminated(), _quiet_libraries(options):
+    with exit_on_signals(), _quiet_libraries(options):
         # Imported late: transformers takes seconds, and inspect works without it.
         result: Result = importlib.import_module(f".{options.command}", __package__).run(options)
     return result

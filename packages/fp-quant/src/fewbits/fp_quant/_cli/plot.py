@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from .._file import replacing
+from .._paths import exists, real, replacing_file
 
+Rows = list[dict[str, Any]]
 _SUFFIXES = ".png", ".svg", ".pdf"
 _PANELS = (
     ("bytes", 1e-6, "Size, MB\n(lower is better)"),
@@ -18,18 +21,23 @@ _PANELS = (
 )
 
 
-def check_path(path: Path, overwrite: bool) -> None:
+@contextlib.contextmanager
+def plotting(path: Path, overwrite: bool) -> Iterator[Callable[[str, Rows], None]]:
+    """Opens the file before the work starts, and gives the function that draws in it."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(
             f"The plot's name must end in {', '.join(_SUFFIXES)}, unlike {path.name!r}."
         )
-    if not path.parent.is_dir():
+    if not exists(path.parent):
         raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist.")
-    if path.is_dir() or (path.exists() and not overwrite):
+    if path.is_dir() or (exists(real(path)) and not overwrite):
         raise FileExistsError(f"{str(path)!r} exists. Pass --force, or another name with --plot.")
+    with replacing_file(path) as draft:
+        kind = path.suffix[1:].lower()
+        yield lambda title, rows: _figure(title, rows).savefig(draft, format=kind, dpi=110)
 
 
-def draw(path: Path, title: str, rows: list[dict[str, Any]]) -> None:
+def _figure(title: str, rows: Rows) -> Figure:
     """One bar for each row in each panel. The first row is the unquantized model."""
     figure = Figure(figsize=(12, 1.6 + 0.4 * len(rows)), layout="constrained")
     figure.suptitle(title, parse_math=False)
@@ -47,5 +55,4 @@ def draw(path: Path, title: str, rows: list[dict[str, Any]]) -> None:
         axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    with replacing(path.resolve()) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
+    return figure

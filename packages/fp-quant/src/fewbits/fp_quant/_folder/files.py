@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from .._paths import exists, is_file
 from .._stored import parse_object
 
 CONFIG = "config.json"
@@ -16,6 +18,7 @@ WEIGHTS_SETTING = "transformers_weights"
 INDEX_SUFFIX = ".index.json"
 MAX_JSON_BYTES = 100 << 20
 _MAX_NAME_BYTES = 255
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]{0,95}|\w[\w.-]{0,95}"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"]
 _COMPANIONS += ["*.md", "LICENSE*", "NOTICE*"]
@@ -43,10 +46,10 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def _listed_files(folder: Path, weights: str) -> list[str]:
-    if (folder / weights).is_file():
+    if is_file(folder / weights):
         return [weights]
     index = folder / (weights + INDEX_SUFFIX)
-    return _shard_names(index) if index.is_file() else []
+    return _shard_names(index) if is_file(index) else []
 
 
 def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
@@ -61,9 +64,17 @@ def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
         )
         raise FileNotFoundError(f"{str(folder)!r} has no {WEIGHTS} and no index of shards.{advice}")
     for name in names:
-        if not (folder / name).is_file():
+        if not is_file(folder / name):
             raise FileNotFoundError(f"The shard {str(folder / name)!r} is missing.")
     return [folder / name for name in names]
+
+
+def _is_copied(path: Path) -> bool:
+    try:
+        return is_file(path)
+    except OSError as error:  # such as a broken link
+        warnings.warn(f"{path.name} is not copied: {error}.", stacklevel=1)
+        return False
 
 
 def companions(folder: Path) -> list[Path]:
@@ -75,7 +86,7 @@ def companions(folder: Path) -> list[Path]:
         and not (path.name == CONFIG or path.name.endswith(INDEX_SUFFIX))
     ]
     paths += [path for pattern in _NESTED for path in folder.glob(pattern)]
-    return sorted(p.relative_to(folder) for p in paths if p.is_file() and p.name[0] != ".")
+    return sorted(p.relative_to(folder) for p in paths if p.name[0] != "." and _is_copied(p))
 
 
 def _download(name: str, allow_pickle: bool) -> Path:
@@ -98,12 +109,12 @@ def _download(name: str, allow_pickle: bool) -> Path:
 def locate(model: str | os.PathLike[str], allow_pickle: bool = False) -> Path:
     """The folder itself, or the downloaded copy of the hub's model of that name."""
     name, folder = os.fspath(model), Path(model)
-    if not folder.exists():
-        if not (isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+    if not exists(folder):
+        if not (isinstance(model, str) and re.fullmatch(_HUB_NAME, name)):
             raise FileNotFoundError(f"There is no folder {name!r}.")
         folder = _download(name, allow_pickle)
     if not folder.is_dir():
         raise NotADirectoryError(f"{name!r} is a file. Give the folder that holds {CONFIG}.")
-    if not (folder / CONFIG).is_file():
+    if not is_file(folder / CONFIG):
         raise FileNotFoundError(f"{name!r} has no {CONFIG}, so it is not a transformers model.")
     return folder

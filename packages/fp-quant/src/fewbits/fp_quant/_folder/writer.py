@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .._file import temporary_beside
+from .._paths import FolderDraft, contents, exists, is_file, real
 from . import files
 from .manifest import Manifest
 
@@ -22,18 +21,18 @@ SHARD_BYTES = 500_000_000
 
 
 def check_destination(folder: Path, overwrite: bool, source: Path | None = None) -> None:
-    shown, place = repr(str(folder)), folder.resolve()
-    if place.exists() and not place.is_dir():
+    shown, place = repr(str(folder)), real(folder)
+    if exists(place) and not place.is_dir():
         raise FileExistsError(f"{shown} is a file. Give the name of a folder.")
-    if not place.parent.is_dir():
+    if not exists(place.parent):
         raise FileNotFoundError(f"The folder {str(folder.parent)!r} does not exist.")
     for kept, role in (source, "source model"), (Path.cwd(), "current folder"):
-        if kept is not None and kept.resolve().is_relative_to(place):
+        if kept is not None and real(kept).is_relative_to(place):
             raise FileExistsError(f"{shown} is or holds the {role}. Write somewhere else.")
-    if place.exists() and any(place.iterdir()):
+    if contents(place):
         if not overwrite:
             raise FileExistsError(f"{shown} exists. Replace it with --force or overwrite=True.")
-        if not ((place / files.CONFIG).is_file() and any(place.glob("model*.safetensors"))):
+        if not (is_file(place / files.CONFIG) and any(place.glob("model*.safetensors"))):
             raise FileExistsError(f"{shown} holds files but no model, so it is never replaced.")
 
 
@@ -41,25 +40,10 @@ def check_destination(folder: Path, overwrite: bool, source: Path | None = None)
 def staging(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder that takes the place of ``folder`` if the block succeeds."""
     check_destination(folder, overwrite)
-    place = folder.resolve()
-    draft = temporary_beside(place)
-    old = draft.with_suffix(".old")
-    draft.mkdir()
-    try:
-        yield draft
-        for path in filter(Path.is_file, draft.rglob("*")):
-            path.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+    with FolderDraft(folder) as draft:
+        yield draft.path
         check_destination(folder, overwrite)  # it may have appeared meanwhile
-        if place.exists():
-            place.rename(old)
-        draft.rename(place)
-    finally:
-        if old.exists() and not place.exists():
-            old.rename(place)
-        for leftover in draft, old:
-            shutil.rmtree(leftover, ignore_errors=True)
+        draft.commit(last=files.CONFIG)
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
@@ -70,6 +54,18 @@ def copy_companions(source: Path, folder: Path) -> None:
     for name in files.companions(source):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes the keys in a random order, so equal shards would differ in bytes."""
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(
+            json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(length)
+        )
 
 
 class ShardWriter:
@@ -98,10 +94,12 @@ class ShardWriter:
         self.nbytes += nbytes
 
     def _flush(self, metadata: dict[str, str]) -> None:
+        path = self._folder / f"{len(self._shards)}.part"
         try:
-            save_file(self._pending, self._folder / f"{len(self._shards)}.part", metadata)
+            save_file(self._pending, path, metadata)
         except SafetensorError as error:
             raise OSError(f"Could not write a shard: {error}") from error
+        _sort_metadata(path)
         self._shards.append(list(self._pending))
         self._pending, self._pending_bytes = {}, 0
 
@@ -114,5 +112,5 @@ class ShardWriter:
             (self._folder / f"{index}.part").rename(self._folder / name)
             weight_map |= dict.fromkeys(entries, name)
         if count > 1:
-            contents = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-            write_json(self._folder / (files.WEIGHTS + files.INDEX_SUFFIX), contents)
+            listing = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            write_json(self._folder / (files.WEIGHTS + files.INDEX_SUFFIX), listing)

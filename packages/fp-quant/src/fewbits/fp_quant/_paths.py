@@ -1,0 +1,171 @@
+"""Looks at paths without hiding why one is unusable, and replaces files and folders atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import os
+import re
+import secrets
+import shutil
+import stat
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{16}\.(tmp|old)", re.DOTALL)
+_NAME_CHARACTERS = 48  # of up to 4 bytes each, so that a temporary name stays within 255
+
+
+def exists(path: Path) -> bool:
+    """Unlike ``Path.exists``, it raises for a loop of links, a broken link or a closed folder."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        if path.is_symlink():
+            cause = f"It is a link to {str(path.readlink())!r}, which does not exist"
+            raise FileNotFoundError(errno.ENOENT, cause, str(path)) from None
+        return False
+    return True
+
+
+def is_file(path: Path) -> bool:
+    return exists(path) and path.is_file()
+
+
+def real(path: Path) -> Path:
+    """``Path.resolve``, which before Python 3.13 raises RuntimeError for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def contents(folder: Path) -> list[Path]:
+    """Without our own temporary folders, and the one that a new file system comes with."""
+    paths = sorted(folder.iterdir()) if exists(folder) else []
+    return [p for p in paths if p.name != "lost+found" and not _TEMPORARY.fullmatch(p.name)]
+
+
+def _temporary(folder: Path, name: str) -> Path:
+    return folder / f".{name[:_NAME_CHARACTERS]}.{secrets.token_hex(8)}.tmp"
+
+
+@contextlib.contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """The error names the folder, and not a temporary name that the user never gave."""
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(
+            error.errno, f"Cannot write in {str(folder)!r}: {error.strerror}"
+        ) from None
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of ``path`` once it is whole and on the disk."""
+    place = real(path)
+    temporary = _temporary(place.parent, place.name)
+    try:
+        with _writing_in(place.parent):
+            temporary.touch(exist_ok=False)
+        mode = stat.S_IMODE((place if exists(place) else temporary).stat().st_mode)
+        yield temporary
+        _sync(temporary)
+        temporary.chmod(mode)
+        temporary.replace(place)
+    finally:
+        with contextlib.suppress(OSError):  # it must not hide the cause
+            temporary.unlink()
+
+
+def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """All of them, or none."""
+    started = []
+    try:
+        for source, target in moves:
+            started.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(started):
+            if not os.path.lexists(source):
+                target.rename(source)
+        raise
+
+
+def _remove(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:  # once more, to learn the cause, or because a signal cut the first attempt short
+        try:
+            if os.path.lexists(folder):
+                shutil.rmtree(folder)
+        except OSError as error:
+            warnings.warn(f"Could not delete {str(folder)!r}: {error}.", stacklevel=1)
+
+
+class FolderDraft:
+    """A hidden folder, ``path``, whose files become those of the destination on ``commit``.
+
+    Entering proves that the destination can be written. One that has files is exchanged in a single
+    step. One that is empty, a mount point or in a read-only parent is filled where it stands.
+    """
+
+    def __init__(self, destination: Path) -> None:
+        self._place = place = real(destination)
+        self._inside, self._beside = (
+            _temporary(place, place.name),
+            _temporary(place.parent, place.name),
+        )
+        self.path = self._inside if exists(place) else self._beside
+
+    def __enter__(self) -> FolderDraft:
+        pattern = f".{glob.escape(self._place.name[:_NAME_CHARACTERS])}.*"
+        for other in *self._place.glob(pattern), *self._place.parent.glob(pattern):
+            if _TEMPORARY.fullmatch(other.name):
+                warnings.warn(
+                    f"{str(other)!r} is from another run. If that has ended, delete it.",
+                    stacklevel=1,
+                )
+        try:
+            with _writing_in(self.path.parent):
+                self.path.mkdir()
+            self._file_mode = self.path.stat().st_mode & 0o666
+            if contents(self._place):
+                with contextlib.suppress(OSError):  # the only sure test for a mount point
+                    self.path = self.path.rename(self._beside)
+                    shutil.copystat(self._place, self.path)
+                    owner = self._place.stat()
+                    shutil.chown(self.path, owner.st_uid, owner.st_gid)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _remove(self._inside)
+        _remove(self._beside)
+
+    def commit(self, last: str) -> None:
+        """The file named ``last`` leaves first and arrives last, so it marks a whole folder."""
+        for path in filter(Path.is_file, self.path.rglob("*")):
+            path.chmod(self._file_mode)  # safetensors ignores the umask
+            _sync(path)
+        place, old = self._place, self.path.with_suffix(".old")
+        if self.path == self._beside:
+            moves = [(place, old)] * exists(place) + [(self.path, place)]
+        else:
+            leaving = sorted(contents(place), key=lambda path: path.name != last)
+            arriving = sorted(contents(self.path), key=lambda path: path.name == last)
+            moves = [(path, old / path.name) for path in leaving]
+            moves += [(path, place / path.name) for path in arriving]
+            old.mkdir()
+        try:
+            _rename_all(moves)
+        finally:
+            if all(os.path.lexists(source) for source, _ in moves) or exists(place / last):
+                _remove(old)
