@@ -179,7 +179,7 @@ def test_a_failed_swap_puts_the_old_folder_back(folder, monkeypatch):
     rename = Path.rename
 
     def failing(path, target):
-        if path.suffix == ".tmp":
+        if (path.suffix, target) == (".tmp", folder):
             raise OSError("no space left")
         return rename(path, target)
 
