@@ -6,7 +6,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Literal, Protocol
 
 import torch
@@ -17,6 +16,7 @@ from ._adam_step import AdamStep
 from ._cast import Cast
 from ._cuda import driver
 from ._draw import Draw
+from ._forced_backend import forced_backend as forced_backend
 from ._formats import FloatFormat
 from ._packed import PackedMatrix
 
@@ -45,9 +45,6 @@ class Backend(Protocol):
     def adamw(
         self, param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep
     ) -> None: ...
-
-
-forced_backend: ContextVar[str | None] = ContextVar("fewbits_backend", default=None)
 
 
 @contextlib.contextmanager

@@ -1,20 +1,15 @@
 """The cuda back end: chooses kernels and grids for contiguous, validated, non-empty tensors."""
 
-from .blocks import quantize
-from .draws import philox, random
-from .products import linear
-from .streaming import decode, dequantize, encode
-from .training import adamw, cast, maxima
+from . import blocks, draws, products, streaming, training
+from .fallback import with_fallback
 
-__all__ = [
-    "adamw",
-    "cast",
-    "decode",
-    "dequantize",
-    "encode",
-    "linear",
-    "maxima",
-    "philox",
-    "quantize",
-    "random",
-]
+encode = with_fallback(streaming.encode)
+decode = with_fallback(streaming.decode)
+quantize = with_fallback(blocks.quantize)
+dequantize = with_fallback(streaming.dequantize)
+linear = with_fallback(products.linear)
+philox = with_fallback(draws.philox)
+random = with_fallback(draws.random)
+maxima = with_fallback(training.maxima)
+cast = with_fallback(training.cast)
+adamw = with_fallback(training.adamw)

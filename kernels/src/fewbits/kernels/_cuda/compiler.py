@@ -18,6 +18,12 @@ _SUFFIXES = ".cu", ".cuh", ".h"
 OPTIONS = "--std=c++17", "-default-device", "--fmad=false", "--prec-div=true", "--ftz=false"
 # From here on, the conversions to 4 and 6 bits exist only in code for exactly one architecture.
 _FIRST_SPECIFIC_ARCH = 100
+# Without these, every call of an op that falls back would wait for the compiler to fail again.
+_failures: dict[tuple[str, Config], str] = {}
+
+
+class CompileError(RuntimeError):
+    """NVRTC refused a source. The message holds its log."""
 
 
 def bindings(name: str) -> Any:
@@ -54,9 +60,15 @@ def options_for(config: Config) -> list[str]:
 
 
 def cubin(file: str, config: Config) -> bytes:
+    if failure := _failures.get((file, config)):
+        raise CompileError(failure)
     options = options_for(config)
     key = repr((file, sources(), options, version()))
-    return cache.fetch(key, lambda: build(file, sources(), options))
+    try:
+        return cache.fetch(key, lambda: build(file, sources(), options))
+    except CompileError as error:
+        _failures[file, config] = str(error)
+        raise
 
 
 def build(file: str, texts: Mapping[str, str], options: Sequence[str]) -> bytes:
@@ -71,7 +83,7 @@ def build(file: str, texts: Mapping[str, str], options: Sequence[str]) -> bytes:
         if status != 0:
             log = bytes(call(nvrtc.nvrtcGetProgramLogSize, program))
             call(nvrtc.nvrtcGetProgramLog, program, log)
-            raise RuntimeError(
+            raise CompileError(
                 f"fewbits: NVRTC {version()} could not compile {file} ({status!r}). "
                 f"Under backend('reference') the op runs without it.\n"
                 + log.rstrip(b"\0").decode(errors="replace")
