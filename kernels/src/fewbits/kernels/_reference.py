@@ -170,8 +170,26 @@ def dequantize(packed: PackedMatrix, out: Tensor) -> None:
         out[rows] = values
 
 
+def matmul_dtype(device: torch.device) -> torch.dtype:
+    """fp32, unless torch would round its operands to TF32 or bf16 on this device; then fp64.
+
+    The setting belongs to the whole process, so changing it here would reach other threads.
+    """
+    library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
+    if library is None:
+        return torch.float32
+    if hasattr(torch.backends, "fp32_precision"):  # from torch 2.9
+        lowered = library.matmul.fp32_precision not in ("none", "ieee")
+    else:
+        lowered = torch.get_float32_matmul_precision() != "highest"
+        lowered |= device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    return torch.float64 if lowered else torch.float32
+
+
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
-    wide, flat = x.view(-1, packed.cols).float(), out.view(-1, packed.rows)
+    dtype = matmul_dtype(x.device)
+    wide, flat = x.view(-1, packed.cols).to(dtype), out.view(-1, packed.rows)
     with torch.autocast(x.device.type, enabled=False):
         for rows, weight in _dequantized_pieces(packed):
-            flat[:, rows] = F.linear(wide, weight, None if bias is None else bias[rows].float())
+            addend = None if bias is None else bias[rows].to(dtype)
+            flat[:, rows] = F.linear(wide, weight.to(dtype), addend)
