@@ -1,14 +1,16 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fp8_accumulation import accumulation_bound
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_bitwise, gradients, loss_of, mlp, scale_state, train
 from torch import nn
 
-from fewbits.scaling_meta import Float8Linear, _ops, convert
+from fewbits.scaling_meta import Float8Linear, _ops, _products, convert
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
 # The block of activations and gradients, the block of weights, and the gradients' format.
@@ -30,12 +32,18 @@ def rounded(x, block, dtype=E4):
     return out
 
 
-def assert_product(actual, a, b, dtype, bias=0.0):
-    """An fp32 sum, rounded once. FP8 tensor cores keep fewer bits, and may round before a bias."""
+def assert_product(actual, a, b, dtype, bias=0.0, fp8_cores=False):
+    """An fp32 sum, rounded once. A GPU keeps fewer bits, and may round before it adds a bias."""
     exact, size = a @ b.T + bias, a.abs() @ b.abs().T + abs(bias)
     eps = torch.finfo(dtype).eps
-    bound = size * (2**-10 + eps if actual.is_cuda else (a.shape[1] + 2) * 2**-24)
-    assert ((actual.cpu() - exact).abs() <= bound + eps / 2 * (exact.abs() + bound + 2**-14)).all()
+    bound = size * (a.shape[1] + 2) * 2**-24
+    if fp8_cores:
+        bound += accumulation_bound(a, b)
+        bound += eps / 2 * ((a @ b.T).abs() + bound + 2**-14)
+    elif actual.is_cuda:
+        bound = size * (2**-10 + eps)
+    bound += eps / 2 * (exact.abs() + bound + 2**-14)
+    assert ((actual.cpu() - exact).abs() <= bound).all(), "an element is beyond the bound"
 
 
 def check_three_products(recipe, tokens, features, outputs, dtype, device):
@@ -49,9 +57,11 @@ def check_three_products(recipe, tokens, features, outputs, dtype, device):
     block, weight_block, grad_dtype = DEFINITIONS[recipe]
     weight, bias = layer.weight, layer.bias.detach().double().cpu()
     assert out.dtype == x.grad.dtype == weight.grad.dtype == dtype
-    assert_product(out, rounded(x, block), rounded(weight, weight_block), dtype, bias)
-    assert_product(x.grad, rounded(grad, block, grad_dtype), rounded(weight.T, weight_block), dtype)
-    assert_product(weight.grad, rounded(grad.T, block, grad_dtype), rounded(x.T, block), dtype)
+    fp8_cores = _products.tensor_core_obstacle(recipe, x.device, dtype) is None
+    check = partial(assert_product, dtype=dtype, fp8_cores=fp8_cores)
+    check(out, rounded(x, block), rounded(weight, weight_block), bias=bias)
+    check(x.grad, rounded(grad, block, grad_dtype), rounded(weight.T, weight_block))
+    check(weight.grad, rounded(grad.T, block, grad_dtype), rounded(x.T, block))
     assert_product(layer.bias.grad, torch.ones(1, tokens).double(), grad.T.double().cpu(), dtype)
 
 

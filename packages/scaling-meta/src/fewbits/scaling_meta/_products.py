@@ -53,20 +53,27 @@ def _architecture(device: torch.device) -> int:
     return 0 if torch.version.hip else 10 * major + minor
 
 
-def _trial_operand(rows: int, scheme: Scheme, device: torch.device) -> PackedMatrix:
+def _trial_operand(rows: int, scheme: Scheme, device: torch.device, spacing: int) -> PackedMatrix:
     """Positive, ragged, and with scales that differ along both sides, so a wrong layout shows."""
     row, col = torch.arange(rows, device=device)[:, None], torch.arange(600, device=device)
     powers = (row * row + row // 128 + col // 32 + (1 + row // 128) * (col // 128)) % 5 + row // 128
     values = (1 + (row + col) % 7) << (powers + col // 128 % 3)
-    return cast_straight(values.float() / 4096, scheme)
+    kept = col % spacing == col // spacing % spacing
+    return cast_straight((values * kept).float() / 4096, scheme)
 
 
 def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Runs each kind of product once, and says what went wrong."""
+    """Runs each kind of product once, and says what went wrong.
+
+    FP8 tensor cores truncate to 13 bits, at most three times for each term that is not zero: the
+    term, the running sum and the result. So only one column in 32 counts. Those 19 terms lose
+    57 * 2^-13 at most, and two roundings to bf16 add 2^-7, which stays below the tolerance of 2^-6.
+    """
     schemes = RECIPES[recipe]
     pairs = (schemes.input, schemes.weight), (schemes.ograd, schemes.weight)
     for first, second in {*pairs, (schemes.ograd, schemes.input), (schemes.input, schemes.ograd)}:
-        a, b = _trial_operand(150, first, device), _trial_operand(272, second, device)
+        a = _trial_operand(150, first, device, spacing=32)
+        b = _trial_operand(272, second, device, spacing=1)
         for bias in None, torch.ones(b.rows, dtype=dtype, device=device):
             try:
                 actual = scaled_mm(a, b, bias, dtype).float()
