@@ -141,8 +141,6 @@ def main(arguments: list[str] | None = None) -> None:
     options = parse(__doc__, arguments)
     text = torch.frombuffer(bytearray(options.text), dtype=torch.uint8)
     seen, held_out = text.tensor_split([len(text) * 9 // 10])
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     mesh = rng_tracker.initialize_model_parallel(
         options.tp, distributed_timeout_minutes=options.timeout
     )

@@ -653,7 +653,7 @@ def test_on_four_cpu_ranks(scenario, results_of):
     assert len(results_of(scenario)) == 4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.all_gpus
 def test_on_up_to_four_gpus(tmp_path):
     ranks = min(torch.cuda.device_count(), 4)
     torch.multiprocessing.spawn(on_a_gpu, (ranks, tmp_path), ranks)

@@ -1,4 +1,4 @@
-"""Runs examples/train_llama.py under torchrun agents on the loopback interface."""
+"""Runs examples/train_llama.py, or any script, under torchrun agents on the loopback interface."""
 
 import contextlib
 import os
@@ -65,6 +65,19 @@ def _environment(device, host, ranks):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", everyone).split(",")
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible[host * ranks :][:ranks])
     return environment
+
+
+def run_under_torchrun(device, ranks, notes, *script):
+    arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    arguments += [f"--log-dir={notes}", *map(str, script)]
+    call = arguments, _environment(device, 0, ranks), notes / "log", device == "cpu"
+    agent = warm_context().Process(target=_agent, args=call)
+    agent.start()
+    try:
+        agent.join(PATIENCE)
+    finally:
+        _end([agent], notes)
+    assert agent.exitcode == 0, (notes / "log").read_text()
 
 
 def launch(device, out, ranks, *options, fault="none", hosts=1, as_typed=False, extra=None):

@@ -68,6 +68,8 @@ def initialize_model_parallel(
     Every rank must call it. Instead of sizes, pass a ``mesh`` of the whole world with dimensions
     named tp, pp, cp, ep, dp, dp_replicate, dp_shard or fsdp. If torch.distributed has not been
     started, it is started from the launcher's environment, or else for this process alone.
+    Unless the program has chosen GPUs itself, or started gloo, each rank's current device becomes
+    the GPU that ``LOCAL_RANK`` names.
 
     ``distributed_timeout_minutes`` limits how long a collective of the world, of the mesh or of
     these groups waits for a rank that has gone silent. torch's default is 10 with NCCL, and
@@ -168,7 +170,22 @@ def _join_world() -> None:
         else:
             dist.init_process_group(backend)
     if _state.world is not dist.group.WORLD:
+        _take_own_gpu()
         _state = _State(dist.group.WORLD, started_world=alone)
+
+
+def _take_own_gpu() -> None:
+    """Every process starts on GPU 0, and torch's mesh moves it only if CUDA is still untouched."""
+    if "LOCAL_RANK" not in os.environ or default_device() == CPU or dist.get_backend() == "gloo":
+        return
+    rank, local_rank = dist.get_rank(), int(os.environ["LOCAL_RANK"])
+    current = torch.accelerator.current_device_index()
+    # A rank that is on GPU 0 by choice shows in that the host's first rank is elsewhere.
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"fewbits/gpu/{rank}", str(current))
+    if current == 0 and store.get(f"fewbits/gpu/{max(rank - local_rank, 0)}") == b"0":
+        # A launcher may show each rank only one GPU.
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
 
 
 def _dense_mesh(shape: tuple[int, ...]) -> DeviceMesh:
