@@ -181,9 +181,23 @@ def test_a_weight_with_nan_is_named(tmp_path):
         type(model).from_pretrained(tmp_path, quantization_config=FewbitsConfig("mxfp4"))
 
 
-def test_offloading_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="cannot be offloaded"):
-        load_quantized(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
+@pytest.mark.parametrize("source", ["plain", "packed"])
+def test_offloading_is_refused_and_auto_plans_with_packed_sizes(source, tmp_path):
+    architecture = saved("untied", tmp_path / "plain", num_hidden_layers=8)
+    options = {"quantization_config": FewbitsConfig("nvfp4")}
+    model = architecture.from_pretrained(tmp_path / "plain", **options)
+    model.save_pretrained(tmp_path / "packed")
+    options = (options if source == "plain" else {}) | {"offload_folder": tmp_path / "offload"}
+    for placement in (
+        {"device_map": {"model": "cpu", "lm_head": "disk"}},
+        {"device_map": "auto", "max_memory": {"cpu": 100_000}},
+    ):
+        with pytest.raises(ValueError, match="cannot be offloaded"):
+            architecture.from_pretrained(tmp_path / source, **options, **placement)
+    assert not (tmp_path / "offload").exists()
+    # The model has 1 MB unquantized, and 0.2 MB packed.
+    fitting = {"device_map": "auto", "max_memory": {"cpu": 400_000}}
+    assert_same_bits(architecture.from_pretrained(tmp_path / source, **options, **fitting), model)
 
 
 @pytest.mark.parametrize(
@@ -199,11 +213,3 @@ def test_a_model_with_nothing_quantized_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="no quantized weight"):
         save_pretrained(build("llama"), tmp_path / "out")
     assert not any(tmp_path.iterdir())
-
-
-def test_a_models_own_save_after_quantize_model_names_the_way_out(tmp_path):
-    model = build("llama")
-    quantize_model(model, "nvfp4", progress=False)
-    with pytest.raises(RuntimeError, match=r"Use fewbits\.fp_quant\.hf\.save_pretrained"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))

@@ -1,8 +1,13 @@
 """LoRA on a quantized base, against LoRA on that base's dequantized twin."""
 
 import copy
+import importlib
+import json
+import pickle
 import runpy
+import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import peft
@@ -11,10 +16,14 @@ import torch
 import transformers as hf
 from tiny_models import TOKENS, assert_same_bits, build, logits, quantized, saved
 
-from fewbits.fp_quant import dequantize_model, quantize_model
+from fewbits.fp_quant import dequantize_model, quantize, quantize_model
+from fewbits.fp_quant._cli.main import main
+from fewbits.fp_quant._folder.writer import ShardWriter
 from fewbits.fp_quant.hf import FewbitsConfig, merge_adapters, save_pretrained
+from fewbits.fp_quant.hf._adapter_record import silence_notice
 
 EXAMPLE = Path(__file__).parents[1] / "packages" / "fp-quant" / "examples" / "finetune.py"
+FIXTURES = EXAMPLE.parents[1] / "tests" / "fixtures"
 TARGETS = {"llama": ["q_proj", "down_proj"], "gpt2": ["c_attn"], "mixtral": ["q_proj"]}
 
 
@@ -117,6 +126,7 @@ def test_a_model_that_was_quantized_after_it_got_adapters_merges():
     model = adapted(build("llama"), init_lora_weights=False).eval()
     quantize_model(model, "nvfp4", skip=["lora_A", "lora_B"], progress=False)
     expected = logits(model)
+    torch.testing.assert_close(logits(copy.deepcopy(model).merge_and_unload()), expected)
     torch.testing.assert_close(logits(merge_adapters(model)), expected)
 
 
@@ -153,6 +163,206 @@ def test_transformers_saves_its_own_adapter_on_a_quantized_embedding(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert torch.equal(logits(loaded), logits(model))
+
+
+def with_initialization(base, init, kind="llama", **options):
+    """Runs the steps that PEFT asks for around the initializations that need data."""
+    lora = peft.tuners.lora
+    options |= {
+        "corda": {"corda_config": lora.config.CordaConfig()},
+        "astra": {"astra_config": lora.config.AstraConfig()},
+        "eva": {"eva_config": lora.EvaConfig(rho=1.0, use_label_mask=False)},
+    }.get(init, {})
+    config = peft.LoraConfig(
+        target_modules=TARGETS[kind],
+        r=4,
+        fan_in_fan_out=kind == "gpt2",
+        init_lora_weights=init,
+        **options,
+    )
+    tokens = torch.randint(99, (8, 48), generator=torch.Generator().manual_seed(0))
+    if init in ("corda", "astra"):
+        preprocess = getattr(
+            importlib.import_module(f"peft.tuners.lora.{init}"), f"preprocess_{init}"
+        )
+        preprocess(base, config, run_model=lambda: [base(row[None]) for row in tokens])
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base, config)
+    if init == "eva":
+        peft.initialize_lora_eva_weights(model, [{"input_ids": tokens}], show_progress_bar=False)
+    return model.eval()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on using each of them
+@pytest.mark.parametrize(
+    ("init", "options"),
+    [
+        *((init, {}) for init in ("pissa", "olora", "corda", "astra")),
+        *((init, {}) for init in ("eva", "mica", "orthogonal")),
+        ("pissa", {"kind": "gpt2"}),
+        ("pissa", {"use_dora": True}),
+        (True, {"kasa_config": peft.tuners.lora.KasaConfig()}),
+    ],
+)
+def test_an_initialization_gives_the_twins_adapter_and_its_base_rounded(init, options, tmp_path):
+    base = base_in(tmp_path, options.get("kind", "llama"))
+    twin = with_initialization(dequantize_model(copy.deepcopy(base)), init, **options)
+    model = with_initialization(copy.deepcopy(base), init, **options)
+    assert len(quantized(model)) == len(quantized(base))
+    for name, weight in model.state_dict().items():
+        expected = twin.state_dict()[name]
+        if name not in quantized(model):
+            torch.testing.assert_close(weight, expected, atol=1e-3, rtol=1e-3)
+        elif not torch.equal(weight, expected):
+            turn = torch.t if weight._transposed else torch.clone
+            rounded = turn(quantize(turn(expected), "nvfp4", scales="search").dequantize())
+            # The twin's decomposition may differ in its last bits, which can flip a code.
+            assert torch.isclose(weight.dequantize(), rounded, rtol=1e-3).float().mean() > 0.99
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    if init not in ("corda", "astra"):  # whose loading needs the data again, on any base
+        model.save_pretrained(tmp_path / "adapter")
+        loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+        assert torch.equal(logits(loaded), logits(model))
+    torch.testing.assert_close(
+        logits(copy.deepcopy(model).merge_and_unload()), logits(model), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_fast_pissa_rounds_its_residual_and_loads_and_converts_to_plain_lora(tmp_path):
+    base = base_in(tmp_path)
+    model = adapted(copy.deepcopy(base), init_lora_weights="pissa_niter_4").eval()
+    layer = model.get_base_model().model.layers[0].mlp.down_proj
+    residual = base.model.layers[0].mlp.down_proj.weight - layer.get_delta_weight("default")
+    rounded = quantize(residual.detach(), "nvfp4", scales="search")
+    assert (layer.weight.packed.codes == rounded.packed.codes).float().mean() > 0.99
+    model.save_pretrained(tmp_path / "pissa")
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "pissa")
+    assert torch.equal(logits(loaded), logits(model))
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(tmp_path / "initial")
+    model.save_pretrained(
+        tmp_path / "lora", path_initial_model_for_weight_conversion=str(tmp_path / "initial")
+    )
+    expected = logits(base)  # since nothing was trained
+    converted = peft.PeftModel.from_pretrained(base, tmp_path / "lora")
+    torch.testing.assert_close(logits(converted), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_residual_has_the_same_codes_in_any_dtype_and_after_any_seed(tmp_path):
+    base, residuals = base_in(tmp_path), []
+    for seed, dtype in enumerate([torch.float32, torch.bfloat16]):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa_niter_1")
+        model = peft.get_peft_model(copy.deepcopy(base).to(dtype), config)
+        assert logits(model).dtype == dtype
+        residuals.append([weight.packed.codes for weight in quantized(model).values()])
+    assert all(map(torch.equal, *residuals))
+
+
+def test_loftq_keeps_the_base_and_says_why(tmp_path):
+    base = base_in(tmp_path)
+    expected = logits(base)
+    with pytest.warns(UserWarning, match="adapter starts at zero"):
+        model = with_initialization(base, "loftq", loftq_config=peft.LoftQConfig())
+    assert len(quantized(model)) == 7
+    assert torch.equal(logits(model), expected)
+
+
+def test_a_failed_initialization_keeps_the_packed_weights(tmp_path):
+    base = base_in(tmp_path)
+    expected = copy.deepcopy(base)
+    with pytest.raises(ValueError, match="preprocess_corda"):
+        adapted(base, init_lora_weights="corda")
+    assert_same_bits(base, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("gpt-oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+)
+def test_adapters_on_experts_train_like_the_twins_and_save_load_and_merge(kind, options, tmp_path):
+    base, models = base_in(tmp_path, kind), []
+    for each in copy.deepcopy(base), dequantize_model(copy.deepcopy(base)):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(each, peft.LoraConfig(task_type="CAUSAL_LM", **options)))
+    model, twin = models
+    assert sum("experts" in name and "lora_A" in name for name in model.state_dict()) == 2
+    losses = train(model, tmp_path / "run")
+    assert losses == pytest.approx(train(twin, tmp_path / "twin"), rel=1e-3)
+    assert losses[-1] < losses[0] - 0.05
+    assert len(quantized(model)) == len(quantized(base))
+    expected = logits(model)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "run" / "checkpoint-4")
+    assert torch.equal(logits(loaded), expected)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = type(base).from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("written_by_0_1", [False, True])
+def test_a_folder_with_everything_merged_converts(kind, written_by_0_1, tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    merged = peft.get_peft_model(base_in(tmp_path, kind), config).merge_and_unload()
+    folder = tmp_path / "merged"
+    merged.save_pretrained(folder)
+    assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+    if written_by_0_1:  # which kept the config, the manifest and the model's own names
+        shutil.copy(tmp_path / "base" / "config.json", folder)
+        shards = ShardWriter(folder)
+        shards.add(dict(merged.named_parameters()))
+        shards.finish()
+    assert main(["convert", str(folder), str(tmp_path / "out"), "--scheme=nvfp4", "--quiet"]) == 0
+    quantize_model(merged, "nvfp4", progress=False)
+    assert_same_bits(type(merged).from_pretrained(tmp_path / "out"), merged)
+
+
+@pytest.mark.parametrize("route", ["lora", "no task", "prompt", "add_adapter"])
+def test_an_adapter_warns_unless_its_base_is_quantized_as_in_training(route, tmp_path):
+    config = FewbitsConfig("mxfp4", skip="o_proj")
+    model = saved("llama", tmp_path / "plain").from_pretrained(
+        tmp_path / "plain", quantization_config=config
+    )
+    task = {} if route == "no task" else {"task_type": "CAUSAL_LM"}
+    adapter = peft.LoraConfig(init_lora_weights=False, **task)
+    if route == "prompt":
+        adapter = peft.PromptTuningConfig(num_virtual_tokens=2, **task)
+    if route == "add_adapter":
+        model.add_adapter(adapter)
+    else:
+        model = peft.get_peft_model(model, adapter)
+    model.eval().save_pretrained(tmp_path / "adapter")
+    auto = {"no task": peft.AutoPeftModel, "add_adapter": hf.AutoModelForCausalLM}
+    load = auto.get(route, peft.AutoPeftModelForCausalLM).from_pretrained
+    advice = r"quantized to mxfp4.*FewbitsConfig\('mxfp4', skip=\['o_proj'\]"
+    for options in {"quantization_config": FewbitsConfig("fp8")}, {}:
+        with pytest.warns(UserWarning, match=advice):
+            plain = load(tmp_path / "adapter", **options)
+    plain.save_pretrained(tmp_path / "again")
+    assert "fewbits" not in (tmp_path / "again" / "adapter_config.json").read_text()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        silence_notice()  # pytest has reset the filters
+        loaded = load(tmp_path / "adapter", quantization_config=config)
+    assert torch.equal(logits(loaded), logits(model))
+    # All that a process without fewbits gets.
+    with pytest.warns(UserWarning, match="must_be_quantized_with_fewbits_to_mxfp4"):
+        peft.PeftConfig.from_pretrained(tmp_path / "adapter")
+
+
+def test_a_version_1_record_is_read_and_a_newer_one_is_refused():
+    config = peft.PeftConfig.from_pretrained(FIXTURES / "adapter-v1")
+    newer = copy.deepcopy(config)
+    with pytest.warns(UserWarning, match="quantized to nvfp4, but this one is not quantized"):
+        model = peft.get_peft_model(build("llama"), config)
+    assert b"fewbits" not in pickle.dumps(model)
+    newer.auto_mapping["fewbits"]["version"] = 99
+    with pytest.raises(ValueError, match="newer than"):
+        peft.get_peft_model(build("llama"), newer)
 
 
 def test_the_example_lowers_the_loss(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _file
+from ._frameworks import any_quantized, support_frameworks
 from ._slots import (
     Slot,
     install_plain,
@@ -146,4 +147,6 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         values.append(value)
     for group, value in zip(groups.values(), values, strict=True):
         _install(group, value)
+    if any_quantized(values):
+        support_frameworks(model)
     return model

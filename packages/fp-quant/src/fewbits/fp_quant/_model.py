@@ -12,6 +12,7 @@ from fewbits.kernels import Scheme
 
 from ._calibration.gptq import calibrate
 from ._calibration.inputs import Input, checked_inputs
+from ._frameworks import forget_quantization, support_frameworks
 from ._fsdp import unpack_shards
 from ._quantize import ScaleRule, as_scheme, check_scale_rule, quantize_weight, relative_error
 from ._report import LayerReport, Report
@@ -99,6 +100,7 @@ def quantize_model(
     layers = tuple(_report_on(group[0], weight) for group, weight in rounded)
     for group, weight in rounded:
         install_quantized(group, weight)
+    support_frameworks(model)
     return Report(layers, skipped, uncalibrated)
 
 
@@ -116,4 +118,5 @@ def dequantize_model(model: nn.Module) -> nn.Module:
     weights = [group[0].tensor.dequantize().contiguous() for group in quantized]
     for group, weight in zip(quantized, weights, strict=True):
         install_plain(group, weight)
+    forget_quantization(model)
     return model

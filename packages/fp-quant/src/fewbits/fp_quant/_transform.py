@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
+from ._frameworks import support_frameworks
 from ._model import SchemeOrMapping, choose_weights
 from ._quantize import ScaleRule, check_scale_rule, quantize_weight
 from ._selection import stores_inputs_first
@@ -31,6 +32,7 @@ def quantize_transform(
     }
     parameters = model.named_parameters(remove_duplicate=False)
     shapes = {name: parameter.shape for name, parameter in parameters}
+    support_frameworks(model)
 
     def transform(name: str, tensor: Tensor) -> Tensor:
         subject = f"quantize_transform: {name!r}"

@@ -58,6 +58,10 @@ class Checkpoint:
         with self._naming_the_folder():
             self.manifest = Manifest.find([self._open(path, allow_pickle) for path in paths])
             self.parts = self._group(_quantization_of(config))
+        # Our folders use the model's own names, even one that a merge left with nothing quantized.
+        self.has_model_names = self.method == METHOD
+        if self.has_model_names and self.manifest and not self.manifest.quantized:
+            self.method = None
 
     @classmethod
     def of_folder(cls, folder: Path, allow_pickle: bool = False) -> Checkpoint:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -12,7 +12,9 @@ from fewbits.kernels import Scheme
 
 from .._folder.manifest import METHOD, VERSION
 from .._quantize import ScaleRule, as_scheme, check_scale_rule
+from .._shard import QuantizedShard
 from .._stored import blaming, check_version
+from .._tensor import QuantizedTensor
 
 
 class FewbitsConfig(QuantizationConfigMixin):
@@ -71,3 +73,38 @@ class FewbitsConfig(QuantizationConfigMixin):
 def describing(schemes: Iterable[Scheme]) -> FewbitsConfig:
     """A config for weights that are quantized already, which names their commonest scheme."""
     return FewbitsConfig(collections.Counter(schemes).most_common(1)[0][0])
+
+
+def schemes_of(tensors: Iterable[Any]) -> list[Scheme]:
+    schemes = []
+    for tensor in tensors:
+        if isinstance(tensor, QuantizedTensor):
+            schemes.append(tensor.scheme)
+        elif isinstance(shard := getattr(tensor, "_local_tensor", None), QuantizedShard):
+            schemes.append(shard._whole.scheme)
+    return schemes
+
+
+def config_of(model: Any, schemes: list[Scheme]) -> FewbitsConfig:
+    """The config that the model was loaded with, or else one that describes these schemes."""
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    return config if isinstance(config, FewbitsConfig) else describing(schemes)
+
+
+def is_ours(quantization: object) -> bool:
+    if isinstance(quantization, dict):
+        return quantization.get("quant_method") == METHOD
+    return isinstance(quantization, FewbitsConfig)
+
+
+def nested_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            yield from nested_configs(inner)
+
+
+def drop_quantization(config: Any) -> None:
+    for each in nested_configs(config):
+        vars(each).pop("quantization_config", None)
+        vars(each).pop("_is_quantized", None)

@@ -12,6 +12,7 @@ import transformers
 
 from fewbits.kernels import Scheme
 
+from .._frameworks import forget_quantization
 from .._tensor import QuantizedTensor
 from ._config import describing
 from ._names import Incoming
@@ -40,10 +41,7 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
             stacklevel=3,
         )
     if not schemes:
-        model.hf_quantizer.remove_quantization_config(model)
-        for module in model.modules():
-            if isinstance(module, transformers.PreTrainedModel):
-                vars(module.config).pop("_is_quantized", None)
+        forget_quantization(model)
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and (source.folder / "generation_config.json").is_file():
         with source.blaming("generation_config.json"):

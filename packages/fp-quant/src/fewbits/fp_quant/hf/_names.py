@@ -18,7 +18,6 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .._folder.manifest import METHOD
 from .._folder.reader import Checkpoint
 from .._rows import take_rows
 from .._tensor import QuantizedTensor, wrap
@@ -115,7 +114,7 @@ class Incoming:
         self.steps: dict[str, _Step] = {}
         names = sorted(checkpoint.parts, key=dot_natural_key)
         conversions = get_model_conversion_mapping(model)
-        if checkpoint.method == METHOD:
+        if checkpoint.has_model_names:
             for name, place in places_of(names, model, conversions).items():
                 _add(self.steps, name, place, None, [])
             return

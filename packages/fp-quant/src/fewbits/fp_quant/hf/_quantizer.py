@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,24 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
+from fewbits.kernels import Scheme
+
 from .. import _file
 from .._folder.manifest import METHOD, Manifest
 from .._folder.reader import Checkpoint
+from .._frameworks import support_frameworks
 from .._model import dequantize_model
-from .._tensor import QuantizedTensor
+from .._tensor import QuantizedTensor, matrix_shape, swap_last
 from ._adapters import register_with_peft, without_packed
-from ._config import FewbitsConfig
+from ._config import FewbitsConfig, drop_quantization
 from ._names import places_of
 from ._plan import Choice, plan
 from ._source import loaded_dtype
 
 
-def stored_state(model: Any) -> dict[str, Tensor]:
+def stored_state(model: Any, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
     """The state dict with one name for each tied tensor, chosen as transformers does."""
-    state = model.state_dict()
+    state = model.state_dict() if state is None else state
     ignored = set(model._keys_to_ignore_on_save or ())
     stand_ins = {
         name: tensor.packed.codes if isinstance(tensor, QuantizedTensor) else tensor
@@ -36,9 +40,19 @@ def stored_state(model: Any) -> dict[str, Tensor]:
     for name, tensor in stand_ins.items():
         if not isinstance(tensor, Tensor) or tensor.is_meta:
             raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(f"save_pretrained: {name!r} is sharded. Pass the full state_dict.")
         if ".base_layer." in name:
             raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
     return {name: state[name] for name in remove_tied_weights_from_state_dict(stand_ins, model)}
+
+
+def mark_unquantized(model: Any) -> None:
+    """Undoes what from_pretrained notes on a quantized model."""
+    for name in "hf_quantizer", "quantization_method", "_weight_conversions":
+        vars(model).pop(name, None)
+    model.is_quantized = False
+    drop_quantization(model.config)
 
 
 def _frozen(weight: Tensor) -> Tensor:
@@ -54,6 +68,12 @@ def _check_shapes(model: Any, expected: dict[str, torch.Size]) -> None:
                 f"the config implies {tuple(expected[name])}. Correct the config, or upgrade "
                 "transformers to use ignore_mismatched_sizes with quantized weights."
             )
+
+
+def _packed_element_size(scheme: Scheme, shape: torch.Size, transposed: bool) -> float:
+    matrix = matrix_shape(swap_last(shape, transposed))
+    scales = math.prod(scheme.scales_shape(*matrix)) * scheme.scale_dtype.itemsize
+    return (math.prod(scheme.codes_shape(*matrix)) + scales) / max(shape.numel(), 1)
 
 
 class _Operation(ConversionOps):
@@ -134,25 +154,43 @@ class FewbitsQuantizer(HfQuantizer):
     is_trainable = True
     _checkpoint: Checkpoint | None = None
     _model: Any = None
+    _state: dict[str, Tensor] | None = None
     _read: _Read | None = None
 
-    def __init__(self, quantization_config: FewbitsConfig, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        quantization_config: FewbitsConfig,
+        state: dict[str, Tensor] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """``state`` is saved in place of the model's own state dict."""
         super().__init__(quantization_config, **kwargs)
+        self._state = state
         self._quantize = _Quantize({})
         self._shapes: dict[str, torch.Size] = {}
+        self._stored_layouts: dict[str, Any] = {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
-    def update_device_map(self, device_map: Any) -> Any:
-        places = (
-            {str(place) for place in device_map.values()} if type(device_map) is dict else set()
-        )
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        """transformers calls this again with the map that it infers for "auto"."""
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError(
-                "from_pretrained: quantized weights cannot be offloaded. Change the device_map."
+                "from_pretrained: quantized weights cannot be offloaded while loading, but the "
+                f"device_map uses {sorted(places)}. Raise max_memory or change the device_map, or "
+                "load on the CPU and then call accelerate.cpu_offload."
             )
-        return device_map
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """Lets device_map="auto" plan with packed sizes."""
+        if choice := self._quantize.choices.get(param_name):
+            return _packed_element_size(choice.scheme, param.shape, choice.transposed)
+        match self._stored_layouts.get(param_name):
+            case {"scheme": str(scheme), "transposed": bool(transposed)} if param.ndim >= 2:
+                return _packed_element_size(Scheme.parse(scheme), param.shape, transposed)
+        return param.element_size()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self._quantize.choices
@@ -183,6 +221,8 @@ class FewbitsQuantizer(HfQuantizer):
         if self._checkpoint is None:
             return []  # load_pretrained passes whole tensors under the model's names
         places = places_of(self._checkpoint.parts, self._model, weight_conversions)
+        layouts = self._checkpoint.manifest.quantized if self._checkpoint.manifest else {}
+        self._stored_layouts = {places[name]: layout for name, layout in layouts.items()}
         parts = ["weight" + suffix for suffix in _file.SUFFIXES]
         self._read = _Read(self._checkpoint, places)
         return [_Router(parts, "weight", [self._read])]
@@ -200,12 +240,14 @@ class FewbitsQuantizer(HfQuantizer):
                 parameter.requires_grad_(False)
         # Packed tensors are saved under the model's names; they cannot be split like plain ones.
         model._weight_conversions = []
+        support_frameworks(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
-            return without_packed(model.state_dict()), {}  # only the adapters are saved
+            # Only the adapters are saved.
+            return without_packed(self._state or model.state_dict()), {}
         manifest = Manifest()
-        entries = manifest.add(stored_state(model))
+        entries = manifest.add(stored_state(model, self._state))
         return entries, manifest.metadata()
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

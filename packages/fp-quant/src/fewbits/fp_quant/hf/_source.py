@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._folder import files
 from .._folder.reader import Checkpoint
+from ._config import drop_quantization, nested_configs
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.
@@ -45,20 +46,13 @@ def _check_counts(value: object, key: str = "") -> None:
                 raise ValueError(f"{key} is {value}, which is over the limit of {limit}.")
 
 
-def _configs(config: Any) -> Iterator[Any]:
-    yield config
-    for name in config.sub_configs:
-        if (inner := getattr(config, name, None)) is not None:
-            yield from _configs(inner)
-
-
 def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     """Without its quantization config, since we read the weights ourselves."""
     if json.detect_encoding((folder / files.CONFIG).read_bytes()) != "utf-8":
         raise ValueError("transformers reads only UTF-8 without a byte order mark. Save it so.")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    for config in _configs(whole):
-        vars(config).pop("quantization_config", None)
+    drop_quantization(whole)
+    for config in nested_configs(whole):
         # Other values name kernels that transformers would download and run.
         for choice in "_attn_implementation_internal", "_experts_implementation_internal":
             if not trust_remote_code and vars(config).get(choice) not in ("eager", "sdpa"):
