@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import importlib.machinery
 import importlib.util
 import re
@@ -13,8 +12,8 @@ import pytest
 
 # A test that takes a device has the device in its id. The reference path stands in for a GPU's.
 _IDS = {"cuda": r"[\[-]cuda:\d", "cpu": r"\[(.*-)?(cpu|reference)[\]-]"}
-# So small a file is kept in one process: the tests of very large tensors must not run at once.
-_SMALL_FILE = 8
+# Its tests take most of a small GPU's memory, so they stay in one process.
+_SERIAL_FILE = "test_large_tensors.py"
 
 if importlib.util.find_spec("hypothesis") is None:
     stand_in = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("hypothesis", None))
@@ -28,13 +27,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--shard", default="0/1", help="INDEX/COUNT: this process's share")
 
 
+def _runs_on(item: pytest.Item, device_type: str) -> bool:
+    if item.get_closest_marker("all_gpus"):  # it takes no device, since it starts its own ranks
+        return device_type == "cuda"
+    return bool(re.search(_IDS[device_type], item.name))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     index, count = map(int, config.getoption("shard").split("/"))
-    chosen = [item for item in items if re.search(_IDS[config.getoption("device_type")], item.name)]
-    sizes = collections.Counter(item.path for item in chosen)
+    chosen = [item for item in items if _runs_on(item, config.getoption("device_type"))]
     items[:] = [
         item
         for place, item in enumerate(chosen)
-        if (place % count if sizes[item.path] > _SMALL_FILE else 0) == index
+        if (0 if item.path.name == _SERIAL_FILE else place % count) == index
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import statistics
 import time
@@ -18,6 +19,7 @@ from fewbits.kernels import (
     Key,
     PackedMatrix,
     Scheme,
+    backend,
     dequantize_blocks,
     keyed_dropout,
     packed_linear,
@@ -149,11 +151,13 @@ def main() -> None:
     bench = Bench(options.device, options.side)
     print(f"{name}, torch {torch.__version__}, {options.side} x {options.side} bf16\n")
     print("| Work | Microseconds | Peer | Ratio | Target | |\n" + "| --- " * 6 + "|")
-    for figures in bench.streaming(), bench.linear("nvfp4"), bench.linear("mxfp4"):
-        for figure in figures:
-            if not bench.on_gpu:
-                figure = figure._replace(target=None)
-            print(figure.row(), flush=True)
+    # Forced, so that the reference back end is never timed in a kernel's place.
+    with backend("cuda") if bench.on_gpu else contextlib.nullcontext():
+        for figures in bench.linear("nvfp4"), bench.streaming(), bench.linear("mxfp4"):
+            for figure in figures:
+                if not bench.on_gpu:
+                    figure = figure._replace(target=None)
+                print(figure.row(), flush=True)
 
 
 if __name__ == "__main__":
