@@ -27,6 +27,12 @@ GPU_TORCH = "2.7.0", "2.13.0", "2.16.0"
 TORCH_FOLDER = os.environ.get("FEWBITS_TORCH_FOLDER")
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 TRANSFORMERS = "transformers>=5.27,<6"
+# The ends of the range that fp-quant declares, each with a torch of its time.
+TRANSFORMERS_ENDS = {
+    "oldest": ("transformers==5.17.0", "torch==2.11.0"),
+    "newest": ("transformers<6", None),
+}
+OLDEST_NVRTC = "12.6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
 INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transformers", "matplotlib"
@@ -225,6 +231,21 @@ def cuda(session: nox.Session) -> None:
     install(session, ["kernels"], extras="[test,test-cuda]")
     session.chdir(PACKAGES["kernels"])
     session.run("pytest", "-q", "-m", "cuda_tools", *session.posargs)
+    if not session.posargs:
+        compile_with_the_oldest_nvrtc(session)
+
+
+def compile_with_the_oldest_nvrtc(session: nox.Session) -> None:
+    """It goes in folders of its own, where it hides neither the newer one nor NVIDIA's tools."""
+    bindings, nvrtc = (Path(session.virtualenv.location, name) for name in ("cuda12", "nvrtc12"))
+    (requirement,) = PROJECTS["kernels"]["project"]["optional-dependencies"]["cuda12"]
+    session.install(f"--target={bindings}", requirement)
+    session.install(f"--target={nvrtc}", f"nvidia-cuda-nvrtc-cu12=={OLDEST_NVRTC}.*")
+    folder = nvrtc / "nvidia" / "cuda_nvrtc" / "lib"
+    # cuda.bindings takes the NVRTC that is already loaded, and otherwise the environment's own.
+    env = {"PYTHONPATH": bindings, "LD_LIBRARY_PATH": folder, "LD_PRELOAD": "libnvrtc.so.12"}
+    test = "tests/test_cuda_machine_code.py", "-k", "named_nvrtc", f"--nvrtc={OLDEST_NVRTC}"
+    session.run("pytest", "-q", *test, env={name: str(value) for name, value in env.items()})
 
 
 @nox.session(allow_parallel=False)
@@ -255,6 +276,18 @@ def integration(session: nox.Session) -> None:
     """The packages together, on real models and against peers."""
     install(session, list(PACKAGES), TRANSFORMERS, *INTEGRATION, *ORACLES, extras="[test]")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
+
+
+@nox.session(name="transformers", reuse_venv=False)
+@nox.parametrize("end", list(TRANSFORMERS_ENDS), ids=list(TRANSFORMERS_ENDS))
+def transformers_ends(session: nox.Session, end: str) -> None:
+    """The integration tests on the oldest and the newest transformers that fp-quant declares."""
+    transformers, torch = TRANSFORMERS_ENDS[end]
+    # The oracles follow the newest torch and transformers, so without them their tests skip.
+    others = (*INTEGRATION, *ORACLES) if end == "newest" else INTEGRATION
+    install(session, list(PACKAGES), transformers, *others, extras="[test]", torch=torch)
+    env = {} if end == "newest" else {"CI": None}
+    session.run("pytest", "-q", "tests-integration", *session.posargs, env=env)
 
 
 @nox.session
@@ -355,9 +388,17 @@ def demo(session: nox.Session) -> None:
     session.run("python", FP_QUANT / "examples" / "demo.py", *session.posargs)
 
 
+def gpu_count(session: nox.Session) -> int:
+    code = "import torch; print(torch.cuda.device_count())"
+    return int(str(session.run("python", "-c", code, silent=True) or 0).split()[-1])
+
+
 @nox.session(name="demo-train", allow_parallel=False)
 def demo_train(session: nox.Session) -> None:
     """Four ranks train a small Llama in FP8; it is then quantized, and generates."""
     install(session, list(PACKAGES), TRANSFORMERS)
     torchrun = "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"
-    session.run(*torchrun, "examples/train_llama.py", "--out", "build/demo-train", *session.posargs)
+    # NCCL needs a GPU for each rank, so with fewer the run is on the CPU.
+    env = {} if gpu_count(session) >= 4 else {"CUDA_VISIBLE_DEVICES": ""}
+    example = "examples/train_llama.py", "--out", "build/demo-train"
+    session.run(*torchrun, *example, *session.posargs, env=env)

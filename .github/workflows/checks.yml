@@ -37,7 +37,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [install, ends]
+        session: [install, ends, transformers]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -45,6 +45,7 @@ jobs:
           python-version: |
             3.10
             3.13
+            3.12
       - run: pip install nox uv
       - run: nox -s ${{ matrix.session }} --error-on-missing-interpreters
         env: *cpu-torch

@@ -41,6 +41,7 @@ def pytest_addoption(parser):
         help=f"where kernels run: any of reference, installed, gpu, emulated, {', '.join(BUILDS)}",
     )
     parser.addoption("--sweep", action="store_true", help="inspect many more CUDA kernels")
+    parser.addoption("--nvrtc", help="the version of NVRTC that must be in use, such as 12.6")
 
 
 def pytest_configure(config):

@@ -137,6 +137,18 @@ def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
     assert not faults, "\n".join(faults)
 
 
+def test_every_source_compiles_with_the_named_nvrtc(reroute, pytestconfig):
+    if not pytestconfig.getoption("nvrtc"):
+        pytest.skip("needs --nvrtc, with which `nox -s cuda` runs it on the oldest supported one")
+    assert "{}.{}".format(*compiler.version()) == pytestconfig.getoption("nvrtc")
+    configs = {}
+    reroute(launch.Card(90, 132), lambda each, *_: configs.setdefault(each[0].file, each.config))
+    use_every_kernel()
+    assert set(configs) == {kernel.file for kernel in KERNELS}
+    for file, config in configs.items():
+        assert compiled(file, config).startswith(b"\x7fELF")
+
+
 def test_the_launcher_knows_every_kernel_in_the_sources():
     declared = {
         (file, name)
