@@ -10,6 +10,11 @@ class FlushMode {
  public:
   using Bits = std::uint64_t;
   static constexpr Bits kKeepSubnormals = 0;
+#if defined(__x86_64__)
+  static constexpr Bits kFlush = 0x8040;  // MXCSR's FTZ and DAZ
+#else
+  static constexpr Bits kFlush = 1 << 24;  // FPCR's FZ
+#endif
 
   explicit FlushMode(Bits mode) : previous(exchange(mode)) {}
   FlushMode(const FlushMode&) = delete;
@@ -20,16 +25,15 @@ class FlushMode {
  private:
   static Bits exchange([[maybe_unused]] Bits mode) {
 #if defined(__x86_64__)
-    constexpr Bits kMask = 0x8040;  // MXCSR's FTZ and DAZ
     const Bits control = __builtin_ia32_stmxcsr();
-    if ((control & kMask) != mode) __builtin_ia32_ldmxcsr(unsigned((control & ~kMask) | mode));
-    return control & kMask;
+    if ((control & kFlush) != mode) __builtin_ia32_ldmxcsr(unsigned((control & ~kFlush) | mode));
+    return control & kFlush;
 #elif defined(__aarch64__)
-    constexpr Bits kMask = 1 << 24;  // FPCR's FZ
     Bits control;
     asm volatile("mrs %0, fpcr" : "=r"(control));
-    if ((control & kMask) != mode) asm volatile("msr fpcr, %0" : : "r"((control & ~kMask) | mode));
-    return control & kMask;
+    if ((control & kFlush) != mode)
+      asm volatile("msr fpcr, %0" : : "r"((control & ~kFlush) | mode));
+    return control & kFlush;
 #else
     return kKeepSubnormals;  // torch cannot flush them here
 #endif

@@ -18,6 +18,7 @@ from ._formats import KERNEL_DTYPES, parse_format
 from ._key import require_usable_key
 from ._packed import PackedMatrix
 from ._scheme import parse_scheme
+from ._subnormals import keeping_subnormals
 from ._transposed import transposed_sums
 
 library = torch.library.Library("fewbits", "DEF")
@@ -26,7 +27,7 @@ _PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_
 
 def define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, run, "CompositeExplicitAutograd")
+    library.impl(name, keeping_subnormals(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", allocate, lib=library)
     return getattr(torch.ops.fewbits, name).default
 
