@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 
+import bochs
 import cuda_emulator
 import cuda_tools
 import pytest
@@ -14,7 +15,7 @@ import torch
 from gpu_relay import GpuRelay
 from hypothesis import HealthCheck, settings
 from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
-from runner import BUILDS, Program, Runner
+from runner import BUILDS, NATIVE_ISAS, Program, Runner
 
 from fewbits.kernels import _backends, _cpu, _cuda, _native_library, backend
 from fewbits.kernels._native_library import Isa
@@ -22,6 +23,14 @@ from fewbits.kernels._native_library import Isa
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 # Planned for a single multiprocessor, small tensors take the large tiles and the strided loops.
 GPU_TARGETS = GPUS + [f"{gpu}-tiny" for gpu in GPUS[:1]]
+TARGETS = {
+    "reference": [None],
+    "installed": NATIVE_ISAS,
+    "gpu": GPU_TARGETS,
+    "emulated": list(cuda_emulator.CARDS),
+    **{name: build.isas for name, build in BUILDS.items()},
+    **dict.fromkeys(bochs.BUILDS, (Isa.AVX512,)),
+}
 
 settings.register_profile(
     "seeded",
@@ -37,8 +46,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--builds",
-        default="reference,installed,simde,qemu,clang,gpu,emulated",
-        help=f"where kernels run: any of reference, installed, gpu, emulated, {', '.join(BUILDS)}",
+        default="reference,installed,simde,qemu,clang,bochs,gpu,emulated",
+        help=f"where kernels run: any of {', '.join(TARGETS)}",
     )
     parser.addoption("--sweep", action="store_true", help="inspect many more CUDA kernels")
     parser.addoption("--nvrtc", help="the version of NVRTC that must be in use, such as 12.6")
@@ -47,24 +56,57 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_tools: the test needs NVIDIA's tools, but no GPU")
     config.addinivalue_line("markers", "native: the test compares with the reference back end")
+    config.addinivalue_line("markers", "bochs: the test is small enough to run on Bochs too")
+    config.pluginmanager.register(PathSummary())
+
+
+def emulation_of(name, target):
+    if name in BUILDS:
+        return BUILDS[name].emulation(target)
+    return "bochs" if name in bochs.BUILDS else "the CPU" if name == "emulated" else None
+
+
+def id_of(name, target):
+    suffix = "-emulated" if emulation_of(name, target) and name != "emulated" else ""
+    return f"{name}-{getattr(target, 'name', target)}".lower().removesuffix("-none") + suffix
 
 
 def pytest_generate_tests(metafunc):
     if "path" not in metafunc.fixturenames:
         return
-    library = _native_library.load()
-    installed = (Isa.SCALAR,) if isinstance(library, str) else library.supported
-    targets = {"reference": [None], "installed": installed, "gpu": GPU_TARGETS}
-    targets["emulated"] = list(cuda_emulator.CARDS)
-    targets |= {name: build.isas for name, build in BUILDS.items()}
     names = metafunc.config.getoption("builds").split(",")
     if metafunc.definition.get_closest_marker("native"):
         names = [name for name in names if name != "reference"]
-    paths = [(name, target) for name in names for target in targets[name]]
-    ids = [f"{name}-{getattr(t, 'name', t)}".lower().removesuffix("-none") for name, t in paths]
+    if not metafunc.definition.get_closest_marker("bochs"):
+        names = [name for name in names if name not in bochs.BUILDS]
+    paths = [(name, target) for name in names for target in TARGETS[name]]
     marks = {"emulated": pytest.mark.cuda_tools}
     cases = [pytest.param(path, marks=marks.get(path[0], ())) for path in paths]
-    metafunc.parametrize("path", cases, ids=ids, indirect=True)
+    metafunc.parametrize("path", cases, ids=[id_of(*path) for path in paths], indirect=True)
+
+
+class PathSummary:
+    """Ends a run by saying where its tests passed, so that emulation is not taken for hardware."""
+
+    def __init__(self):
+        self._paths, self._passed = {}, {}
+
+    def pytest_itemcollected(self, item):
+        if "path" in item.fixturenames:
+            self._paths[item.nodeid] = item.callspec.params["path"]
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed and report.nodeid in self._paths:
+            self._passed[self._paths[report.nodeid]] = None
+
+    def pytest_terminal_summary(self, terminalreporter):
+        places = {}
+        for path in self._passed:
+            emulation = emulation_of(*path)
+            place = f"under emulation ({emulation})" if emulation else "on this machine's hardware"
+            places.setdefault(place, []).append(id_of(*path).removesuffix("-emulated"))
+        for place, ids in sorted(places.items()):
+            terminalreporter.write_line(f"Kernels ran {place}: {', '.join(ids)}")
 
 
 def unavailable(reason):
@@ -84,8 +126,14 @@ def runners(tmp_path_factory):
     def get(name):
         if name not in started:
             started[name] = None
-            if missing := BUILDS.get(name, cuda_emulator).missing():
+            if name in bochs.BUILDS:
+                missing = bochs.missing(bochs.BUILDS[name])
+            else:
+                missing = BUILDS.get(name, cuda_emulator).missing()
+            if missing:
                 started[name] = f"the {name} build needs {missing}"
+            elif name in bochs.BUILDS:
+                started[name] = bochs.Bochs(bochs.BUILDS[name], tmp_path_factory.mktemp(name))
             elif name == "emulated":
                 started[name] = cuda_emulator.Emulator(tmp_path_factory.mktemp(name))
             else:
@@ -96,7 +144,8 @@ def runners(tmp_path_factory):
         return started[name]
 
     yield get
-    complaints = [runner.close() for runner in started.values() if isinstance(runner, Program)]
+    programs = [each for each in started.values() if isinstance(each, Program | bochs.Bochs)]
+    complaints = [program.close() for program in programs]
     assert not any(complaints), complaints
 
 

@@ -8,6 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewbits.kernels import _native_library
 from fewbits.kernels._cpu import buffers_of
 from fewbits.kernels._descriptor import NO_SCHEME, describe_draw
 from fewbits.kernels._native_library import Isa
@@ -21,6 +22,10 @@ ARM_COMPILER = "aarch64-linux-gnu-g++"
 # LeakSanitizer needs ptrace, which qemu-user lacks; the x86 build looks for leaks.
 QEMU = ("env", "ASAN_OPTIONS=detect_leaks=0", "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 ON_ARM = platform.machine() in ("aarch64", "arm64")
+# What CMake gives the extension. GCC 12 once went wrong only at this level, with inlining forced.
+RELEASE = "-O3 -DNDEBUG"
+_library = _native_library.load()
+NATIVE_ISAS = (Isa.SCALAR,) if isinstance(_library, str) else _library.supported
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,22 @@ class Build:
         tools = ("cmake", self.compiler, *self.emulator[2:3])
         return next((tool for tool in tools if not shutil.which(tool)), None)
 
+    def emulation(self, isa):
+        """What stands in for the processor, or None."""
+        if self.emulate_avx512 and isa >= Isa.AVX512:
+            return "simde"
+        return "qemu" if self.emulator else None
+
+    def compile(self, folder, target):
+        build_with(
+            *("cmake", "-S", NATIVE, "-B", folder),
+            f"-DCMAKE_CXX_COMPILER={shutil.which(self.compiler)}",
+            f"-DCMAKE_CXX_FLAGS={self.flags}",
+            f"-DTESTED={';'.join(isa.name.lower() for isa in self.isas)}",
+            f"-DEMULATE_AVX512={self.emulate_avx512}",
+        )
+        build_with("cmake", "--build", folder, "--parallel", "3", "--target", target)
+
     def _has_simde(self):
         command = [self.compiler, "-xc++", "-E", "-include", "simde/simde-arch.h", "/dev/null"]
         if not shutil.which(self.compiler):
@@ -47,8 +68,9 @@ class Build:
 
 BUILDS = {
     "simde": Build("g++", f"-O1 {QUICKLY}", X86[2:], emulate_avx512=True),
-    "qemu": Build(ARM_COMPILER, "-O2", (Isa.NEON,), emulator=QEMU),
-    "clang": Build("clang++", "-O2", (Isa.NEON if ON_ARM else Isa.AVX2,)),
+    "qemu": Build(ARM_COMPILER, RELEASE, (Isa.NEON,), emulator=QEMU),
+    "gcc": Build("g++", RELEASE, NATIVE_ISAS),
+    "clang": Build("clang++", RELEASE, NATIVE_ISAS),
     "sanitized": Build(
         "g++", SANITIZE, (Isa.SCALAR, Isa.NEON) if ON_ARM else X86, emulate_avx512=not ON_ARM
     ),
@@ -91,17 +113,8 @@ class Program:
         return process.returncode and f"status {process.returncode}\n{self._log.read_text()}"
 
 
-class Runner(Program):
-    def __init__(self, build, folder):
-        build_with(
-            *("cmake", "-S", NATIVE, "-B", folder),
-            f"-DCMAKE_CXX_COMPILER={shutil.which(build.compiler)}",
-            f"-DCMAKE_CXX_FLAGS={build.flags}",
-            f"-DTESTED={';'.join(isa.name.lower() for isa in build.isas)}",
-            f"-DEMULATE_AVX512={build.emulate_avx512}",
-        )
-        build_with("cmake", "--build", folder, "--parallel", "3")
-        super().__init__([*build.emulator, folder / "runner"], folder / "stderr")
+class Launcher:
+    """Stands in for ``_cpu.launch``, over ``exchange``. native/protocol.h is the other end."""
 
     def launch(self, isa, op, scheme, numbers, buffers, draw=None):
         buffers = *buffers, *buffers_of(draw)
@@ -111,3 +124,9 @@ class Runner(Program):
         for view in views:
             message += struct.pack("=q", len(view)), view
         self.exchange([*message, options], filter(len, views))
+
+
+class Runner(Program, Launcher):
+    def __init__(self, build, folder):
+        build.compile(folder, "runner")
+        super().__init__([*build.emulator, folder / "runner"], folder / "stderr")

@@ -21,6 +21,20 @@ def run(param, grads, **options):
     return param, *moments
 
 
+@pytest.mark.bochs
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_l2_decay_reaches_every_lane(path, dtype):
+    theirs = torch.ones(256, dtype=torch.float64)
+    theirs.grad = torch.zeros_like(theirs)
+    optimizer = torch.optim.Adam([theirs], **OPTIONS)
+    for _ in range(50):
+        optimizer.step()
+    ones = torch.ones(256, dtype=dtype)
+    param, _, _ = run(ones.clone(), [ones * 0] * 50, decoupled=False)
+    torch.testing.assert_close(param.double(), theirs, rtol=0, atol=0.1)  # from 1 to 0.54
+
+
+@pytest.mark.bochs
 @pytest.mark.parametrize("decoupled", [True, False])
 @pytest.mark.parametrize("maximize", [True, False])
 def test_a_step_from_the_same_moments_is_torchs(path, decoupled, maximize):

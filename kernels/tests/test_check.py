@@ -1,5 +1,6 @@
 import collections
 
+import bochs
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,12 +35,24 @@ def run_command(monkeypatch, *ops):
     return command.main()
 
 
+def differing_on_bochs(actual, expected, differing=_check._differing):
+    """Bochs 2.7 converts to fp16 with ties away from zero, where processors take the even code."""
+    if actual.dtype != torch.float16:
+        return differing(actual, expected)
+    rounded_away = actual.view(torch.int16) == expected.view(torch.int16) | 1
+    return differing(actual, expected) & ~rounded_away
+
+
 @pytest.mark.native
+@pytest.mark.bochs
 @every_op
-def test_every_option_gives_the_references_result(path, request, op):
-    # CUDA kernels are compiled for each combination, and the other tests visit many.
-    on_cpu = request.node.callspec.params["path"][0] not in ("gpu", "emulated")
-    assert not faults_of(op, [Target(CPU)], every_combination=on_cpu)
+def test_every_option_gives_the_references_result(path, request, monkeypatch, op):
+    build = request.node.callspec.params["path"][0]
+    if build in bochs.BUILDS:
+        monkeypatch.setattr(_check, "_differing", differing_on_bochs)
+    # A combination can go wrong by itself where the optimiser has made it code of its own.
+    optimised = build in ("installed", "gcc", "clang", "qemu", *bochs.BUILDS)
+    assert not faults_of(op, [Target(CPU)], every_combination=optimised)
 
 
 def test_the_options_on_a_gpu_give_the_references_result(gpu):

@@ -17,3 +17,8 @@ foreach(isa scalar avx2 avx512 neon)
 endforeach()
 add_executable(runner runner.cpp)
 target_link_libraries(runner PRIVATE fewbits_core)
+# What bochs.py loads, where the installed extension is not the build in question.
+if(TARGET fewbits_avx512)
+  add_library(kernels SHARED EXCLUDE_FROM_ALL $<TARGET_OBJECTS:fewbits_avx512>)
+  target_link_libraries(kernels PRIVATE fewbits_core)
+endif()

@@ -6,7 +6,8 @@
 #include <thread>
 #include <vector>
 
-#include "api.h"
+#include "protocol.h"
+#include "subnormals.h"
 
 using namespace fewbits;
 
@@ -16,11 +17,7 @@ void receive(void* to, i64 size) {
   if (i64(std::fread(to, 1, size, stdin)) != size) std::exit(0);
 }
 
-i64 receive_number() {
-  i64 number;
-  receive(&number, sizeof number);
-  return number;
-}
+void send(const void* from, i64 size) { std::fwrite(from, 1, size, stdout); }
 
 void launch_team(void (*member)(void*), void* data, unsigned threads, unsigned /*flags*/) {
   std::vector<std::thread> team;
@@ -31,40 +28,12 @@ void launch_team(void (*member)(void*), void* data, unsigned threads, unsigned /
 }  // namespace
 
 int main() {
+  const FlushMode mode(FlushMode::kFlush);  // which must change no result
   set_team_launcher(launch_team);
   for (;;) {
-    Call call;
-    call.op = Op(receive_number());
-    call.isa = Isa(receive_number());
-    call.threads = int(receive_number());
-    call.dtype = DType(receive_number());
-    call.bias_dtype = DType(receive_number());
-    call.rows = receive_number();
-    call.cols = receive_number();
-    call.batch = receive_number();
-    receive(&call.scheme, sizeof call.scheme);
-    constexpr int kBuffers = 9;
-    i64 sizes[kBuffers];
-    std::unique_ptr<u8[]> buffers[kBuffers];
-    for (int i = 0; i < kBuffers; ++i) {
-      if ((sizes[i] = receive_number()) == 0) continue;
-      buffers[i].reset(new u8[sizes[i]]);
-      receive(buffers[i].get(), sizes[i]);
-    }
-    call.input = buffers[0].get();
-    call.output = buffers[1].get();
-    call.codes = buffers[2].get();
-    call.scales = buffers[3].get();
-    call.global_scale = reinterpret_cast<float*>(buffers[4].get());
-    call.bias = buffers[5].get();
-    call.largest = reinterpret_cast<u32*>(buffers[6].get());
-    call.key = reinterpret_cast<const i64*>(buffers[7].get());
-    call.row_ids = reinterpret_cast<const i64*>(buffers[8].get());
-    receive(&call.options, options_size(call.op, call.key != nullptr));
-    run(call);
-    for (int i = 0; i < kBuffers; ++i) {
-      if (sizes[i] != 0) std::fwrite(buffers[i].get(), 1, sizes[i], stdout);
-    }
+    std::vector<std::unique_ptr<u8[]>> buffers;
+    const auto allocate = [&](i64 size) { return buffers.emplace_back(new u8[size]).get(); };
+    serve_call(receive, allocate, run, send);
     std::fflush(stdout);
   }
 }

@@ -41,6 +41,17 @@ def test_o2_keeps_groups_and_a_scheduler_made_earlier(fused):
     assert_bitwise(*results)
 
 
+def test_o2_applies_adams_weight_decay_to_every_weight():
+    model = nn.LayerNorm(256)
+    model, optimizer = initialize(
+        model, torch.optim.Adam(model.parameters(), lr=1e-2, weight_decay=0.1), "O2"
+    )
+    for _ in range(50):
+        model.weight.grad = torch.zeros_like(model.weight)
+        optimizer.step()
+    assert (model.weight - 0.54).abs().max() < 0.1
+
+
 def test_o2_carries_on_from_adam_with_its_kind_of_weight_decay():
     models = []
     for level in "O1", "O2":

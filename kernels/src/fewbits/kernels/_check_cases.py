@@ -213,7 +213,8 @@ CHECKS = {
     "encode": Check(
         _encode,
         {"fmt": _FORMATS, "dtype": KERNEL_DTYPES, "rounding": _ROUNDINGS},
-        {"shape": (*_SHAPES, _LARGE)},
+        {"shape": _SHAPES},
+        [(E4M3, torch.bfloat16, "stochastic", _LARGE)],
     ),
     "decode": Check(
         _decode, {"fmt": _FORMATS, "dtype": KERNEL_DTYPES}, {"length": (4096, 4099, 4111, 70_001)}
@@ -236,7 +237,8 @@ CHECKS = {
     "dequantize": Check(
         _dequantize,
         {"scheme": _SCHEMES, "dtype": KERNEL_DTYPES, "finite": (True, False)},
-        {"shape": (*_SHAPES, _LARGE)},
+        {"shape": _SHAPES},
+        [(Scheme.parse("fp8-block"), torch.bfloat16, True, _LARGE)],
     ),
     "linear": Check(
         _linear,
@@ -252,7 +254,7 @@ CHECKS = {
         },
         [
             (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False),
-            (_SCHEMES[0], torch.bfloat16, 2200, (520, 64), torch.bfloat16, False),
+            (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False),
             (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True),
         ],
     ),
@@ -292,7 +294,7 @@ CHECKS = {
             "decoupled": _BOTH,
             "maximize": _BOTH,
         },
-        {"shape": (_LARGE, *_SHAPES)},
-        [(torch.float32, 0.1, decoupled, False, _SHAPES[1]) for decoupled in _BOTH],
+        {"shape": _SHAPES},
+        [(torch.float32, 0.1, decoupled, False, _LARGE) for decoupled in _BOTH],
     ),
 }
