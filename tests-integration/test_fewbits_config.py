@@ -213,3 +213,9 @@ def test_a_model_with_nothing_quantized_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="no quantized weight"):
         save_pretrained(build("llama"), tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+def test_experts_survive_the_hubs_layout_of_one_tensor_each(tmp_path):
+    model = load_quantized(tmp_path / "plain", "mxfp4", "mixtral")
+    save_pretrained(model, tmp_path / "out", format="compressed-tensors")
+    assert_same_bits(load_pretrained(tmp_path / "out"), model)

@@ -44,12 +44,16 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
     )
     try:
         shapes = convert({n: torch.empty(t.shape, device="meta") for n, t in tensors.items()})
-        stand_ins = (rows.view(*t.shape[:-1], 1) for rows, t in zip(numbers, packed, strict=True))
+        # Two columns, because transformers 5.17 squeezes a single one away.
+        stand_ins = (
+            torch.stack([rows.view(t.shape[:-1])] * 2, -1)
+            for rows, t in zip(numbers, packed, strict=True)
+        )
         results: Tensors = {}
         moved = convert(dict(zip(tensors, stand_ins, strict=True)))
         for name, result in shapes.items():
-            rows = take_rows([tensor.packed for tensor in packed], moved[name].flatten())
-            keeps_rows = moved[name].shape == (*result.shape[:-1], 1)
+            rows = take_rows([tensor.packed for tensor in packed], moved[name][..., 0].flatten())
+            keeps_rows = moved[name].shape == (*result.shape[:-1], 2)
             if (
                 not keeps_rows
                 or result.shape[-1] != rows.cols
