@@ -1,50 +1,33 @@
-"""What a quantized tensor answers when torch.distributed shards, scatters or stages it.
+"""What a quantized tensor answers when torch.distributed shards, replicates or stages it.
 
-FSDP2 has no hook for making a shard: it calls ``chunk`` and ``new_zeros`` on the parameter. Anyone
-else who calls those must get ordinary tensors, and only the call stack tells the two apart.
+FSDP2, for one, has no hook for making a shard: it calls ``chunk`` and ``new_zeros`` on the weight.
 """
 
 from __future__ import annotations
 
-import sys
+import hashlib
 import warnings
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._callers import GET_DTYPE, answers
 from ._fsdp import describe, make_room, record_of, watch
-from ._read_only import SPECIAL_ANSWERS
+from ._read_only import refuse_write
 from ._shard import QuantizedShard, Whole, by_rows
 from ._tensor import QuantizedTensor
 
 Answer = Callable[..., Any]
 
 
-def _answers(function: Any, module: str, caller: str) -> Callable[[Answer], None]:
-    """While torch's ``caller`` runs, the handler gets its variables and then the arguments."""
-
-    def register(handler: Answer) -> None:
-        def answer(*args: Any, **kwargs: Any) -> Any:
-            frame: FrameType | None = sys._getframe(1)
-            while frame is not None:
-                if frame.f_code.co_name == caller and frame.f_globals["__name__"].endswith(module):
-                    return handler(frame.f_locals, *args, **kwargs)
-                frame = frame.f_back
-            return NotImplemented
-
-        SPECIAL_ANSWERS.setdefault(function, []).append(answer)
-
-    return register
-
-
 def _answers_fsdp(function: Any) -> Callable[[Answer], None]:
     """The handler gets FSDP2's record of the parameter. A vector is left to be dequantized."""
 
     def register(handler: Answer) -> None:
-        @_answers(function, "._fsdp_param", "__init__")
+        @answers(function, "._fsdp_param", "__init__")
         def answer(variables: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
             is_weight = type(weight) is QuantizedTensor and isinstance(weight, nn.Parameter)
             if not is_weight or weight.ndim < 2:
@@ -114,7 +97,7 @@ def _new_zeros(record: Any, weight: QuantizedTensor, size: torch.Size, **options
     return _as_shard(record, weight).new_zeros(size, **options)
 
 
-@_answers(torch.chunk, ".placement_types", "_shard_tensor")
+@answers(torch.chunk, ".placement_types", "_shard_tensor")
 def _chunk_to_scatter(variables: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """torch crashes on scattering any wrapper subclass, so ``distribute_tensor`` gets values."""
     if variables["src_data_rank"] is None:
@@ -122,13 +105,33 @@ def _chunk_to_scatter(variables: Any, tensor: Any, *args: Any, **kwargs: Any) ->
     return torch.chunk(tensor._values_for_reading(), *args, **kwargs)
 
 
-@_answers(Tensor.view_as, ".tensor._api", "full_tensor")
+# The dispatcher does not look into the lists that these collectives take, and gloo would follow
+# their tensors' pointers. Each tensor is first asked if it is complex, and then for a real view.
+@answers(Tensor.is_complex, ".distributed_c10d", "scatter")
+def _is_to_scatter(variables: Any, tensor: Any) -> bool:
+    return tensor is not variables["tensor"]
+
+
+@answers(torch.view_as_real, ".distributed_c10d", "scatter")
+def _values_to_scatter(variables: Any, tensor: Any) -> Any:
+    return tensor._values_for_reading().contiguous()
+
+
+@answers(GET_DTYPE, ".distributed_c10d", "all_gather")
+@answers(GET_DTYPE, ".distributed_c10d", "gather")
+def _dtype_to_gather(variables: Any, tensor: Any) -> Any:
+    if tensor is not variables["tensor"]:
+        raise refuse_write("Gathering")
+    return NotImplemented
+
+
+@answers(Tensor.view_as, ".tensor._api", "full_tensor")
 def _view_whole(variables: Any, tensor: Any, other: Any) -> Any:
     """Where one rank has every row, no all-gather has dequantized them."""
     return tensor._values_for_reading() if isinstance(tensor, QuantizedShard) else NotImplemented
 
 
-@_answers(torch.ops.aten.detach.default, ".checkpoint.state_dict", "_get_model_state_dict")
+@answers(torch.ops.aten.detach.default, ".checkpoint.state_dict", "_get_model_state_dict")
 def _detach_whole(variables: Any, tensor: Any) -> Any:
     """The same for a full state dict."""
     is_whole = isinstance(tensor, QuantizedShard) and tensor._whole.ranks == 1
@@ -136,13 +139,13 @@ def _detach_whole(variables: Any, tensor: Any) -> Any:
     return tensor._values_for_reading() if wanted else NotImplemented
 
 
-@_answers(Tensor.to, "._state_dict_utils", "_broadcast_tensors")
+@answers(Tensor.to, "._state_dict_utils", "_broadcast_tensors")
 def _to_broadcast(variables: Any, tensor: Any, *args: Any) -> Any:
     """The other ranks expect plain values."""
     return tensor._values_for_reading().contiguous().to(*args)
 
 
-@_answers(Tensor.copy_, "._state_dict_utils", "_distribute_tensors")
+@answers(Tensor.copy_, "._state_dict_utils", "_distribute_tensors")
 def _copy_broadcast(variables: Any, shard: Any, source: Tensor) -> Any:
     """It writes straight into the parameter, before any hook of ``load_state_dict`` runs."""
     parameter = variables["local_state"]
@@ -152,7 +155,52 @@ def _copy_broadcast(variables: Any, shard: Any, source: Tensor) -> Any:
     return NotImplemented if record_of(parameter) else parameter._local_tensor.copy_(source)
 
 
-@_answers(Tensor.new_empty, "._state_dict_stager", "_offload_tensor")
+@answers(Tensor.new_empty, "._state_dict_stager", "_offload_tensor")
 def _new_to_stage(variables: Any, tensor: Any, size: Any, device: Any) -> Any:
     """It copies only attributes into the result, so a plain one would be saved uninitialised."""
     return tensor.to(device, copy=True) if tensor is variables["x"] else NotImplemented
+
+
+class _Sent(Tensor):
+    """Stands in for a weight whose codes and scales have been broadcast already."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+@answers(Tensor.detach, ".distributed.utils", "_sync_module_states")
+def _detach_to_replicate(variables: Any, tensor: Any) -> Any:
+    """DDP would send dequantized values and write them back. All go packed when it meets one."""
+    if type(tensor) is not QuantizedTensor:
+        return NotImplemented
+    if not any(isinstance(state, _Sent) for state in variables["module_states"]):
+        module, group = variables["module"], variables["process_group"]
+        named = dict(module.named_parameters())
+        if variables["broadcast_buffers"]:
+            named |= dict(module.named_buffers())
+        weights = {
+            name: weight
+            for name, weight in named.items()
+            if type(weight) is QuantizedTensor
+            and name not in variables["params_and_buffers_to_ignore"]
+        }
+        _require_same_packing(weights, group, tensor.device)
+        parts = [part for weight in weights.values() for part in weight._parts()]
+        dist._broadcast_coalesced(
+            group, parts, variables["broadcast_bucket_size"], variables["src"]
+        )
+    return torch.zeros(1, dtype=torch.uint8, device=tensor.device).as_subclass(_Sent)
+
+
+def _require_same_packing(
+    weights: dict[str, QuantizedTensor], group: Any, device: torch.device
+) -> None:
+    """Two schemes can have the same size, and one's bytes would then be read as the other's."""
+    packings = repr([(name, weight._packing()) for name, weight in weights.items()])
+    mine = torch.tensor(list(hashlib.sha256(packings.encode()).digest()), device=device)
+    everyones = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(everyones, mine, group)
+    if others := [rank for rank, it in enumerate(everyones) if not torch.equal(it, everyones[0])]:
+        raise RuntimeError(
+            f"DistributedDataParallel: ranks {others} differ from rank 0 in the names, schemes or "
+            "shapes of their quantized weights. Quantize with the same arguments on every rank."
+        )

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._callers import module_of, special_answer
+from ._memory import NO_MEMORY, layout_unless_saving, make_wrapper, no_memory
 
 Kwargs = dict[str, Any]
 
 # These take the address of the values, which a wrapper does not have.
 _NEED_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-# Answers that only torch.distributed gets; _distributed.py fills this.
-SPECIAL_ANSWERS: dict[Any, list[Callable[..., Any]]] = {}
-
-
-def special_answer(func: Any, args: Any, kwargs: Kwargs) -> Any:
-    if not torch.compiler.is_compiling() and func in SPECIAL_ANSWERS:
-        for answer in SPECIAL_ANSWERS[func]:
-            if (result := answer(*args, **kwargs)) is not NotImplemented:
-                return result
-    return NotImplemented
+_LAYOUT = torch.ops.prim.layout.default
+# These only compare addresses, to find tied weights.
+_COMPARE_ADDRESSES = "accelerate.", "peft.", "transformers."
 
 
 def refuse_write(operation: object) -> RuntimeError:
@@ -47,8 +44,8 @@ class ReadOnlyTensor(Tensor):
     def _values_for_reading(self) -> Tensor:
         raise NotImplementedError
 
-    def _differs_only_in_dtype(self, other: object) -> bool:
-        return False
+    def _take_data(self, other: object) -> None:
+        raise refuse_write("Assigning to .data")
 
     def _packed_form(self) -> Tensor:
         return self
@@ -58,6 +55,46 @@ class ReadOnlyTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that it holds, which is less than ``numel() * element_size()`` if packed."""
+        return sum(part.nbytes for part in self._parts())
+
+    def data_ptr(self) -> int:
+        """Raises, except for callers that never follow the address."""
+        caller = module_of(sys._getframe(1))
+        if caller.startswith(_COMPARE_ADDRESSES):
+            part: Tensor = self
+            while isinstance(part, ReadOnlyTensor):
+                part = part._parts()[0]
+            return part.data_ptr()
+        # Zero is how torch recognises a wrapper. Its ONNX exporter alone does not look.
+        if self.is_meta or (caller.startswith("torch.") and not caller.startswith("torch.onnx")):
+            return 0
+        raise no_memory("data_ptr")
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """torch itself uses the storage to tell tensors apart."""
+        if self.is_meta or module_of(sys._getframe(1)).startswith("torch."):
+            return super().untyped_storage()
+        raise no_memory("untyped_storage")
+
+    def storage(self) -> NoReturn:
+        raise no_memory("storage")
+
+    @property
+    def __cuda_array_interface__(self) -> Any:  # type: ignore[override]
+        raise AttributeError(NO_MEMORY)
+
+    def _use_count(self) -> int:
+        """Lets ``Module.to`` swap a frozen weight that a view or a graph still refers to.
+
+        Those keep the old codes and scales, as a plain weight's views keep its old memory.
+        """
+        return super()._use_count() if self.requires_grad else 1  # type: ignore[misc, no-any-return]
 
     def share_memory_(self) -> ReadOnlyTensor:
         for part in self._parts():
@@ -79,12 +116,11 @@ class ReadOnlyTensor(Tensor):
                 values.flags.writeable = False
             return values
         if func == _SET_DATA:
-            if args[0] is args[1]:
-                return None
-            if not (
-                isinstance(args[0], ReadOnlyTensor) and args[0]._differs_only_in_dtype(args[1])
-            ):
-                raise refuse_write("Assigning to .data")
+            return None if args[0] is args[1] else args[0]._take_data(args[1])
+        if func is torch._has_compatible_shallow_copy_type:
+            return False  # Module.to then replaces the parameter
+        if func is Tensor.apply_:
+            raise refuse_write("apply_")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -92,6 +128,8 @@ class ReadOnlyTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if func is _LAYOUT:
+            return layout_unless_saving()
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             # A view shares its base's version counter, which an inference tensor cannot take.
             with torch.inference_mode(False), torch.no_grad():
@@ -115,7 +153,7 @@ class DequantizedView(ReadOnlyTensor):
     _dense: Tensor
 
     def __new__(cls, dense: Tensor) -> DequantizedView:
-        self: DequantizedView = Tensor._make_wrapper_subclass(
+        self = make_wrapper(
             cls,
             dense.shape,
             dense.stride(),

@@ -12,13 +12,18 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from ._read_only import Kwargs, ReadOnlyTensor, special_answer
+from ._callers import special_answer
+from ._memory import make_wrapper
+from ._read_only import Kwargs, ReadOnlyTensor
 from ._rows import with_a_scale_for_each_row, with_shared_scales
 from ._tensor import PACKED_OPS, QuantizedTensor, swap_last, wrap
 from ._tensor_ops import holds_same_values
 
 aten = torch.ops.aten
-_KEEP_THE_ROWS = aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default
+_KEEP_THE_ROWS = (
+    *(aten.detach.default, aten.alias.default, aten.clone.default),
+    *(aten._to_copy.default, aten._pin_memory.default),
+)
 
 
 class Whole(NamedTuple):
@@ -55,7 +60,7 @@ class QuantizedShard(ReadOnlyTensor):
     def __new__(
         cls, rows: QuantizedTensor, whole: Whole, shape: Sequence[int] | None = None
     ) -> QuantizedShard:
-        self: QuantizedShard = Tensor._make_wrapper_subclass(
+        self = make_wrapper(
             cls, rows.shape if shape is None else shape, dtype=rows.dtype, device=rows.device
         )
         self._rows, self._whole = rows, whole
@@ -220,12 +225,8 @@ def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> 
     return shard
 
 
-def _pin(shard: QuantizedShard, *_: Any) -> QuantizedShard:
-    return QuantizedShard(shard._rows._map(Tensor.pin_memory), shard._whole)
-
-
 def _is_pinned(shard: QuantizedShard, *_: Any) -> bool:
-    return all(part.is_pinned() or not part.numel() for part in shard._rows._parts())
+    return shard._rows.is_pinned()
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -234,6 +235,5 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.new_zeros.default: _new_zeros,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy,
-    aten._pin_memory.default: _pin,
     aten.is_pinned.default: _is_pinned,
 }

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
+from ._memory import make_wrapper, unguarded
 from ._read_only import Kwargs, ReadOnlyTensor
 from ._stored import blaming, check_version, is_dense, is_shape
 
@@ -46,9 +47,10 @@ class QuantizedTensor(ReadOnlyTensor):
     """A quantized tensor with the shape and dtype of the original. Made by ``quantize``.
 
     ``F.linear`` and matrix products with it on the right are fused, and ``F.embedding`` decodes
-    only the rows asked for. Any other read dequantizes. A write raises, except ``copy_`` from a
-    tensor of the same scheme and shape. A cast between floating dtypes changes only the dtype that
-    it dequantizes to.
+    only the rows asked for. Any other read dequantizes, or raises if it needs an address. A write
+    raises, except ``copy_`` from a tensor of the same scheme and shape, and assigning a quantized
+    tensor to ``.data``. A cast between floating dtypes changes only the dtype that it dequantizes
+    to.
     """
 
     _scheme: Scheme
@@ -62,13 +64,21 @@ class QuantizedTensor(ReadOnlyTensor):
 
     # Only tensors and constants, so that torch.compile can put the call into a graph.
     def __new__(
-        cls, scheme: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, *parts: Tensor
+        cls,
+        scheme: str | Tensor,
+        shape: Sequence[int] = (),
+        dtype: torch.dtype = torch.float32,
+        transposed: bool = False,
+        *parts: Tensor,
+        requires_grad: bool = False,
     ) -> QuantizedTensor:
+        if isinstance(scheme, Tensor):  # called as if it were nn.Parameter
+            from ._accelerate import as_parameter
+
+            return as_parameter(scheme, requires_grad)
         stored = swap_last(shape, transposed)
         strides = swap_last(_contiguous_strides(stored), transposed)
-        self: QuantizedTensor = Tensor._make_wrapper_subclass(
-            cls, shape, strides, dtype=dtype, device=parts[0].device
-        )
+        self = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
         packed = PackedMatrix(Scheme.parse(scheme), matrix_shape(stored)[1], *parts)
         self._scheme, self._cols, self._codes, self._scales, self._global_scale = packed
         self._transposed = transposed
@@ -85,7 +95,7 @@ class QuantizedTensor(ReadOnlyTensor):
 
     @property
     def packed_nbytes(self) -> int:
-        return sum(part.nbytes for part in self._parts())
+        return self.nbytes
 
     def dequantize(self) -> Tensor:
         """A new plain tensor of this shape and dtype."""
@@ -111,11 +121,14 @@ class QuantizedTensor(ReadOnlyTensor):
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
 
-    def _differs_only_in_dtype(self, other: object) -> bool:
-        """PEFT prepares a model with ``p.data = p.data.to(torch.float32)``."""
-        if not self._is_packed_like(other) or self.is_meta or self.device != other.device:
-            return False
-        return all(map(torch.equal, self._parts(), other._parts()))
+    def _take_data(self, other: object) -> None:
+        """PEFT casts, and diffusers offloads, with ``p.data = p.data.to(...)``."""
+        if not isinstance(other, QuantizedTensor):
+            return super()._take_data(other)
+        with torch._C.DisableTorchFunctionSubclass(), unguarded():
+            self.data = other
+        self._scheme, self._cols, self._codes, self._scales, self._global_scale = other.packed
+        self._transposed, self._bound = other._transposed, None
 
     def _packing(self) -> tuple[str, tuple[int, ...], bool]:
         return str(self._scheme), tuple(self.shape), self._transposed

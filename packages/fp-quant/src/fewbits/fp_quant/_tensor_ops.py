@@ -45,6 +45,7 @@ for _op in (
     *(aten.linear.default, aten.matmul.default, aten.to.dtype, aten.to.device, aten.to.other),
     *(aten.to.dtype_layout, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
     *(aten.flatten.using_ints, aten.numpy_T.default, aten.mT.default, aten.chunk.default),
+    aten.pin_memory.default,
 ):
     _decompose(_op)
 
@@ -75,6 +76,22 @@ def _to_copy(
     if dtype is not None and dtype not in LOGICAL_DTYPES:
         return NotImplemented
     return tensor._map(lambda part: part.to(device, non_blocking=non_blocking, copy=True), dtype)
+
+
+@_serves(aten._pin_memory.default)
+def _pin(tensor: QuantizedTensor, *_: Any) -> QuantizedTensor:
+    return tensor._map(Tensor.pin_memory)
+
+
+@_serves(aten.is_pinned.default)
+def _is_pinned(tensor: QuantizedTensor, *_: Any) -> bool:
+    return all(part.is_pinned() or not part.numel() for part in tensor._parts())
+
+
+@_serves(aten.record_stream.default)
+def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
+    for part in tensor._parts():
+        aten.record_stream.default(part, stream)
 
 
 def holds_same_values(tensor: QuantizedTensor, other: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fewbits.kernels import Scheme
 
+from .._accelerate import weight_being_replaced
 from .._stored import blaming, check_version, is_dense, is_shape
 from .._tensor import KERNEL_DTYPES
 from .config import QuantizationConfig
@@ -49,6 +50,8 @@ class QuantizedParameter(nn.Parameter):
             raise TypeError(f"QuantizedParameter got an unexpected argument {unknown[0]!r}.")
         if quantizer is None and isinstance(data, QuantizedParameter):
             quantizer = data.quantizer
+        elif quantizer is None and isinstance(old := weight_being_replaced(), QuantizedParameter):
+            quantizer = old.quantizer  # accelerate passes only the data
         if requires_grad:
             raise ValueError("QuantizedParameter is frozen: requires_grad=True is not supported.")
         if not isinstance(quantizer, FP_Quantize | None):
