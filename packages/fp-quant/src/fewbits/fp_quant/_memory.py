@@ -19,9 +19,6 @@ NO_MEMORY = (
     "A quantized tensor has no memory that holds its values. Use dequantize() or "
     "dequantize_model() for plain values, and fewbits.fp_quant.save or torch.save to store it."
 )
-# Only torch's CUDA builds can make a storage raise on every read. The others can refuse writable
-# pointers, and TorchScript's writer, which takes a constant one, asks for the layout first.
-_set_read_error = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 # torch leaves this key unused. Only our wrappers carry it, so its kernels affect no other tensor.
 _KEY = "TESTING_ONLY_GenericWrapper"
 
@@ -60,18 +57,14 @@ def unguarded() -> Any:
 
 
 def make_wrapper(cls: type[Wrapper], *layout: Any, dtype: torch.dtype, device: Any) -> Wrapper:
+    """One that refuses writable pointers. TorchScript's writer takes a constant one instead, but
+    asks for the layout first. Refusing those too would break the profiler, which records them.
+    """
+    options = {"dispatch_layout": True, "_extra_dispatch_keys": _guard()[0]}
     wrapper: Wrapper = Tensor._make_wrapper_subclass(
-        cls,
-        *layout,
-        dtype=dtype,
-        device=device,
-        dispatch_layout=_set_read_error is None,
-        _extra_dispatch_keys=_guard()[0],
+        cls, *layout, dtype=dtype, device=device, **options
     )
-    if _set_read_error is None:
-        _C._set_throw_on_mutable_data_ptr(wrapper)
-    elif device.type != "meta":
-        _set_read_error(_C._storage_address(wrapper), NO_MEMORY)
+    _C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
 
 

@@ -80,7 +80,7 @@ def _to_copy(
 
 @_serves(aten._pin_memory.default)
 def _pin(tensor: QuantizedTensor, *_: Any) -> QuantizedTensor:
-    return tensor._map(Tensor.pin_memory)
+    return tensor._map(aten._pin_memory.default)
 
 
 @_serves(aten.is_pinned.default)
