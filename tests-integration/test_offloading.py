@@ -215,7 +215,8 @@ def test_diffusers_offloads_packed_weights(offload):
     assert model.get_memory_footprint() == size
     offload(model)
     assert all(torch.equal(model(*inputs).sample, expected) for _ in range(2))
-    assert names and all(isinstance(model.get_parameter(name), QuantizedTensor) for name in names)
+    assert names
+    assert all(isinstance(model.get_parameter(name), QuantizedTensor) for name in names)
 
 
 def test_diffusers_offloading_to_disk_is_refused_and_nothing_is_lost(tmp_path):
