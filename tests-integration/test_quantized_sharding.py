@@ -267,7 +267,7 @@ def stacks_of_experts_are_cut_between_experts(world):
         quantize_model(control, scheme, progress=False)
         model = shard(copy.deepcopy(control), world.flat)
         assert_trains_alike(world, model, control)
-        assert held_bytes(model[0].stack) < control[0].stack.nbytes / world.size / 2
+        assert held_bytes(model[0].stack) < control[0].stack.dequantize().nbytes / world.size / 2
         assert torch.equal(model[0].stack.full_tensor(), control[0].stack)
 
 

@@ -97,15 +97,15 @@ def test_a_plain_tensor_refuses_it_as_data_and_stays_whole(wrapper, grad_mode, m
     assert plain.sum() == 240
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "fp8"])
-def test_a_used_weight_takes_another_as_data(model, scheme):
+@torch.no_grad()
+def test_a_used_weight_takes_its_moved_copy_as_data_and_lets_go_of_the_old(model):
     weight, x = model[0].weight, torch.randn(2, 40)
-    other = quantize(torch.randn(6, 40), scheme).bfloat16()
-    with torch.no_grad():
-        model(x), model(x)  # the second call takes the shortcut
-        weight.data = other
-        assert (weight.dtype, packed_bytes(weight)) == (torch.bfloat16, packed_bytes(other))
-        assert all(torch.equal(F.linear(x, weight), F.linear(x, other)) for _ in range(2))
+    model(x), model(x)  # the second call takes the shortcut
+    old, moved = weight.packed.codes, weight.to(torch.bfloat16)
+    weight.data = moved
+    old.zero_()
+    assert (weight.dtype, packed_bytes(weight)) == (torch.bfloat16, packed_bytes(moved))
+    assert all(torch.equal(F.linear(x, weight), F.linear(x, moved)) for _ in range(2))
     assert isinstance(weight, nn.Parameter)
 
 

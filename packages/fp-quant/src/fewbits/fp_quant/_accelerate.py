@@ -1,4 +1,4 @@
-"""What a quantized tensor answers when accelerate offloads it, or a framework measures it."""
+"""What a quantized tensor answers when accelerate offloads it, or a framework asks for its size."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ def make_wrapper(cls: type[Wrapper], *layout: Any, dtype: torch.dtype, device: A
 def _is_saving_torchscript(frame: FrameType) -> bool:
     code = frame.f_code
     if module_of(frame).startswith("torch.jit."):
-        return "save" in code.co_name
+        return "save" in code.co_name or "package" in code.co_name
     # A ScriptFunction's own save has no frame, so only the line that calls it gives it away.
     return "save" in code.co_names and ".save(" in linecache.getline(
         code.co_filename, frame.f_lineno

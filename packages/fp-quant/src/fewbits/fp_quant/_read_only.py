@@ -74,7 +74,8 @@ class ReadOnlyTensor(Tensor):
             return 0
         raise no_memory("data_ptr")
 
-    const_data_ptr = data_ptr
+    if hasattr(Tensor, "const_data_ptr"):  # not in older torch
+        const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """torch itself uses the storage to tell tensors apart."""

@@ -48,9 +48,9 @@ class QuantizedTensor(ReadOnlyTensor):
 
     ``F.linear`` and matrix products with it on the right are fused, and ``F.embedding`` decodes
     only the rows asked for. Any other read dequantizes, or raises if it needs an address. A write
-    raises, except ``copy_`` from a tensor of the same scheme and shape, and assigning a quantized
-    tensor to ``.data``. A cast between floating dtypes changes only the dtype that it dequantizes
-    to.
+    raises, except ``copy_`` from a tensor of the same scheme and shape, and assigning its own cast
+    or moved copy to ``.data``. A cast between floating dtypes changes only the dtype that it
+    dequantizes to.
     """
 
     _scheme: Scheme
@@ -123,12 +123,17 @@ class QuantizedTensor(ReadOnlyTensor):
 
     def _take_data(self, other: object) -> None:
         """PEFT casts, and diffusers offloads, with ``p.data = p.data.to(...)``."""
-        if not isinstance(other, QuantizedTensor):
+        if not self._is_packed_like(other):
             return super()._take_data(other)
+        # Comparing across devices would make each move wait for a second one.
+        if self.device == other.device and not self.is_meta:
+            pairs = zip(self._parts(), other._parts(), strict=True)
+            if not all(mine is theirs or torch.equal(mine, theirs) for mine, theirs in pairs):
+                return super()._take_data(other)
         with torch._C.DisableTorchFunctionSubclass(), unguarded():
             self.data = other
-        self._scheme, self._cols, self._codes, self._scales, self._global_scale = other.packed
-        self._transposed, self._bound = other._transposed, None
+        self._codes, self._scales, self._global_scale = other.packed[2:]
+        self._bound = None
 
     def _packing(self) -> tuple[str, tuple[int, ...], bool]:
         return str(self._scheme), tuple(self.shape), self._transposed
