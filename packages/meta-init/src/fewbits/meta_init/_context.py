@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from . import _callers, _shortcuts, _subclasses
+from . import _callers, _native_reads, _shortcuts, _subclasses
 from ._memory import BareKernels
 from ._operators import Kwargs, Op, facts_of, tensors_in
 from ._randomness import settle_saved_state
 from ._recorder import Recorder
-from ._tensor import cell_of, has_own_dispatch
+from ._tensor import DeferredTensor, cell_of, has_own_dispatch
 
 _COMPOSITE: Any = torch._C.DispatchKey.CompositeImplicitAutograd
+_LAYOUT = torch.ops.prim.layout.default
 
 
 class _Thread(threading.local):
@@ -47,18 +48,15 @@ def init_meta_context() -> contextlib.AbstractContextManager[None]:
 
 class _Context(contextlib.ContextDecorator, contextlib.AbstractContextManager[None]):
     def __init__(self) -> None:
-        self._entries: list[contextlib.AbstractContextManager[None]] = []
-
-    def _recreate_cm(self) -> _Context:
-        return _Context()
+        self._entries: dict[int, list[contextlib.AbstractContextManager[None]]] = {}
 
     def __enter__(self) -> None:
         entry = _recording(sys._getframe(1))
         entry.__enter__()
-        self._entries.append(entry)
+        self._entries.setdefault(threading.get_ident(), []).append(entry)
 
     def __exit__(self, *error: Any) -> None:
-        self._entries.pop().__exit__(None, None, None)
+        self._entries[threading.get_ident()].pop().__exit__(None, None, None)
 
 
 @contextlib.contextmanager
@@ -105,9 +103,14 @@ class _EagerRoutes(TorchFunctionMode):
             return _shortcuts.call_as_eager(func, args, kwargs or {})
 
 
+# torch saves process-wide flags on a mode's own stacks. If threads did not share those stacks, the
+# last to leave could restore a flag that says that a mode is active, for good.
+_FLAG_STACKS = vars(TorchDispatchMode())
+
+
 class _RecordingMode(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        TorchDispatchMode.__init__(self)
+        vars(self).update(_FLAG_STACKS)
         self._recorder = recorder
 
     @classmethod
@@ -128,6 +131,8 @@ def dispatch_outside(func: Op, types: Any, args: Any = (), kwargs: Any = None) -
 
 
 def _dispatch(recorder: Recorder, mode: Any, op: Op, args: Any, kwargs: Kwargs) -> Any:
+    if op is _LAYOUT and isinstance(args[0], DeferredTensor):
+        return _native_reads.layout_for(sys._getframe(2))
     tensors = list(tensors_in((args, kwargs)))
     if any(has_own_dispatch(type(tensor)) for tensor in tensors):
         return NotImplemented  # DTensor and its like first unwrap themselves, and come back

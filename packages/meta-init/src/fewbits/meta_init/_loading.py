@@ -58,14 +58,19 @@ class Loading:
                 _, first = self._pairs.setdefault(id(tensor), (tensor, entry))
                 if first is not entry:
                     _check_tie(first, entry)
-        loaded = {cell for tensor, _ in self._pairs.values() for cell in cells_of(tensor)}
+        with BareKernels():
+            filled = {
+                cell
+                for tensor, _ in self._pairs.values()
+                if (cell := cell_of(tensor)) and Layout.of(tensor).covers(cell.nbytes)
+            }
         self._notes = {
             "Not in the checkpoint, and so initialised": [
                 holding.name
                 for holding in deferred
                 if holding.is_persistent
                 and id(holding.tensor) not in self._pairs
-                and not self._is_loaded_through_alias(holding.tensor, loaded)
+                and cell_of(holding.tensor) not in filled
             ],
             "Not loaded, because they are made by a hook or are real already": [
                 name for name in matched if id(state[name]) not in self._pairs
@@ -79,14 +84,6 @@ class Loading:
             ],
             "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),
         }
-
-    def _is_loaded_through_alias(self, tensor: Tensor, loaded: set[Cell]) -> bool:
-        cell = cell_of(tensor)
-        if cell not in loaded:
-            return False
-        with BareKernels():
-            aliases = [other for other, _ in self._pairs.values() if cell_of(other) is cell]
-            return any(Layout.of(other).covers(storage_of(other).nbytes()) for other in aliases)
 
     @property
     def report(self) -> str:

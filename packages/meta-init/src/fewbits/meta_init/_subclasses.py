@@ -22,7 +22,7 @@ from . import _context
 from ._callers import module_name
 from ._memory import BareKernels
 from ._shortcuts import call_as_eager
-from ._tensor import DeferredTensor, cell_of, has_own_dispatch, resident, set_class
+from ._tensor import DeferredTensor, cell_of, has_own_dispatch, make_deferred, resident, set_class
 
 _C: Any = torch._C
 _BASE: Any = _C.TensorBase
@@ -95,7 +95,7 @@ def _make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
         real = data if cell_of(data) is None else _shared_value(data)
         return _BASE._make_subclass(eager_class(cls), real, *args, **kwargs)
     with BareKernels():
-        return _BASE._make_subclass(deferred_class(cls), data, *args, **kwargs)
+        return make_deferred(deferred_class(cls), data, *args, **kwargs)
 
 
 def _reclassed(fresh: Tensor, cls: Any) -> Tensor:

@@ -41,6 +41,7 @@ def hollow_storage(cell: Cell) -> UntypedStorage:
         _Hollow, (cell.nbytes,), dtype=torch.uint8, device=cell.device
     )
     _C._set_throw_on_mutable_data_ptr(holder)
+    _handover_guard()
     storage = storage_of(holder)
     storage.cell = cell  # type: ignore[attr-defined]
     return storage
@@ -48,7 +49,12 @@ def hollow_storage(cell: Cell) -> UntypedStorage:
 
 def as_deferred(hollow: Tensor) -> Tensor:
     """Wraps a plain tensor over a hollow storage, which no kernel may be given."""
-    return cast(Tensor, _BASE._make_subclass(DeferredTensor, hollow))
+    return make_deferred(DeferredTensor, hollow)
+
+
+def make_deferred(kind: type[Tensor], hollow: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Native code asks us for such a tensor's layout, which is where TorchScript is stopped."""
+    return cast(Tensor, _BASE._make_subclass(kind, hollow, *args, dispatch_layout=True, **kwargs))
 
 
 def defer(contents: Version | UntypedStorage, layout: Layout, nbytes: int, device: Any) -> Tensor:
@@ -95,6 +101,13 @@ def _subclasses() -> Any:
     return _subclasses
 
 
+@functools.cache
+def _handover_guard() -> object:
+    from . import _native_reads  # which imports this module
+
+    return _native_reads.guard_handovers()
+
+
 def _device_property(name: str, as_meta: object) -> Any:
     def get(self: Tensor) -> Any:
         if cell_of(self) is not None and not is_model_code(sys._getframe(1)):
@@ -116,7 +129,7 @@ def _on_value(name: str, *, shares_memory: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _needs_memory(what: str) -> RuntimeError:
+def needs_memory(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} needs the memory of a tensor that init_meta_context deferred. "
         "Call materialize_module on its module first."
@@ -145,6 +158,7 @@ class DeferredTensor(Tensor):
     is_meta = _device_property("is_meta", True)
     is_cpu = _device_property("is_cpu", False)
     is_cuda = _device_property("is_cuda", False)
+    layout = torch.strided
 
     item = _on_value("item")
     tolist = _on_value("tolist")
@@ -167,16 +181,19 @@ class DeferredTensor(Tensor):
         self._require_memory("data_ptr()")
         return super().data_ptr()
 
+    if hasattr(Tensor, "const_data_ptr"):
+        const_data_ptr = data_ptr
+
     def untyped_storage(self) -> UntypedStorage:
         self._require_memory("untyped_storage()")
         return super().untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise _needs_memory("Saving or pickling")
+        raise needs_memory("Saving or pickling")
 
     def _require_memory(self, what: str) -> None:
         if cell_of(self) is not None:
-            raise _needs_memory(what)
+            raise needs_memory(what)
 
     def __repr__(self) -> str:  # type: ignore[override]
         size = tuple(self.shape)
@@ -189,9 +206,9 @@ class DeferredTensor(Tensor):
 
     def __copy__(self) -> Tensor:
         if self._eager_class not in (Tensor, nn.Parameter):
-            raise _needs_memory(f"copy.copy of a {type(self).__name__}")
+            raise needs_memory(f"copy.copy of a {type(self).__name__}")
         with BareKernels():
-            twin: Tensor = _BASE._make_subclass(type(self), self, self.requires_grad)
+            twin = make_deferred(type(self), self, self.requires_grad)
         vars(twin).update(vars(self))
         return twin
 
