@@ -1,5 +1,7 @@
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -80,7 +82,31 @@ CHECKPOINTS = {
     "non-reentrant": non_reentrant,
     "ours": lambda function, x: checkpoint(function, None, x),
     "nested": lambda function, x: non_reentrant(partial(non_reentrant, function), x),
+    "nested reentrant": lambda function, x: reentrant(partial(reentrant, function), x),
+    "mixed": lambda function, x: reentrant(partial(non_reentrant, function), x),
 }
+
+
+class Rerun(torch.autograd.Function):
+    """Checkpointing of which nothing is known but that it rewinds the generator."""
+
+    @staticmethod
+    def forward(context, function, x, rewinds=True):
+        context.kept = function, x, torch.get_rng_state() if rewinds else None
+        return function(x)
+
+    @staticmethod
+    def backward(context, grad):
+        function, x, state = context.kept
+        with torch.random.fork_rng([]), torch.enable_grad():
+            if state is not None:
+                torch.set_rng_state(state)
+            y = function(x := x.detach().requires_grad_())
+        return None, *torch.autograd.grad(y, x, grad), None
+
+
+def rerun(function, x, rewinds=True):
+    return Rerun.apply(function, x, rewinds)
 
 
 def gradients(call, device, *, reseed=False):
@@ -107,21 +133,66 @@ def gradients(call, device, *, reseed=False):
 
 
 @pytest.mark.parametrize("reseed", [False, True])
-@pytest.mark.parametrize("call", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.parametrize("call", [*CHECKPOINTS.values(), rerun], ids=[*CHECKPOINTS, "unknown"])
 def test_recomputation_after_the_step_has_ended_finds_its_masks(device, call, reseed):
     expected = gradients(direct, device)
     torch.testing.assert_close(gradients(call, device, reseed=reseed), expected)
     assert not torch.allclose(expected[0], expected[1])
 
 
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def gradient_beside_another_thread(call):
+    """The other thread draws just after the checkpoint has saved the generator that they share."""
+    module, x = keyed(), torch.linspace(1, 2, 64).view(1, 64).requires_grad_()
+    first_pass = threading.Lock()
+
+    def block(x):
+        if first_pass.acquire(blocking=False):
+            in_another_thread(lambda: masks(lambda x: module(module(x)), [9], 64))
+        return (x + module(x).sin() + module(x.cos())).sin()
+
+    with dropout_step(0, [0]):
+        y = call(block, x).sum()
+    y.backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("call", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_another_threads_calls_are_not_taken_for_the_recomputed_ones(call):
+    torch.testing.assert_close(*map(gradient_beside_another_thread, (call, direct)))
+
+
+@pytest.mark.parametrize("call", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_threads_that_checkpoint_at_once_get_the_plain_gradients(call):
+    expected = gradients(direct, "cpu")
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: gradients(call, "cpu"), range(4)):
+            torch.testing.assert_close(found, expected)
+
+
+def test_unknown_checkpointing_beside_another_thread_is_an_error():
+    with pytest.raises(RuntimeError, match="several threads run steps"):
+        gradient_beside_another_thread(rerun)
+
+
+@pytest.mark.parametrize("call", [reentrant, non_reentrant])
+def test_torchs_checkpoint_need_not_rewind_the_generator(call):
+    forgetful = partial(call, preserve_rng_state=False)
+    torch.testing.assert_close(gradients(forgetful, "cpu"), gradients(direct, "cpu"))
+
+
 def test_a_recomputation_that_cannot_be_identified_is_an_error():
     module, x = keyed(), torch.ones(1, 8, requires_grad=True)
     with dropout_step(0, [0]):
-        forgetful = non_reentrant(module, x, preserve_rng_state=False)
+        forgetful = rerun(module, x, rewinds=False)
         torch.manual_seed(123)
-        first = non_reentrant(module, x)
+        first = rerun(module, x)
         torch.manual_seed(123)
-        non_reentrant(module, x)
+        rerun(module, x)
     with pytest.raises(RuntimeError, match="preserve_rng_state=True"):
         forgetful.sum().backward()
     with pytest.raises(RuntimeError, match="Do not reseed"):

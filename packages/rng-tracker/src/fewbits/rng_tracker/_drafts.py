@@ -36,6 +36,7 @@ _FACTORIES: dict[Any, Fill] = {
 }
 # Marks on a tensor steer initialisers, so its stand-in gets them, except for these.
 _OWN_MARKS = {"_is_hf_initialized", "_is_param", "_local_tensor", "_spec"}
+_DIRECT_READS = {"numpy", "tolist", "apply_", "__array__", "__deepcopy__", "__dlpack__"}
 
 
 def _identity(t: Tensor) -> int:
@@ -98,11 +99,48 @@ class Draft:
             write(self.memory)
 
 
+class _TruncatedNormal:
+    """torch offers no hook for trunc_normal_, and its algorithm differs between releases.
+
+    So its function is replaced, from when the first thread enters until the last one leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users: list[tuple[int, Fill]] = []
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        fill = dict(self._users).get(threading.get_ident(), self._original)
+        return fill(*arguments, **options)
+
+    @contextlib.contextmanager
+    def replaced_by(self, fill: Fill) -> Iterator[None]:
+        user = threading.get_ident(), fill
+        with self._lock:
+            if not self._users:
+                self._original: Fill = nn.init._no_grad_trunc_normal_
+                nn.init._no_grad_trunc_normal_ = self
+            self._users.append(user)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users.remove(user)
+                if not self._users:
+                    nn.init._no_grad_trunc_normal_ = self._original
+
+
+_truncated_normal = _TruncatedNormal()
+# torch saves process-wide flags on a mode's own stacks. If threads did not share those stacks, the
+# last to leave could restore a flag that says that a mode is active, for good.
+_FLAG_STACKS = vars(TorchDispatchMode())
+
+
 class Drafting(TorchDispatchMode):
     """Keys every draw, and defers the writes to drafts that a shard can carry out alone."""
 
     def __init__(self, seed: int, drafts: list[Draft]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        vars(self).update(_FLAG_STACKS)
         self.seed = seed
         self.drafts = {_identity(draft.memory): draft for draft in drafts}
         self.targets = {_identity(draft.target): draft.name for draft in drafts}
@@ -112,21 +150,12 @@ class Drafting(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        # torch offers no hook for trunc_normal_, and its algorithm differs between releases.
-        original, thread = nn.init._no_grad_trunc_normal_, threading.get_ident()
+        with _truncated_normal.replaced_by(self._draw_truncated), self, _DirectReads(self):
+            yield
 
-        def truncated(tensor: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            if threading.get_ident() != thread:
-                return original(tensor, *arguments, **options)
-            with self.paused():
-                return self._draw(trunc_normal_, tensor, arguments[:4])
-
-        nn.init._no_grad_trunc_normal_ = truncated
-        try:
-            with self, _DirectReads(self):
-                yield
-        finally:
-            nn.init._no_grad_trunc_normal_ = original
+    def _draw_truncated(self, tensor: Tensor, *arguments: Any, **_: Any) -> Tensor:
+        with self.paused():
+            return self._draw(trunc_normal_, tensor, arguments[:4])
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -220,6 +249,6 @@ class _DirectReads(TorchFunctionMode):
         self.drafting = drafting
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__deepcopy__"):
+        if getattr(func, "__name__", "") in _DIRECT_READS:
             self.drafting.make_real(args)
         return func(*args, **(kwargs or {}))

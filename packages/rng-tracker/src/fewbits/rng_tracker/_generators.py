@@ -81,5 +81,5 @@ GENERATORS: dict[torch.device, DeviceGenerator] = {}
 
 def generator_of(device: torch.device) -> DeviceGenerator:
     if device not in GENERATORS:
-        GENERATORS[device] = DeviceGenerator(device)
+        GENERATORS.setdefault(device, DeviceGenerator(device))  # Another thread may be first.
     return GENERATORS[device]

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import integer
+from ._hooked_forward import change_class, runs_class_forward
 from ._inspection import is_tensor_parallel, unreachable_dropout
 from ._keyed import drop_shard
 from ._keys import digest, key
 from ._layout import splits_samples
+from ._name_index import NameIndex
 from ._names import matching, module_names, require_distinct, skipped
 from ._shards import Shard, is_dtensor, like_dtensor, locate
-from ._steps import next_call
+from ._steps import Step, next_call
 
 _OPERATION = "key_dropout"
 
@@ -43,13 +45,29 @@ def _row_ids(samples: Tensor, shard: Shard, batch_dim: int, device: torch.device
     return rows & (2**63 - 1)
 
 
+class _Examination:
+    """Whether a model is tensor-parallel. Its modules share one walk over it in each step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._passed_in: Step | None = None
+
+    def finds_tensor_parallelism(self, step: Step) -> bool:
+        if self._passed_in is not step:
+            model = self._model()
+            if model is not None and is_tensor_parallel(model):
+                return True
+            self._passed_in = step
+        return False
+
+
 class KeyedDropout(nn.Dropout):
     seed: int
     key_name: str
     batch_dim: int
     pieces: dict[int, int] | None
     # The model may be parallelized after key_dropout, so it is examined at the first call.
-    _unexamined: weakref.ref[nn.Module] | None = None
+    _unexamined: _Examination | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
@@ -64,8 +82,9 @@ class KeyedDropout(nn.Dropout):
         return input.copy_(output) if self.inplace else output
 
     def _drop(self, x: Tensor) -> Tensor:
-        local, shard = self._locate(x)
+        self._require_usable(x)
         step, index = next_call(self.key_name)
+        local, shard = self._locate(x, step)
         samples = step.samples
         if x.shape[self.batch_dim] != len(samples):
             raise ValueError(
@@ -78,7 +97,7 @@ class KeyedDropout(nn.Dropout):
         output = drop_shard(local, shard, self.p, call_key, rows)
         return like_dtensor(output, x) if is_dtensor(x) else output
 
-    def _locate(self, x: Tensor) -> tuple[Tensor, Shard]:
+    def _require_usable(self, x: Tensor) -> None:
         who = f"The keyed dropout {self.key_name!r}"
         if x.is_nested or x.ndim <= self.batch_dim:
             raise ValueError(f"{who} needs a dense input with a dimension {self.batch_dim}.")
@@ -87,11 +106,14 @@ class KeyedDropout(nn.Dropout):
                 f"{who} cannot be traced or captured in training mode: every replay would repeat "
                 "this mask. Use torch.compile."
             )
+
+    def _locate(self, x: Tensor, step: Step) -> tuple[Tensor, Shard]:
+        who = f"The keyed dropout {self.key_name!r}"
         if is_dtensor(x):
             return locate(who, x)
-        model = None if self._unexamined is None else self._unexamined()
+        model = self._unexamined
         if self.pieces is None and (
-            splits_samples() or (model is not None and is_tensor_parallel(model))
+            splits_samples() or (model is not None and model.finds_tensor_parallelism(step))
         ):
             raise ValueError(
                 f"{who} got a plain tensor under tensor or context parallelism, and cannot tell "
@@ -157,6 +179,7 @@ def key_dropout(
     require_distinct(_OPERATION, plain.values())
     left = skipped(_OPERATION, skip, plain.values())
     pieces: dict[str, dict[int, int]] = {}
+    index = NameIndex(plain.values())
     for pattern, dims in (sharded or {}).items():
         if not isinstance(dims, Mapping):
             raise TypeError(f"{_OPERATION}: sharded[{pattern!r}] must be a dict, not {dims!r}.")
@@ -164,9 +187,11 @@ def key_dropout(
             integer(_OPERATION, "a dimension", dim): integer(_OPERATION, "a piece", piece, least=0)
             for dim, piece in dims.items()
         }
-        pieces |= dict.fromkeys(matching(_OPERATION, "sharded", pattern, plain.values()), checked)
+        pieces |= dict.fromkeys(matching(_OPERATION, "sharded", pattern, index), checked)
 
     reasons = {name: unreachable_dropout(m) for m, name in modules.items() if m not in plain}
+    replaced = {m for m, name in plain.items() if name not in left and not runs_class_forward(m)}
+    reasons |= {name: "has a forward of its own" for m, name in plain.items() if m in replaced}
     unreached = {name: reason for name, reason in reasons.items() if reason}
     if unreached:
         first, reason = next(iter(unreached.items()))
@@ -175,19 +200,19 @@ def key_dropout(
             f"layout, such as {first!r}, which {reason}. The return value lists them all.",
             stacklevel=2,
         )
-    sequence_first = _sequence_first(modules)
+    sequence_first, examination = _sequence_first(modules), _Examination(model)
     for module, name in plain.items():
         if name in left:
             if type(module) is nn.Dropout:
                 unreached[name] = "is skipped"
             continue
         # The object stays, and with it hooks, ties and references from outside the model.
-        module.__class__ = KeyedDropout
+        change_class(module, KeyedDropout)
         vars(module).update(
             seed=seed,
             key_name=name,
             batch_dim=int(module in sequence_first) if batch_dim is None else batch_dim,
             pieces=pieces.get(name),
-            _unexamined=weakref.ref(model),
+            _unexamined=examination,
         )
     return unreached

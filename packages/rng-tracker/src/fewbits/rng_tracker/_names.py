@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from torch import nn
+
+from ._name_index import NameIndex
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
@@ -41,19 +43,21 @@ def module_names(
     return found
 
 
-def matching(operation: str, what: str, pattern: str, names: Collection[str]) -> set[str]:
+def matching(operation: str, what: str, pattern: str, index: NameIndex) -> set[str]:
     """The names that a glob matches, or that lie below one that it matches."""
+    names = (index.names[position] for position in index.candidates(f".{pattern}."))
     found = {
         name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
     }
     if not found:
-        raise ValueError(f"{operation}: {pattern!r} in {what} matches none of {sorted(names)[:8]}.")
+        some = sorted(index.names)[:8]
+        raise ValueError(f"{operation}: {pattern!r} in {what} matches none of {some}.")
     return found
 
 
-def skipped(operation: str, skip: Iterable[str], names: Collection[str]) -> set[str]:
-    patterns = [skip] if isinstance(skip, str) else skip
-    return {name for pattern in patterns for name in matching(operation, "skip", pattern, names)}
+def skipped(operation: str, skip: Iterable[str], names: Iterable[str]) -> set[str]:
+    patterns, index = [skip] if isinstance(skip, str) else skip, NameIndex(names)
+    return {name for pattern in patterns for name in matching(operation, "skip", pattern, index)}
 
 
 def require_distinct(operation: str, names: Iterable[str]) -> None:

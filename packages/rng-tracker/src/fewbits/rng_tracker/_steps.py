@@ -1,14 +1,17 @@
 """The step that keyed dropout modules are in, and how a recomputation finds it again.
 
-Every kind of activation checkpointing rewinds the CPU generator, and that is all they have in
-common. So each call draws a ticket from that generator and is logged under it. A recomputation
-draws the same ticket, and looks the call up. No mask depends on a ticket's value.
+A call is logged on the checkpointed regions around it. Kinds of checkpointing whose regions cannot
+be found still rewind the CPU generator. So each call also draws a ticket from that generator, and
+is logged under it. Threads share the generator, so tickets serve only where one thread is at work.
+No mask depends on a ticket's value.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
+import threading
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -19,6 +22,7 @@ from torch import Tensor
 
 from ._arguments import integer
 from ._generators import backward_pass
+from ._regions import enclosing_regions
 
 REMEMBERED_STEPS = 256
 
@@ -30,6 +34,9 @@ class Step:
     # The sequence numbers of the autograd nodes made inside the context.
     first_node: int
     end_node: float = math.inf
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    began: float = field(default_factory=time.monotonic)
+    ended: float = math.inf
     counts: Counter[str] = field(default_factory=Counter)
     calls: dict[tuple[str, int], list[int]] = field(default_factory=dict)
 
@@ -67,35 +74,54 @@ def dropout_step(step: int, samples: Tensor | Sequence[int]) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-        entered.end_node = torch._C._autograd._get_sequence_nr()
+        entered.end_node, entered.ended = torch._C._autograd._get_sequence_nr(), time.monotonic()
 
 
 def next_call(name: str) -> tuple[Step, int]:
     """The step of this call to a module, and how many calls to it came before in that step."""
     step, recomputing = _current.get(), backward_pass() is not None
-    if step is None and not recomputing:
+    regions = enclosing_regions()
+    call = regions.recomputed and regions.recomputed.repeat(regions.recomputation, name)
+    if step is None and call is None and not recomputing:
         raise RuntimeError(
             f"The keyed dropout {name!r} was called in training mode outside a step. Run the "
             "forward pass inside `with dropout_step(step, samples)`, or call model.eval()."
         )
     ticket = name, int(torch.randint(2**62, (), device="cpu"))
-    if step is None or recomputing:
-        return _original_call(ticket)
+    if call is None:
+        call = _original_call(ticket) if step is None or recomputing else _new_call(step, ticket)
+    for log in regions.entered:
+        log.calls[name].append(call)
+    return call
+
+
+def _new_call(step: Step, ticket: tuple[str, int]) -> tuple[Step, int]:
     if not step.calls:
         _recent.append(step)
-    index = step.counts[name]
-    step.counts[name] += 1
+    index = step.counts[ticket[0]]
+    step.counts[ticket[0]] += 1
     step.calls.setdefault(ticket, []).append(index)
     return step, index
 
 
+def _shared_the_generator(step: Step, recent: Sequence[Step]) -> bool:
+    others = (other for other in recent if other.thread is not step.thread)
+    return any(other.thread.is_alive() or other.ended > step.began for other in others)
+
+
 def _original_call(ticket: tuple[str, int]) -> tuple[Step, int]:
-    found = [(step, index) for step in tuple(_recent) for index in step.calls.get(ticket, ())]
+    recent = tuple(_recent)
+    found = [(step, index) for step in recent for index in step.calls.get(ticket, ())]
     if not found:
         raise RuntimeError(
             f"The keyed dropout {ticket[0]!r} cannot find the call that is being recomputed. "
-            "Checkpoint with preserve_rng_state=True, and run the backward pass within "
-            f"{REMEMBERED_STEPS} uses of dropout_step."
+            "Use torch.utils.checkpoint. Or checkpoint in one thread with preserve_rng_state=True, "
+            f"and run the backward pass within {REMEMBERED_STEPS} uses of dropout_step."
+        )
+    if _shared_the_generator(found[-1][0], recent):
+        raise RuntimeError(
+            f"The keyed dropout {ticket[0]!r} cannot tell which call is being recomputed, because "
+            "several threads run steps. Use torch.utils.checkpoint, or only one thread."
         )
     if len(found) > 1:
         # The generator was reseeded, so tickets repeat. The node at work tells the steps apart.
