@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ._all_gather import gather_plainly
+from ._hooked_forward import change_class
 from ._linear import Float8Layer, converted_class, new_metas
 from ._ranks import require_group
 from ._selection import has_guarded_weight, is_linear, obstacles, skipped_modules
@@ -61,13 +62,15 @@ def convert(
             "their dtype but not their products out of FP8. To keep those too, pass skip=.",
             stacklevel=2,
         )
+    if metas:
+        _keep_scales_resident(model, {m for m in chosen.values() if m not in reasons})
     _hide_scales_from_ddp(model, False)
     for module in chosen.values():
         if module in reasons:
             continue
         if not isinstance(module, Float8Layer):
             plain: type = type(module)
-            module.__class__ = converted_class(plain)
+            change_class(module, converted_class(plain))
         elif (module.recipe, repr(module.scaling_metas)) == (recipe, repr(metas)):
             continue
         assert isinstance(module, Float8Layer)
@@ -75,6 +78,27 @@ def convert(
     flatten_metas(layers_of(model).items(), group)
     _hide_scales_from_ddp(model, True)
     return model
+
+
+def _keep_scales_resident(model: nn.Module, layers: set[nn.Module]) -> None:
+    """A hook of accelerate's that offloads buffers would look for the new ones in its store."""
+    hooks = []
+    for name, module in model.named_modules():
+        outer = vars(module).get("_hf_hook")
+        for hook in getattr(outer, "hooks", [outer]):
+            if not (getattr(hook, "offload", False) and getattr(hook, "offload_buffers", False)):
+                continue
+            served = list(module.modules()) if hook.place_submodules else [module]
+            if all(m not in layers or getattr(m, "scaling_metas", None) for m in served):
+                continue
+            if any(True for _ in module.buffers(recurse=hook.place_submodules)):
+                raise ValueError(
+                    f"convert: accelerate offloads the buffers of {name!r}, and has no place for "
+                    "the delayed recipe's. Convert before offloading, or use another recipe."
+                )
+            hooks.append(hook)
+    for hook in hooks:
+        hook.offload_buffers = False
 
 
 def _listed(entries: list[str]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import functools
 import math
-import types
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from . import _ops
 from ._dtensor import is_dtensor, sharded_linear
 from ._dtypes import QTYPES
+from ._hooked_forward import change_class
 from ._meta import ScalingMeta
 from ._module import ScalingModule
 from ._recipes import recipe_named
@@ -76,12 +76,9 @@ class Float8Layer(ScalingModule):
         kind: type = type(self)
         plain: Any = plain_class(kind)
         self.scaling_metas = {}
-        for name, value in list(vars(self).items()):
-            if name in _ATTRIBUTES:
-                del vars(self)[name]
-            elif getattr(value, "__func__", None) is Float8Layer.forward:  # kept by a wrapper
-                vars(self)[name] = types.MethodType(plain.forward, self)
-        self.__class__ = plain
+        for name in _ATTRIBUTES:
+            vars(self).pop(name, None)
+        change_class(self, plain)
 
     def forward(self, input: Tensor) -> Tensor:
         if is_dtensor(self.weight) or is_dtensor(input):

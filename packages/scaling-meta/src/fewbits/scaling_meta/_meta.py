@@ -99,7 +99,7 @@ class ScalingMeta:
 
     def _forget_counter(self) -> None:
         if self._table is not None:
-            self._table.forget_counters()
+            self._table.notice_write(self)
 
     def _forget_observations(self) -> None:
         if self._table is not None:

@@ -106,6 +106,7 @@ class ScalingModule(nn.Module):
         if problem := self._problem_with(given):
             return rest[1].append(f"The scale state of {prefix[:-1] or 'the module'!r} {problem}")  # type: ignore[no-any-return]
         held: dict[str, Any] = {name: self._buffers[name] for name in names}
+        earlier = len(missing)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
         for name, tensor in held.items():
             if (loaded := self._buffers[name]) is not tensor and loaded is not None:  # assign=True
@@ -123,7 +124,7 @@ class ScalingModule(nn.Module):
                 meta.reset()
         if names and not given:
             absent = {prefix + name for name in names}
-            missing[:] = [key for key in missing if key not in absent]
+            missing[earlier:] = [key for key in missing[earlier:] if key not in absent]
             if any(prefix + name in state_dict for name in self._parameters):
                 for meta in self._own_metas():
                     meta.reset()

@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ._dtensor import is_dtensor
+from ._hooked_forward import runs_class_forward
 from ._linear import DTYPES, Float8Layer, is_conv1d
+from ._name_index import NameIndex
 
 
 def _linear_base(module: nn.Module) -> type | None:
@@ -30,10 +32,12 @@ def has_guarded_weight(module: nn.Module) -> bool:
 def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
     """A pattern matches any run of a name's dotted parts, and so everything beneath a module."""
     named, skipped = list(model.named_modules(remove_duplicate=False)), set()
+    index = NameIndex(name for name, _ in named)
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not isinstance(pattern, str):
             raise TypeError(f"convert: skip takes module names or globs, not {pattern!r}.")
-        found = {module for name, module in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        likely = (named[position] for position in index.candidates(f".{pattern}."))
+        found = {module for name, module in likely if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not found:
             parts = {part for name, _ in named for part in (name, name.rpartition(".")[2])}
             near = ", ".join(difflib.get_close_matches(pattern, sorted(parts)))
@@ -63,7 +67,7 @@ def _obstacle(module: nn.Module) -> str | None:
         passive = nn.Embedding | nn.EmbeddingBag | parametrize.ParametrizationList
         multiplies = not isinstance(module, passive) and any(p.ndim > 1 for p in tensors)
         return f"a {name} is not a linear layer" if multiplies else None
-    if type(module).forward is not vars(base)["forward"] or "forward" in vars(module):
+    if type(module).forward is not vars(base)["forward"] or not runs_class_forward(module):
         return f"this {name} has a forward of its own"
     if parametrize.is_parametrized(module):
         return "it is parametrized"

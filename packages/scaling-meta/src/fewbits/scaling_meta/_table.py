@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -63,6 +63,17 @@ class _Place:
     index: int
     seen: Tensor
     addresses: list[int]
+    # The meta's tensors, until something is loaded into them, and the row that they were views of.
+    tensors: Sequence[Tensor] = ()
+    row: tuple[_Rows, int] | None = None
+
+    def values_left_behind(self, meta: ScalingMeta) -> list[Tensor]:
+        """The row's values, if the meta still has its tensors, whatever their ``.data`` is now."""
+        is_kept = list(map(id, self.tensors)) == list(map(id, meta._tensors()))
+        if self.row is None or not is_kept or 0 in self.addresses:
+            return []
+        rows, row = self.row
+        return [column[row] for column in rows[: len(FIELDS)]]
 
 
 def _addresses(meta: ScalingMeta) -> list[int]:
@@ -117,18 +128,38 @@ class ScaleTable:
         for row, meta in enumerate(together):
             meta._home.update(zip(meta._names(), (column[row] for column in rows), strict=False))
             index = len(self._places)
-            self._places[meta] = _Place(index, self._seen[index], _addresses(meta))
+            self._places[meta] = _Place(
+                index, self._seen[index], _addresses(meta), meta._tensors(), (rows, row)
+            )
         sizes = [len(metas) for metas in keyed.values()]
         for key, *parts in zip(keyed, *(column.split(sizes) for column in rows[:4]), strict=True):
             tensors = dict(zip(_FLAT_NAMES, parts, strict=True))
             self._flat[key] = {"qtype": keyed[key][0].qtype, **tensors}
 
-    def settle(self, metas: Iterable[ScalingMeta], device: torch.device | None = None) -> None:
+    def settle(self, metas: Sequence[ScalingMeta], device: torch.device | None = None) -> None:
         """With a device, a table that is still on the host follows its layers there."""
         if device and self._seen.device.type in ("cpu", "meta") and self._seen.device != device:
+            self._undo_offloading(metas[0])
             self._flatten(device)
         elif any(self._places[meta].addresses != _addresses(meta) for meta in metas):
+            self._undo_offloading(metas[0])
             self._flatten(None)
+
+    def _undo_offloading(self, present: ScalingMeta) -> None:
+        """Offloading to disk, as in diffusers, leaves arbitrary ``.data`` in every layer but the
+        one at work. If that one came back unchanged, the table holds the others' values."""
+        values, tensors = self._places[present].values_left_behind(present), present._tensors()
+        if (
+            not values
+            or 0 in _addresses(present)
+            or _addresses(present) == [value.data_ptr() for value in values]
+        ):
+            return
+        if all(torch.equal(t, value.to(t)) for t, value in zip(tensors, values, strict=True)):
+            for meta in self._everyone():
+                if meta is not present:
+                    kept = self._places[meta].values_left_behind(meta)
+                    meta._home.update(zip(meta._names(), kept, strict=False))
 
     def flattened(self) -> dict[str, dict[str, Any]]:
         self.settle(self._everyone())
@@ -158,6 +189,10 @@ class ScaleTable:
 
     def forget_counters(self) -> None:
         self._with_history, self._counters_moved = set(), True
+
+    def notice_write(self, meta: ScalingMeta) -> None:
+        self._places[meta].tensors = ()
+        self.forget_counters()
 
     def forget_observations(self, meta: ScalingMeta) -> None:
         self._places[meta].seen.zero_()
