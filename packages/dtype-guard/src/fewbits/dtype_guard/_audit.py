@@ -49,13 +49,15 @@ def audit(module: nn.Module) -> list[Finding]:
     guarded_names = {id(slot.tensor): slot.name for slot in guarded}
     findings = _Findings(_broken_guards(module))
     seen: set[int] = set()
+    fsdp_dtypes = _fsdp_dtypes(module)
     for slot in dict.fromkeys(slots_of(module)):
         tensor = slot.tensor
         if tensor is None:
             continue
         is_guarded = id(tensor) in guarded_names or _is_scale_state(slot)
         if slot in guarded:
-            findings += _threats(module, slot, tensor, guarded[slot] or tensor.dtype)
+            gathered = fsdp_dtypes.get((slot.owner_id, slot.attribute))
+            findings += _threats(slot, tensor, guarded[slot] or tensor.dtype, gathered)
         elif is_guarded and slot.is_parameter:
             detail = f"tied to {guarded_names[id(tensor)]} but not guarded; call guard(model)"
             findings.append(Finding(slot.name, "exposed", None, detail))
@@ -89,32 +91,30 @@ def _broken_guards(root: nn.Module) -> Iterator[Finding]:
                     yield Finding(prefix + attribute, "exposed", None, detail)
 
 
-def _threats(root: nn.Module, slot: Slot, tensor: Tensor, due: torch.dtype) -> Iterator[Finding]:
-    gathered = _fsdp_dtype(root, slot) if tensor.is_floating_point() else None
-    if gathered not in (None, due):
+def _threats(
+    slot: Slot, tensor: Tensor, due: torch.dtype, gathered: torch.dtype | None
+) -> Iterator[Finding]:
+    if tensor.is_floating_point() and gathered not in (None, due):
         detail = "FSDP2 casts it for the forward pass; shard its module with its own policy"
         yield Finding(slot.name, "exposed", gathered, detail)
     elif tensor.dtype != due:
         yield Finding(slot.name, "changed", tensor.dtype, f"it was guarded as {due}")
 
 
-def _fsdp_dtype(root: nn.Module, slot: Slot) -> torch.dtype | None:
-    """The dtype in which ``fully_shard`` gathers this parameter, if it sets one."""
+def _fsdp_dtypes(root: nn.Module) -> dict[tuple[int, str], torch.dtype | None]:
+    """The dtype in which ``fully_shard`` gathers each parameter, by its module's id and name."""
     # Importing FSDP takes most of a second, and a model that uses it has done so.
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not slot.is_parameter:
-        return None
+    dtypes = {}
     for module in root.modules():
-        if isinstance(module, fsdp.FSDPModule):
+        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
                 for parameter in group.fsdp_params:
                     info = parameter._module_info
-                    if info.module is slot.owner and info.param_name == slot.attribute:
-                        dtype: torch.dtype | None = parameter.mp_policy.param_dtype
-                        return dtype
-    return None
+                    dtypes[id(info.module), info.param_name] = parameter.mp_policy.param_dtype
+    return dtypes
 
 
 def _local_values(tensor: Tensor) -> Tensor:

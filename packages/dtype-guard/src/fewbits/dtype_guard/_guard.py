@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ._module_guard import guard_of, guarded_slots, install_guard
+from ._name_index import NameIndex
 from ._parallel_parameter import ParallelParameter
 from ._slots import Slot, check_module, modules_of, slots_of, unparametrized
 
@@ -25,7 +26,8 @@ def guard(module: M, *names: str) -> M:
     """
     check_module(module, "guard")
     slots = slots_of(module)
-    named = {slot for name in names for slot in _matching(module, slots, name)}
+    index = NameIndex(slot.name for slot in slots)
+    named = {slot for name in names for slot in _matching(module, slots, index, name)}
     for slot in named:
         if slot.tensor is not None and nn.parameter.is_lazy(slot.tensor):
             raise ValueError(f"guard: {slot.name!r} is lazy. Run the model once first.")
@@ -52,13 +54,16 @@ def _matches(name: str, pattern: str) -> bool:
     return f".{pattern}." in f".{name}." or fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _matching(module: nn.Module, slots: list[Slot], pattern: object) -> list[Slot]:
+def _matching(
+    module: nn.Module, slots: list[Slot], index: NameIndex, pattern: object
+) -> list[Slot]:
     if not isinstance(pattern, str):
         raise TypeError(
             f"guard: each name must be a str, not {type(pattern).__name__}. "
             "Write guard(module, 'a', 'b')."
         )
-    if matched := [slot for slot in slots if _matches(slot.name, pattern)]:
+    likely = (slots[position] for position in index.candidates(f".{pattern}."))
+    if matched := [slot for slot in likely if _matches(slot.name, pattern)]:
         return matched
     message = f"guard: {pattern!r} matches no parameter or buffer."
     for prefix, part in modules_of(module):

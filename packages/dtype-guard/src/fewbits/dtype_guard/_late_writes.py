@@ -6,10 +6,14 @@ both names share memory. A conversion parts them, and would leave ``self.w`` uni
 
 from __future__ import annotations
 
+from collections import deque
+
 import torch
 from torch import Tensor, nn
 
 from ._subclass import has_own_dispatch, restore_class
+
+_ASKED_AT_ONCE = 16
 
 
 def _is_held_elsewhere(tensor: Tensor) -> bool:
@@ -86,13 +90,14 @@ class _DeferredPair(_Pair):
 
 class LateWrites:
     def __init__(self) -> None:
-        self._pairs: list[_Pair] = []
+        self._pairs: deque[_Pair] = deque()
         self._deferred_pairs: list[_Pair] = []
 
     def watch(self, name: str, source: Tensor | None, registered: Tensor) -> None:
         # Sources that nobody can write to any more are let go, so that they do not pile up.
-        pairs, self._pairs = self._pairs, []
-        for pair in pairs:
+        # Only the few that have waited longest are asked, because a constructor may keep them all.
+        for _ in range(min(len(self._pairs), _ASKED_AT_ONCE)):
+            pair = self._pairs.popleft()
             if _is_held_elsewhere(pair.source):
                 self._pairs.append(pair)
             else:
@@ -106,5 +111,5 @@ class LateWrites:
             self._deferred_pairs.append(_DeferredPair(name, source, registered))
 
     def settle(self) -> None:
-        for pair in self._pairs + self._deferred_pairs:
+        for pair in *self._pairs, *self._deferred_pairs:
             pair.settle()

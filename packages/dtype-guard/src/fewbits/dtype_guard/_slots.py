@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,8 +76,14 @@ def slots_behind(root: nn.Module, name: str, prefix: str = "") -> list[Slot]:
     if parametrize.is_parametrized(module, attribute):
         holder = module.get_submodule(f"parametrizations.{attribute}")
         return own_slots(holder, f"{prefix}parametrizations.{attribute}.")
-    slots = {slot.attribute: slot for slot in own_slots(module, prefix)}
-    if attribute in slots:
-        return [slots[attribute]]
     replacements = (attribute + suffix for suffix in _REPLACEMENT_SUFFIXES)
-    return [slots[name] for name in replacements if name in slots]
+    return _slots_named(module, [attribute], prefix) or _slots_named(module, replacements, prefix)
+
+
+def _slots_named(module: nn.Module, names: Iterable[str], prefix: str) -> list[Slot]:
+    return [
+        Slot(prefix + name, module, name, name not in module._buffers, id(module))
+        for name in names
+        if name in module._buffers
+        or (name in module._parameters and module._parameters[name] is not None)
+    ]
