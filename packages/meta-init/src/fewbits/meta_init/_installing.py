@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ._building import dressed_as
 from ._discovery import Holding
@@ -51,6 +53,27 @@ def require_swappable(holdings: list[Holding]) -> None:
                 f"materialize_module: native code holds a weak reference to {holding.name!r}, so "
                 "it cannot be changed in place. If a profiler saw it, stop the profiler first."
             )
+    if _held_by_ddp(holdings):
+        gc.collect()  # a wrapper that was dropped may be waiting for this
+        if names := _held_by_ddp(holdings):
+            raise RuntimeError(
+                f"materialize_module: DistributedDataParallel holds {names[0]!r}, and would stop "
+                "averaging its gradient. Materialize the model before you wrap it."
+            )
+
+
+def _held_by_ddp(holdings: list[Holding]) -> list[str]:
+    """Nothing leads from a parameter to the wrapper, which native code's references give away."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    with _C.DisableTorchFunction():
+        held = [it for it in holdings if it.tensor.requires_grad and it.tensor._use_count() > 1]
+    kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
+    wrappers = [
+        found for found in (gc.get_referrers(*kinds) if held else ()) if type(found) in kinds
+    ]
+    reduced = {id(p) for ddp in wrappers if "reducer" in vars(ddp) for p in ddp.parameters()}
+    return [holding.name for holding in held if id(holding.tensor) in reduced]
 
 
 def install(results: list[tuple[Holding, Tensor]]) -> None:
