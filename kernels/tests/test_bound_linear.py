@@ -1,11 +1,26 @@
+import copy
+import dataclasses
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from samples import DTYPES, SCHEMES, assert_same_bits, weights
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from fewbits.kernels import BoundLinear, _cpu, _cuda, backend, packed_linear, quantize_blocks
+from fewbits.kernels import (
+    BoundLinear,
+    _bound_linear,
+    _cpu,
+    _cuda,
+    _reference,
+    backend,
+    dequantize_blocks,
+    packed_linear,
+    quantize_blocks,
+)
 
 
 @pytest.fixture(params=["cpu", "as a gpu"])
@@ -14,14 +29,15 @@ def bind(request):
     request.getfixturevalue("library")
     if request.param == "cpu":
         return BoundLinear
-    request.getfixturevalue("monkeypatch").setattr(_cuda, "linear", _cpu.linear)
+    monkeypatch, bind = request.getfixturevalue("monkeypatch"), _bound_linear._bind
 
-    def bind(packed):
-        bound = BoundLinear(packed)
-        bound._gpu = bound._call and packed.codes.device
-        return bound
+    def on_gpu(packed):
+        binding = bind(packed)
+        return dataclasses.replace(binding, call=None, gpu=binding.call and packed.codes.device)
 
-    return bind
+    monkeypatch.setattr(_cuda, "linear", _cpu.linear)
+    monkeypatch.setattr(_bound_linear, "_bind", on_gpu)
+    return BoundLinear
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -72,3 +88,156 @@ def test_between_declines_an_output_that_it_cannot_fill():
     assert bound.between(weights(5), x) is None
     with backend("reference"):
         assert bound.between(x, x.clone()) is None
+
+
+def nvfp4(rows=6, seed=0):
+    return quantize_blocks(weights(rows, 64, seed=seed) * (1 + seed), SCHEMES[0])[0]
+
+
+def regrown(tensor, new):
+    tensor.resize_(1 << 20).resize_(new.shape).copy_(new)
+
+
+def restored(tensor, new):
+    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(new.nbytes)
+    tensor.copy_(new)
+
+
+# Each gives a tensor other memory, which holds new values.
+MOVES = {
+    "share_memory_": lambda tensor, new: tensor.share_memory_().copy_(new),
+    "set_": torch.Tensor.set_,
+    "data": lambda tensor, new: setattr(tensor, "data", new),
+    "swap_tensors": torch.utils.swap_tensors,
+    "resize_": regrown,
+    "offloading": restored,
+}
+PARTS = "codes", "scales", "global_scale"
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("part", PARTS)
+def test_it_follows_a_weight_to_other_memory(bind, move, part):
+    packed, x = nvfp4(), weights(64)
+    before = (bound := bind(packed))(x)
+    MOVES[move](getattr(packed, part), getattr(nvfp4(seed=1), part))
+    assert_same_bits(bound(x), packed_linear(x, packed))
+    assert not torch.equal(bound(x), before)
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("name", [*PARTS, "x", "out", "bias"])
+def test_between_follows_each_tensor_to_other_memory(monkeypatch, move, name):
+    def tensors(packed, seed):
+        x, out, bias = (weights(size, seed=seed) for size in (64, 6, 6))
+        return packed._asdict() | {"x": x, "out": out, "bias": bias}
+
+    ours, others = tensors(packed := nvfp4(), 0), tensors(nvfp4(seed=1), 1)
+    call = BoundLinear(packed).between(ours["x"], ours["out"], ours["bias"])
+    MOVES[move](ours[name], others[name])
+    monkeypatch.delattr(_bound_linear, "packed_linear")  # it is bound again
+    call()
+    assert_same_bits(ours["out"], packed_linear(ours["x"], packed, ours["bias"]))
+
+
+def test_it_follows_a_weight_that_loses_rows_at_the_same_address(bind):
+    packed, x = nvfp4(), weights(64)
+    expected = (bound := bind(packed))(x)
+    packed.codes.resize_(4, 32)
+    assert bound(x) is None
+    packed.scales.resize_(4, 4)
+    assert_same_bits(bound(x), expected[:4])
+
+
+@pytest.mark.parametrize("part", PARTS[:2])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda part: part.resize_(len(part) - 1, part.shape[1]),
+        lambda part: part.as_strided_(part.shape, (1, len(part))),
+        lambda part: part.untyped_storage().resize_(0),
+        lambda part: part.untyped_storage().resize_(3),
+        lambda part: torch.utils.swap_tensors(part, torch.ones(part.shape).to_sparse()),
+    ],
+    ids=["shorter", "transposed", "freed", "shrunk", "sparse"],
+)
+def test_it_declines_a_weight_that_has_become_unreadable(bind, part, spoil):
+    packed, x = nvfp4(), weights(64)
+    bound = bind(packed)
+    assert bound(x) is not None
+    spoil(getattr(packed, part))
+    assert bound(x) is None
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("part", PARTS)
+def test_a_freed_weight_raises(part):
+    packed, x, out = nvfp4(), weights(64), weights(6)
+    call = BoundLinear(packed).between(x, out)
+    getattr(packed, part).untyped_storage().resize_(0)
+    for use in call, lambda: packed_linear(x, packed), lambda: dequantize_blocks(packed):
+        with pytest.raises(RuntimeError, match="freed"):
+            use()
+
+
+@pytest.mark.usefixtures("library")
+def test_between_takes_the_usual_way_for_what_it_can_no_longer_bind():
+    packed, x, out = nvfp4(), weights(64), weights(6)
+    call = BoundLinear(packed).between(x, out)
+    x.set_(weights(128, seed=1)[::2])
+    call()
+    assert_same_bits(out, packed_linear(x, packed))
+    out.set_(weights(2, 6))
+    with pytest.raises(ValueError, match="shape"):
+        call()
+    out.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        call()
+
+
+@pytest.mark.usefixtures("library")
+def test_between_follows_the_back_end_and_the_number_of_threads(monkeypatch):
+    call, seen = BoundLinear(nvfp4()).between(weights(64), weights(6)), []
+    monkeypatch.setattr(_reference, "linear", lambda *_: seen.append("reference"))
+    monkeypatch.setattr(_cpu, "bind_linear", lambda *_: lambda: seen.append("bound again"))
+    call()
+    monkeypatch.setattr(_bound_linear, "get_num_threads", lambda: torch.get_num_threads() + 1)
+    call()
+    with backend("reference"):
+        call()
+    assert seen == ["bound again", "reference"]
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("between", [False, True])
+def test_the_memory_of_the_last_call_outlives_a_move(between):
+    """Another thread may point a tensor elsewhere while the kernel reads it."""
+    packed, x, out = nvfp4(), weights(64), weights(6)
+    bound = BoundLinear(packed)
+    call, tensor = (bound.between(x, out), out) if between else (lambda: bound(x), packed.codes)
+    call()
+    memory = StorageWeakRef(tensor.untyped_storage())
+    tensor.set_(tensor.clone())
+    assert not memory.expired()
+    call()
+    assert memory.expired()
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_a_copy_reads_its_own_weight(duplicate):
+    packed, x = nvfp4(), weights(64)
+    expected = (bound := BoundLinear(packed))(x)
+    clone = duplicate(bound)
+    packed.codes.zero_()
+    assert_same_bits(clone(x), expected)
+
+
+@pytest.mark.usefixtures("library")
+def test_threads_share_one_instance():
+    packed, inputs = nvfp4(256), [weights(1 + seed % 3, 64, seed=seed) for seed in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        for x, out in zip(inputs, pool.map(BoundLinear(packed), inputs), strict=True):
+            assert_same_bits(out, packed_linear(x, packed))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
@@ -18,10 +19,22 @@ from . import _cpu, _cuda, _native_library
 from ._backends import forced_backend
 from ._cuda import driver
 from ._descriptor import DTYPE_IDS, describe_scheme
-from ._packed import PackedMatrix
+from ._functions import packed_linear
+from ._packed import PackedMatrix, require_form
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dtype_id = DTYPE_IDS.get
+_address_of, _backend = Tensor.data_ptr, forced_backend.get
+
+
+@dataclass(frozen=True, slots=True)
+class _Binding:
+    """A weight as it was validated. Threads share it, so it is replaced and never changed."""
+
+    place: tuple[int, ...] = ()
+    storages: tuple[torch.UntypedStorage, ...] = ()  # alive even if a tensor is pointed elsewhere
+    gpu: torch.device | None = None
+    call: tuple[Callable[..., None], int, bytes, int, int] | None = None
 
 
 class BoundLinear:
@@ -29,25 +42,19 @@ class BoundLinear:
 
     Between a model's layers the caches are cold, and the dispatcher and the checks on the weight
     then cost more than a small product. A call returns None unless it is a valid one in which
-    autograd, autocast, tracers, transforms, dispatch modes and the profiler have no part. The
-    weight's tensors may change in value but not in size.
+    autograd, autocast, tracers, transforms, dispatch modes and the profiler have no part. If the
+    weight's tensors have moved or changed in size, the call validates them again. Threads may
+    share one instance.
     """
 
-    __slots__ = ("_call", "_gpu", "_weight")
+    __slots__ = ("_binding", "_parts", "_weight")
 
     def __init__(self, weight: PackedMatrix) -> None:
         weight.validate()
-        self._weight, self._call, self._gpu = weight, None, None
-        parts = [part for part in weight[2:] if isinstance(part, Tensor)]
-        if not all(type(p) is Tensor and p.is_contiguous() and p.numel() for p in parts):
-            return
-        if weight.codes.is_cuda and driver.obstacle(weight.codes.device) is None:
-            self._gpu = weight.codes.device
-        elif weight.codes.is_cpu:
-            library = _native_library.load()
-            if not isinstance(library, str):
-                scheme = describe_scheme(weight.scheme._spec)
-                self._call = library.module.run, int(library.isa), scheme, weight.rows
+        self._weight, self._parts, self._binding = weight, weight[2:], _Binding()
+
+    def __reduce__(self) -> tuple[type[BoundLinear], tuple[PackedMatrix]]:
+        return type(self), (self._weight,)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if (
@@ -60,29 +67,34 @@ class BoundLinear:
             or profiler._is_profiler_enabled
         ):
             return None
-        if self._gpu is not None:
-            return self._on_gpu(x, bias)
-        if self._call is None or forced_backend.get() not in (None, "cpu"):
+        binding = self._binding
+        if _place_of(self._parts) != binding.place:
+            binding = self._binding = _bind(self._weight)
+        if binding.call is None:
+            return None if binding.gpu is None else self._on_gpu(x, bias, binding.gpu)
+        if _backend() not in (None, "cpu"):
             return None
-        run, isa, scheme, rows = self._call
-        _, cols, codes, scales, global_scale = self._weight
-        dtype, bias_dtype, bias_address = _dtype_of(x) if x.is_cpu else None, 0, 0
-        if dtype is None:
+        (run, isa, scheme, rows, cols), place = binding.call, binding.place
+        # _dtype_of, written out for speed.
+        if not (x.is_cpu and x.is_contiguous() and (address := x.data_ptr())) or x.is_neg():
             return None
-        shape, size = x.shape, x.numel()
-        if not (size and shape and shape[-1] == cols):
+        dtype, shape, size = _dtype_id(x.dtype), [*x.shape], x.numel()
+        if dtype is None or (is_grad_enabled() and x.requires_grad):
             return None
+        if not (size and shape and shape.pop() == cols):
+            return None
+        bias_dtype = bias_address = 0
         if bias is not None:
             bias_id = _dtype_of(bias) if type(bias) in _PLAIN and bias.is_cpu else None
             if bias_id is None or bias.shape != (rows,):
                 return None
             bias_dtype, bias_address = bias_id, bias.data_ptr()
-        out = x.new_empty(*shape[:-1], rows)
+        out = x.new_empty(*shape, rows)
         # fmt: off
         run(
             _cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
-            size // cols, x.data_ptr(), out.data_ptr(), codes.data_ptr(), scales.data_ptr(),
-            0 if global_scale is None else global_scale.data_ptr(), bias_address, 0, 0, 0,
+            size // cols, address, out.data_ptr(), place[0], place[1], place[2],
+            bias_address, 0, 0, 0,
         )
         # fmt: on
         return out
@@ -90,29 +102,58 @@ class BoundLinear:
     def between(
         self, x: Tensor, out: Tensor, bias: Tensor | None = None
     ) -> Callable[[], None] | None:
-        """A call that writes the product of what ``x`` then holds into ``out``, with no checks.
+        """A call that writes the product of what ``x`` then holds into ``out``.
 
         None unless all three are plain, contiguous and on the CPU, and a call would be served now.
-        They may change in value only, and ``out`` must not overlap the others. The call takes no
-        notice of autograd, tracers or later settings.
+        They and the weight must keep their shapes and dtypes, and ``out`` must not overlap the
+        others. The call follows tensors to other memory, the back end and the number of threads.
+        It checks nothing else, and takes no notice of autograd or tracers.
         """
-        product = self(x, bias)
-        if product is None or self._call is None or type(out) is not Tensor or not out.is_cpu:
-            return None
-        if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
-            return None
-        return _cpu.bind_linear(x, self._weight, bias, out)
+        tensors = [t for t in (x, out, bias, *self._parts) if t is not None]
+        bound = self._bind_between(x, out, bias, tensors)
 
-    def _on_gpu(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        def call() -> None:
+            nonlocal bound
+            key, run = bound
+            if [_backend(), get_num_threads(), *map(_address_of, tensors)] != key:
+                with torch.no_grad():
+                    key, run = bound = self._bind_between(x, out, bias, tensors)
+            if run is None:
+                self._fill(x, out, bias)
+            else:
+                run()
+
+        return None if bound[1] is None else call
+
+    def _bind_between(
+        self, x: Tensor, out: Tensor, bias: Tensor | None, tensors: list[Tensor]
+    ) -> tuple[list[object], Callable[[], None] | None]:
+        """A call on raw addresses, after what must stay the same for it to hold."""
+        if not all(type(t) in _PLAIN and t.is_cpu and _cpu.has_memory(t) for t in tensors):
+            return [], None
+        # Read first, so that a move in the meantime is noticed by the next call.
+        key: list[object] = [_backend(), get_num_threads(), *map(_address_of, tensors)]
+        product = self(x, bias)
+        if product is None or type(out) is not Tensor:
+            return [], None
+        if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
+            return [], None
+        return key, _cpu.bind_linear(x, self._weight, bias, out)
+
+    def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
+        """The usual way, for what can no longer be bound."""
+        _cpu.require_memory("BoundLinear.between", (x, out, bias))
+        with torch.no_grad():
+            product = packed_linear(x, self._weight, bias)
+            require_form("The output of between", out, product.shape, x.dtype, x.device)
+            out.copy_(product)
+
+    def _on_gpu(self, x: Tensor, bias: Tensor | None, gpu: torch.device) -> Tensor | None:
         weight = self._weight
-        if forced_backend.get() not in (None, "cuda"):
+        if _backend() not in (None, "cuda"):
             return None
         for tensor in (x,) if bias is None else (x, bias):
-            if (
-                type(tensor) not in _PLAIN
-                or tensor.device != self._gpu
-                or _dtype_of(tensor) is None
-            ):
+            if type(tensor) not in _PLAIN or tensor.device != gpu or _dtype_of(tensor) is None:
                 return None
         if x.shape[-1:] != (weight.cols,) or not x.numel():
             return None
@@ -121,6 +162,43 @@ class BoundLinear:
         out = x.new_empty(*x.shape[:-1], weight.rows)
         _cuda.linear(x, weight, bias, out)
         return out
+
+
+def _place_of(parts: tuple[Tensor, Tensor, Tensor | None]) -> tuple[int, ...]:
+    """The three addresses, then what tells whether the same bytes are meant. Empty if none."""
+    codes, scales, global_scale = parts
+    # fmt: off
+    try:
+        return (
+            codes.data_ptr(), scales.data_ptr(),
+            0 if global_scale is None else global_scale.data_ptr(),
+            codes.nbytes, scales.nbytes, codes.is_contiguous(), scales.is_contiguous(),
+        )
+    except RuntimeError:  # a tensor without storage
+        return ()
+    # fmt: on
+
+
+def _bind(weight: PackedMatrix) -> _Binding:
+    if not all(part is None or type(part) is Tensor for part in weight[2:]):
+        return _Binding()
+    # Nobody else has these aliases, so what is validated is what is recorded.
+    parts = [p.data for p in weight[2:] if isinstance(p, Tensor)]
+    if not all(map(_cpu.has_memory, parts)):
+        return _Binding()
+    weight = PackedMatrix(weight.scheme, weight.cols, *parts)
+    try:
+        weight.validate()
+    except ValueError:
+        return _Binding()
+    place, storages = _place_of(weight[2:]), tuple(part.untyped_storage() for part in parts)
+    if weight.codes.is_cuda and driver.obstacle(weight.codes.device) is None:
+        return _Binding(place, storages, gpu=weight.codes.device)
+    if not weight.codes.is_cpu or isinstance(library := _native_library.load(), str):
+        return _Binding(place, storages)
+    scheme = describe_scheme(weight.scheme._spec)
+    call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols
+    return _Binding(place, storages, call=call)
 
 
 def _dtype_of(tensor: Tensor) -> int | None:

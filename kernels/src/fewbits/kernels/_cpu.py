@@ -39,6 +39,21 @@ def launch(
     _bind(op, scheme, numbers, buffers, draw)()
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a tensor is one run of bytes that exist. Offloading frees a storage in place."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
+        return False
+    end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes()
+
+
+def require_memory(operation: str, tensors: Buffers) -> None:
+    if any(t is not None and t.is_contiguous() and not has_memory(t) for t in tensors):
+        raise RuntimeError(
+            f"{operation}: the storage of a tensor was freed or shrunk. Restore it first."
+        )
+
+
 def buffers_of(draw: Draw | None) -> Buffers:
     return (None, None) if draw is None else (draw.key, draw.row_ids)
 
@@ -62,6 +77,7 @@ def quantize(
 
 
 def dequantize(packed: PackedMatrix, out: Tensor) -> None:
+    require_memory("dequantize_blocks", packed[2:])
     numbers = DTYPE_IDS[out.dtype], 0, packed.rows, packed.cols, 0
     buffers = None, out, packed.codes, packed.scales, packed.global_scale, None, None
     launch(DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
@@ -78,6 +94,7 @@ def _linear_arguments(
 
 
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+    require_memory("packed_linear", packed[2:])
     launch(LINEAR, *_linear_arguments(x, packed, bias, out))
 
 
@@ -85,7 +102,9 @@ def bind_linear(
     x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
 ) -> functools.partial[None]:
     call = _bind(LINEAR, *_linear_arguments(x, packed, bias, out))
-    vars(call)["tensors"] = x, packed, bias, out  # keeps the addresses valid
+    tensors = x, out, bias, *packed[2:]
+    # A tensor can be pointed at other memory, so it is the storages that keep the addresses valid.
+    vars(call)["storages"] = [t.untyped_storage() for t in tensors if isinstance(t, Tensor)]
     return call
 
 
