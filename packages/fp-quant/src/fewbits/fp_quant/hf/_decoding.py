@@ -1,112 +1,110 @@
-"""fast_decoding: which layers and calls may take the short way through a layer."""
+"""fast_decoding: sends the single tokens of the threads that asked for it to their plans."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from .._tensor import QuantizedTensor
-from ._decoding_step import Step, Workspace
+from ._decoding_plan import Plan, is_decoder, is_unmodified, is_unobserved
 
-_FAMILIES = "llama", "mistral", "qwen2", "qwen3"
-_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
-_PARTS = {*_MODULES, "transformers.activations", "torch.nn.modules.activation"}
-# What a model hands to its layers. Anything else could change the result.
-_ARGUMENTS = {"attention_mask", "position_embeddings", "cache", "position_ids", "use_cache"}
+# Where Module.compile keeps a faster way to call a module. Copies and pickles leave it out.
+_SLOT = "_compiled_call_impl"
+_lock = threading.Lock()
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    """Adapters, hooks and offloading would all be passed by."""
-    is_stock = type(module) is nn.Linear or type(module).__module__ in _PARTS
-    is_hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    is_sharded = getattr(module, "_is_fsdp_managed_module", False)  # its memory comes and goes
-    return is_stock and not (is_hooked or is_sharded or module.training)
+class _StandIn:
+    """``self`` for a decoder's own ``forward``: the decoder, but with a plan's layers."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, decoder: nn.Module, plan: Plan) -> None:
+        object.__setattr__(self, "_parts", (decoder, plan))
+
+    def __getattribute__(self, name: str) -> Any:
+        decoder, plan = object.__getattribute__(self, "_parts")
+        return plan.layers() if name == "layers" else getattr(decoder, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(object.__getattribute__(self, "_parts")[0], name, value)
 
 
-def _suits(layer: Any) -> bool:
-    return (
-        type(layer).__module__ in _MODULES
-        and type(layer).__name__.endswith("DecoderLayer")
-        and not (_global_forward_hooks or _global_forward_pre_hooks)
-        and all(map(_is_untouched, layer.modules()))
-        and layer.self_attn.config._attn_implementation == "sdpa"
-        and all(
-            p.is_cpu and p.dtype == layer.input_layernorm.weight.dtype for p in layer.parameters()
-        )
-        and all(type(p) in (nn.Parameter, QuantizedTensor) for p in layer.parameters())
-    )
+def _is_one_token(args: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    tokens = args[0] if args else named.get("input_ids")
+    if tokens is None:
+        tokens = named.get("inputs_embeds")
+    return type(tokens) is Tensor and tokens.shape[:2] == (1, 1) and tokens.is_cpu
 
 
-def _agrees(layer: Any, step: Step) -> bool:
-    """Tries both ways, so that a release of transformers that changes the layer is left alone."""
-    generator, attention = torch.Generator().manual_seed(0), layer.self_attn
+class _Router:
+    """All that is ever put on a model. It stays until the last thread has left."""
 
-    def random(*shape: int) -> Tensor:
-        like = layer.input_layernorm.weight
-        return torch.randn(shape, generator=generator, device="cpu").to(like.dtype)
+    def __init__(self, decoder: nn.Module) -> None:
+        self.decoder = decoder
+        # A thread's plan, once for each block that the thread is in.
+        self.plans: dict[threading.Thread, list[Plan]] = {}
 
-    past = random(1, attention.k_proj.out_features // attention.head_dim, 3, attention.head_dim)
-    cache = SimpleNamespace(update=lambda k, v, *_, **__: [torch.cat([past, t], 2) for t in (k, v)])
-    angles = random(1, 1, attention.head_dim), random(1, 1, attention.head_dim)
-    x = random(1, 1, attention.q_proj.in_features)
-    expected = layer.forward(x, position_embeddings=angles, cache=cache)
-    return isinstance(expected, Tensor) and torch.equal(step(x, None, angles, cache), expected)
-
-
-def _forward(layer: Any, step: Step, lock: threading.Lock) -> Any:
-    original, weight = layer.forward, layer.input_layernorm.weight
-    form = (1, 1, len(weight)), weight.dtype
-
-    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        decoder = self.decoder
         if (
-            (x.shape, x.dtype) != form
-            or others
-            or named.keys() != _ARGUMENTS
-            or type(named["cache"]) is not transformers.DynamicCache
-            or torch.is_grad_enabled()
-            or torch.is_autocast_enabled("cpu")
-            or not lock.acquire(blocking=False)  # another thread has the buffers
+            not torch.compiler.is_compiling()
+            and (plans := self.plans.get(threading.current_thread()))
+            and _is_one_token(args, named)
+            and is_unobserved()
+            and is_decoder(decoder)
+            and is_unmodified(decoder)
         ):
-            return original(x, *others, **named)
-        try:
-            return step(x, named["attention_mask"], named["position_embeddings"], named["cache"])
-        finally:
-            lock.release()
+            stand_in: Any = _StandIn(decoder, plans[0])
+            return type(decoder).forward(stand_in, *args, **named)
+        return decoder._call_impl(*args, **named)
 
-    return forward
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Code that copies ``vars(module)`` itself gets None, which is torch's empty slot."""
+        return type(None), ()
+
+
+@contextlib.contextmanager
+def _routing(decoder: nn.Module) -> Iterator[int]:
+    thread = threading.current_thread()  # a generator may be closed by another
+    with _lock:
+        router = vars(decoder).get(_SLOT) or _Router(decoder)
+        if isinstance(router, _Router):  # otherwise the user compiled it
+            vars(decoder)[_SLOT] = router
+            plans = router.plans.setdefault(thread, [])
+            plans.append(plans[0] if plans else Plan(decoder))
+    if not isinstance(router, _Router):
+        yield 0
+        return
+    try:
+        yield plans[0].count_served()
+    finally:
+        with _lock:
+            plans.pop()
+            if not plans:
+                del router.plans[thread]
+            if not router.plans and vars(decoder).get(_SLOT) is router:
+                del vars(decoder)[_SLOT]
 
 
 @contextlib.contextmanager
 def fast_decoding(model: nn.Module) -> Iterator[int]:
     """Speeds up ``model.generate`` for one sequence on a CPU, without changing a bit of its logits.
 
-    Yields the number of layers that it serves: those of Llama, Mistral, Qwen2 and Qwen3 without
-    hooks or adapters. All others run as usual. Inside the block, do not cast or move the model, or
-    change its modules, hooks or parameters, the back end or the number of threads.
+    Yields the number of layers that it serves on entry: those of Llama, Mistral, Qwen2 and Qwen3
+    without hooks or adapters. All others run as usual. The model may be changed, copied or saved
+    inside the block, and the next token follows the change. Only the thread that enters is
+    affected; several may enter at once, and blocks may be nested.
     """
-    layers: list[Any] = list(filter(_suits, model.modules()))
-    spaces: dict[object, Workspace] = {}
-    steps = {}
-    with torch.inference_mode(False), torch.no_grad():
-        for layer in layers:
-            form = layer.self_attn.head_dim, *((p.shape, p.dtype) for p in layer.parameters())
-            if form not in spaces:
-                spaces[form] = Workspace(layer)
-            if _agrees(layer, step := Step(layer, spaces[form])):
-                steps[layer] = step
-    lock = threading.Lock()
-    for layer, step in steps.items():
-        layer.forward = _forward(layer, step, lock)
-    try:
-        yield len(steps)
-    finally:
-        for layer in steps:
-            del layer.forward
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"fast_decoding: the model must be an nn.Module, not {type(model).__name__}."
+        )
+    decoders = [
+        m for m in model.modules() if is_decoder(m) and any(p.is_cpu for p in m.parameters())
+    ]
+    with contextlib.ExitStack() as stack:
+        yield sum(stack.enter_context(_routing(decoder)) for decoder in decoders)
