@@ -12,6 +12,7 @@ from huggingface_hub import get_torch_storage_size
 from peft import LoraConfig, get_peft_model
 from tiny_models import TOKENS, assert_same_bits, build, quantized
 from torch import nn
+from transformers.integrations import accelerate as transformers_accelerate
 
 from fewbits.fp_quant import (
     QuantizationConfig,
@@ -154,8 +155,22 @@ def test_sizes_are_the_packed_ones_and_counts_are_unchanged(recipe):
     assert model.get_memory_footprint() == held_bytes(model) < plain.get_memory_footprint()
     assert compute_module_sizes(model)[""] == held_bytes(model)
     assert model.num_parameters() == plain.num_parameters()
+    by_name = transformers_accelerate.compute_module_sizes(model, only_modules=False)[0]
     halved = compute_module_sizes(model, dtype=torch.float16)
-    assert all(halved.get(name, w.nbytes) == w.nbytes for name, w in quantized(model).items())
+    for name, weight in model.named_parameters():
+        if isinstance(weight, QuantizedTensor):
+            assert halved[name] == weight.packed_nbytes
+            assert by_name[name] == weight.packed_nbytes
+
+
+def test_lightnings_summary_has_the_packed_size_and_the_true_count():
+    lightning = pytest.importorskip("lightning.pytorch")
+    task = lightning.LightningModule()
+    task.model = packed("untied")
+    summary = lightning.utilities.model_summary.summarize(task)
+    expected = sum(map(get_torch_storage_size, task.parameters()))
+    assert summary.model_size * 1e6 == pytest.approx(expected)
+    assert summary.total_parameters == build("untied").num_parameters()
 
 
 def test_a_device_map_fits_what_is_packed():

@@ -1,4 +1,4 @@
-"""What a quantized tensor answers when accelerate offloads it, or a framework asks for its size."""
+"""What a quantized tensor answers when accelerate moves or offloads it."""
 
 from __future__ import annotations
 
@@ -15,23 +15,6 @@ _MODELING = "accelerate.utils.modeling"
 _SETTER = _MODELING, "set_module_tensor_to_device"
 _WRITER = "accelerate.utils.offload", "offload_weight"
 _OFFLOAD_VERSION = 1
-
-
-class _Count(int):
-    """A number of elements that, times the size of any element, gives the packed bytes."""
-
-    nbytes: int
-
-    def __mul__(self, element_size: object) -> int:
-        return self.nbytes
-
-
-@answers(Tensor.numel, ".modeling_utils", "get_memory_footprint")  # transformers and diffusers
-@answers(Tensor.numel, _MODELING, "compute_module_sizes")
-def _count(variables: Any, tensor: Tensor) -> int:
-    count = _Count(tensor.shape.numel())
-    count.nbytes = tensor.nbytes
-    return count
 
 
 # accelerate keeps one array on disk for each weight. Ours is flat bytes: a digest of the packing,

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
-# For each function of a tensor, by the caller's name: the end of its module's name, and a handler.
-_ANSWERS: dict[Any, dict[str, tuple[str, Callable[..., Any]]]] = {}
+# For each function of a tensor, by the caller's name: a handler for each end of a module's name.
+_ANSWERS: dict[Any, dict[str, dict[str, Callable[..., Any]]]] = {}
 GET_SHAPE, GET_DTYPE = (getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype"))
 # Functions that every model asks for. Only the nearest frames are searched for their callers.
 _COMMON = {GET_SHAPE, GET_DTYPE, torch.Tensor.numel}
@@ -43,7 +43,7 @@ def answers(function: Any, module: str, caller: str) -> Callable[[Handler], Hand
     """
 
     def register(handler: Handler) -> Handler:
-        _ANSWERS.setdefault(function, {})[caller] = module, handler
+        _ANSWERS.setdefault(function, {}).setdefault(caller, {})[module] = handler
         return handler
 
     return register
@@ -56,8 +56,8 @@ def special_answer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     depth = _NEAREST if func in _COMMON else sys.maxsize
     while frame is not None and depth:
         if frame.f_code.co_name in callers:
-            module, handler = callers[frame.f_code.co_name]
-            if module_of(frame).endswith(module):
-                return handler(frame.f_locals, *args, **kwargs)
+            for module, handler in callers[frame.f_code.co_name].items():
+                if module_of(frame).endswith(module):
+                    return handler(frame.f_locals, *args, **kwargs)
         frame, depth = frame.f_back, depth - 1
     return NotImplemented

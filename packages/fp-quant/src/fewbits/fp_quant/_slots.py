@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from . import _accelerate, _distributed  # noqa: F401 (they register what others are told)
+from . import _accelerate, _distributed, _sizes  # noqa: F401 (they register what others are told)
 from ._tensor import QuantizedTensor
 
 
