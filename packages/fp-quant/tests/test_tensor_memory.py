@@ -195,6 +195,12 @@ def test_a_module_moves_while_its_weight_is_referred_to(model, hold, target):
     assert weight.is_meta or torch.equal(weight, reference[0].weight)
 
 
+def test_a_conversion_to_plain_values_does_not_quietly_unpack_a_module(model):
+    with pytest.raises(RuntimeError, match="read-only"):
+        model.to_empty(device="cpu")
+    assert isinstance(model[0].weight, QuantizedTensor)
+
+
 def test_nbytes_is_the_packed_size(weight):
     assert weight.nbytes == sum(part.nbytes for part in weight.packed[2:]) < 6 * 40
     assert weight.numel() * weight.element_size() == weight.dequantize().nbytes

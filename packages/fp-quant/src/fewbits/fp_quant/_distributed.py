@@ -185,9 +185,8 @@ def _detach_to_replicate(variables: Any, tensor: Any) -> Any:
         }
         _require_same_packing(weights, group, tensor.device)
         parts = [part for weight in weights.values() for part in weight._parts()]
-        dist._broadcast_coalesced(
-            group, parts, variables["broadcast_bucket_size"], variables["src"]
-        )
+        bucket_size, source = variables["broadcast_bucket_size"], variables["src"]
+        dist._broadcast_coalesced(group, parts, bucket_size, source)  # type: ignore[attr-defined]
     return torch.zeros(1, dtype=torch.uint8, device=tensor.device).as_subclass(_Sent)
 
 

@@ -52,17 +52,18 @@ def _guard() -> tuple[Any, Any]:
 
 
 def unguarded() -> Any:
-    """A context in which one wrapper may take another's ``.data``."""
+    """A context in which torch decides alone whether ``.data`` may be assigned."""
     return _C._ExcludeDispatchKeyGuard(_guard()[0])
 
 
-def make_wrapper(cls: type[Wrapper], *layout: Any, dtype: torch.dtype, device: Any) -> Wrapper:
-    """One that refuses writable pointers. TorchScript's writer takes a constant one instead, but
-    asks for the layout first. Refusing those too would break the profiler, which records them.
+def make_wrapper(cls: type[Wrapper], *layout: Any, **options: Any) -> Wrapper:
+    """A wrapper subclass whose storage refuses to give a writable pointer.
+
+    Constant pointers stay allowed, since the profiler records them. TorchScript's writer follows
+    one, but asks for the layout first.
     """
-    options = {"dispatch_layout": True, "_extra_dispatch_keys": _guard()[0]}
-    wrapper: Wrapper = Tensor._make_wrapper_subclass(
-        cls, *layout, dtype=dtype, device=device, **options
+    wrapper: Wrapper = Tensor._make_wrapper_subclass(  # type: ignore[misc]
+        cls, *layout, dispatch_layout=True, _extra_dispatch_keys=_guard()[0], **options
     )
     _C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper

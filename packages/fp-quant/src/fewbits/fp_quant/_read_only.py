@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._callers import module_of, special_answer
-from ._memory import NO_MEMORY, layout_unless_saving, make_wrapper, no_memory
+from ._memory import NO_MEMORY, layout_unless_saving, make_wrapper, no_memory, unguarded
 
 Kwargs = dict[str, Any]
 
@@ -77,17 +77,21 @@ class ReadOnlyTensor(Tensor):
     if hasattr(Tensor, "const_data_ptr"):  # not in older torch
         const_data_ptr = data_ptr
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        """torch itself uses the storage to tell tensors apart."""
-        if self.is_meta or module_of(sys._getframe(1)).startswith("torch."):
-            return super().untyped_storage()
-        raise no_memory("untyped_storage")
+    def _refuse_outside_torch(self, operation: str) -> None:
+        """torch itself uses a wrapper's storage for its size, and to tell tensors apart."""
+        if not (self.is_meta or module_of(sys._getframe(2)).startswith("torch.")):
+            raise no_memory(operation)
 
-    def storage(self) -> NoReturn:
-        raise no_memory("storage")
+    def untyped_storage(self) -> torch.UntypedStorage:
+        self._refuse_outside_torch("untyped_storage")
+        return super().untyped_storage()
+
+    def storage(self) -> Any:
+        self._refuse_outside_torch("storage")
+        return super().storage()  # type: ignore[no-untyped-call]
 
     @property
-    def __cuda_array_interface__(self) -> Any:  # type: ignore[override]
+    def __cuda_array_interface__(self) -> Any:
         raise AttributeError(NO_MEMORY)
 
     def _use_count(self) -> int:
@@ -95,7 +99,7 @@ class ReadOnlyTensor(Tensor):
 
         Those keep the old codes and scales, as a plain weight's views keep its old memory.
         """
-        return super()._use_count() if self.requires_grad else 1  # type: ignore[misc, no-any-return]
+        return super()._use_count() if self.requires_grad else 1  # type: ignore[misc]
 
     def share_memory_(self) -> ReadOnlyTensor:
         for part in self._parts():
@@ -119,7 +123,8 @@ class ReadOnlyTensor(Tensor):
         if func == _SET_DATA:
             return None if args[0] is args[1] else args[0]._take_data(args[1])
         if func is torch._has_compatible_shallow_copy_type:
-            return False  # Module.to then replaces the parameter
+            with torch._C.DisableTorchFunctionSubclass(), unguarded():  # Module.to only asks
+                return func(*args, **kwargs or {})
         if func is Tensor.apply_:
             raise refuse_write("apply_")
         with torch._C.DisableTorchFunctionSubclass():
