@@ -241,6 +241,8 @@ def test_tracers_and_transforms_see_the_usual_layers(steps):
         assert steps.take() == LAYERS
         assert torch.equal(torch.jit.trace(run, token, check_trace=False)(token + 1), expected)
         torch.testing.assert_close(torch.vmap(run)(token[None] + 1)[0], expected)
+        # Without a hook, the compiler would go straight to the decoder's forward.
+        model.model.register_forward_pre_hook(lambda *_: None)
         assert torch.equal(torch.compile(run, backend="eager", fullgraph=True)(token + 1), expected)
     assert not steps
 
@@ -310,6 +312,11 @@ def requantized(weight):
     return nn.Parameter(quantize(weight.dequantize() * 2, "nvfp4"), requires_grad=False)
 
 
+def with_other_codes(c):
+    c.up.weight.data = c.up.weight.clone()
+    c.up.weight.packed.codes.zero_()
+
+
 def doubled_attention(*args, **named):
     return _decoding_step.sdpa_attention_forward(*args, **named)[0] * 2, None
 
@@ -331,7 +338,7 @@ CHANGES = {
     "norm.data": (lambda c: setattr(c.norm.weight, "data", c.norm.weight * 2), ALL),
     "bias.data": (lambda c: setattr(c.up.bias, "data", c.up.bias * 2), ALL),
     "bias of stride 0": (lambda c: setattr(b := c.up.bias, "data", b[:1].expand(len(b))), ALL),
-    "quantized.data": (lambda c: setattr(c.up.weight, "data", requantized(c.up.weight)), ALL),
+    "quantized.data": (with_other_codes, ALL),
     "norm in fp32": (lambda c: c.norm.float(), ONE_LESS),
     "swap_tensors": (lambda c: torch.utils.swap_tensors(w := c.up.weight, requantized(w)), ALL),
     "new weight": (lambda c: setattr(c.up, "weight", requantized(c.up.weight)), ALL),
@@ -504,7 +511,7 @@ def saved(model):
 def copied_by_attributes(model):
     """As torch's parametrizations copy a module, past its __getstate__."""
     clone = copy.deepcopy(model)
-    clone.model.__dict__ = copy.deepcopy(vars(model.model))
+    clone.model.__dict__ = copy.deepcopy(vars(model.model), {id(model.model): clone.model})
     return clone
 
 
