@@ -83,7 +83,10 @@ def train(options: Namespace, text: Tensor, mesh: DeviceMesh) -> Path:
     meta_init.materialize_module(model)
     piece = {-1: tensor_parallel.get_local_rank()}
     rng_tracker.key_dropout(model, options.seed, sharded={"*.mlp": piece})
-    model.activation_checkpointing_enable()
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable()
+    else:  # its name in transformers 5.17
+        model.gradient_checkpointing_enable()
     optimizer = scaling_meta.AdamW(model.parameters(), betas=(0.9, 0.95), seed=options.seed)
     scaling_meta.initialize(model, optimizer, "O3", recipe=options.recipe, skip="lm_head")
 
