@@ -57,6 +57,7 @@ nav:
       - docs/calibration.md
       - docs/transformers.md
       - docs/fast-decoding.md
+      - docs/frameworks.md
       - docs/other-formats.md
       - docs/deepspeed.md
       - docs/file-format.md

@@ -53,3 +53,15 @@ def test_a_gpu_notices_the_setting_too(lowered_precision):
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "mps"])
 def test_by_default_it_stays_in_fp32(kind):
     assert _reference.matmul_dtype(torch.device(kind)) == torch.float32
+
+
+def test_the_input_gradient_is_summed_in_fp64_too(lowered_precision, monkeypatch):
+    dtypes, addmm_ = set(), torch.Tensor.addmm_
+    monkeypatch.setattr(
+        torch.Tensor, "addmm_", lambda sums, *args: dtypes.add(sums.dtype) or addmm_(sums, *args)
+    )
+    with backend("reference"):
+        packed, _ = quantize_blocks(weights(128, 256, seed=1), NAMED[0])
+        out = packed_linear(x := weights(64, 128), packed, transposed=True)
+        assert_within_bound(out, x, dequantize_blocks(packed).T, None)
+    assert dtypes == {torch.float64}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _cuda
+from . import _cuda, _reference
 from ._backends import Backend
 from ._cuda.products import PIECE, holds_scaled_weights
 from ._packed import PackedMatrix
@@ -21,7 +21,8 @@ _HAS_WIDE_SUMS = "dtype" in torch.ops.aten.mm.overloads()
 
 def transposed_sums(backend: Backend, x: Tensor, packed: PackedMatrix) -> Tensor:
     """The fp32 product, for a non-empty matrix x."""
-    sums = x.new_zeros((x.shape[0], packed.cols), dtype=torch.float32)
+    wide = _reference.matmul_dtype(x.device) if backend is _reference else torch.float32
+    sums = x.new_zeros((x.shape[0], packed.cols), dtype=wide)
     narrow = (
         backend is _cuda
         and _HAS_WIDE_SUMS
@@ -40,5 +41,5 @@ def transposed_sums(backend: Backend, x: Tensor, packed: PackedMatrix) -> Tensor
             with torch.autocast(x.device.type, enabled=False):
                 sums += torch.mm(x[:, start : start + step], weight, out_dtype=torch.float32)
         else:
-            sums.addmm_(x[:, start : start + step].float(), weight)
-    return sums if divisor is None else sums.div_(divisor)
+            sums.addmm_(x[:, start : start + step].to(wide), weight.to(wide))
+    return sums.float() if divisor is None else sums.div_(divisor)
