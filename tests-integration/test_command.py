@@ -14,7 +14,7 @@ from tiny_models import assert_same_bits, build, quantized, saved, tokenizer
 
 from fewbits.fp_quant import quantize_model
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder import files, reader, writer
+from fewbits.fp_quant._io.folder import files, reader, writer
 from fewbits.fp_quant.hf import load_pretrained
 
 TEXT = "How vexingly quick daft zebras jump! The five boxing wizards jump quickly. " * 3

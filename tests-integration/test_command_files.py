@@ -15,7 +15,7 @@ from tiny_models import assert_same_bits, saved
 
 from fewbits.fp_quant._cli import compare, convert
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder import writer
+from fewbits.fp_quant._io.folder import writer
 from fewbits.fp_quant.hf import load_pretrained
 
 pytestmark = [

@@ -25,7 +25,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from fewbits.fp_quant import dequantize_model, load, quantize, quantize_model, save
-from fewbits.fp_quant.hf import _decoding_plan, _decoding_snapshot, _decoding_step, fast_decoding
+from fewbits.fp_quant.hf import fast_decoding
+from fewbits.fp_quant.hf._decoding import plan, snapshot
+from fewbits.fp_quant.hf._decoding import step as _decoding_step
 from fewbits.kernels import _reference, backend
 
 PROMPT = torch.tensor([[5, 17, 3]])
@@ -124,8 +126,8 @@ def test_logits_are_bitwise_those_of_transformers(family, dtype, scheme, steps):
 def test_a_token_is_checked_once_and_its_matmuls_are_bound(monkeypatch, steps):
     model = build()
     with fast_decoding(model), torch.no_grad():
-        checks = count_calls(monkeypatch, _decoding_snapshot.Snapshot, "is_current")
-        trials = count_calls(monkeypatch, _decoding_plan, "_agrees")
+        checks = count_calls(monkeypatch, snapshot.Snapshot, "is_current")
+        trials = count_calls(monkeypatch, plan, "_agrees")
         linears = count_calls(monkeypatch, torch.nn.functional, "linear")
         model.model(PROMPT[:, :1])
     assert (len(steps), len(checks), len(trials), len(linears)) == (LAYERS, 1, 0, 0)

@@ -15,7 +15,7 @@ from transformers.quantizers import auto
 
 from fewbits.fp_quant import dequantize_model, quantize_model
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder.reader import Checkpoint
+from fewbits.fp_quant._io.folder.reader import Checkpoint
 from fewbits.fp_quant.hf import FewbitsConfig, _plan, load_pretrained, save_pretrained
 
 FIXTURES = Path(__file__).parents[1] / "packages" / "fp-quant" / "tests" / "fixtures"

@@ -14,12 +14,7 @@ from tiny_models import TOKENS, assert_same_bits, build, quantized
 from torch import nn
 from transformers.integrations import accelerate as transformers_accelerate
 
-from fewbits.fp_quant import (
-    QuantizationConfig,
-    QuantizedLinear,
-    QuantizedTensor,
-    quantize_model,
-)
+from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, QuantizedTensor, quantize_model
 
 CPU = torch.device("cpu")
 

@@ -18,9 +18,9 @@ from tiny_models import TOKENS, assert_same_bits, build, logits, quantized, save
 
 from fewbits.fp_quant import dequantize_model, quantize, quantize_model
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder.writer import ShardWriter
+from fewbits.fp_quant._io.folder.writer import ShardWriter
 from fewbits.fp_quant.hf import FewbitsConfig, merge_adapters, save_pretrained
-from fewbits.fp_quant.hf._adapter_record import silence_notice
+from fewbits.fp_quant.hf._peft.base_record import silence_notice
 
 EXAMPLE = Path(__file__).parents[1] / "packages" / "fp-quant" / "examples" / "finetune.py"
 FIXTURES = EXAMPLE.parents[1] / "tests" / "fixtures"

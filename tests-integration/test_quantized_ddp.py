@@ -13,7 +13,8 @@ from tiny_models import TOKENS, build, quantized
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, _tensor, quantize_model
+from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, quantize_model
+from fewbits.fp_quant._tensor import quantized as _tensor
 
 SCHEMES = {"0": "nvfp4", "1": "fp8-block", "2": "mxfp6"}
 

@@ -44,7 +44,7 @@ from fewbits.fp_quant import (
     quantize_transform,
     save,
 )
-from fewbits.fp_quant._shard import QuantizedShard
+from fewbits.fp_quant._distributed.shard import QuantizedShard
 from fewbits.kernels import E2M1, E4M3
 from fewbits.scaling_meta import Float8Linear, convert
 

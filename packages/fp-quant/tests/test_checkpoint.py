@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from models import SCHEMES, TOKENS, TinyLM, packed_bytes, quantized_names, snapshot
 from torch import nn
 
-from fewbits.fp_quant import QuantizedLinear, Scheme, _file, load, quantize_model, save
+from fewbits.fp_quant import QuantizedLinear, Scheme, load, quantize_model, save
+from fewbits.fp_quant._io import tensor_file
 from fewbits.kernels import E4M7, E5M2
 
 
@@ -40,7 +41,7 @@ def rewrite(path, change, *, sign=False):
     change(manifest, entries)
     if sign:
         del manifest["sha256"]
-        manifest["sha256"] = _file.checksum(manifest, entries)
+        manifest["sha256"] = tensor_file.checksum(manifest, entries)
     safetensors.torch.save_file(entries, path, {"fewbits.fp_quant": json.dumps(manifest)})
 
 
@@ -221,7 +222,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         raise OSError("No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr(_file, "save_file", disk_full)
+    monkeypatch.setattr(tensor_file, "save_file", disk_full)
     with pytest.raises(OSError, match="No space"):
         save(TinyLM(), path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from fewbits.fp_quant import quantize
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._folder import writer
-from fewbits.fp_quant._folder.reader import Checkpoint
+from fewbits.fp_quant._io.folder import writer
+from fewbits.fp_quant._io.folder.reader import Checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FIRST, LAST = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))

@@ -23,18 +23,11 @@ from fuzzing import fuzz, refused
 from models import SCHEMES, TinyLM, assert_usable
 from torch import nn
 
-from fewbits.fp_quant import (
-    QuantizedTensor,
-    Scheme,
-    _file,
-    load,
-    quantize,
-    quantize_model,
-    save,
-)
+from fewbits.fp_quant import QuantizedTensor, Scheme, load, quantize, quantize_model, save
 from fewbits.fp_quant._cli.text import read_text
-from fewbits.fp_quant._folder.manifest import Manifest
-from fewbits.fp_quant._folder.reader import Checkpoint
+from fewbits.fp_quant._io import tensor_file
+from fewbits.fp_quant._io.folder.manifest import Manifest
+from fewbits.fp_quant._io.folder.reader import Checkpoint
 
 FOLDER = Path(__file__).parent / "fixtures" / "folder-v1"
 INDEX = "model.safetensors.index.json"
@@ -106,7 +99,7 @@ def test_a_damaged_file_with_a_right_checksum(path):
         else:
             tensors = damaged_tensors(case, entries)
         with contextlib.suppress(ValueError, RecursionError):
-            text = f'{text[:-1]}, "sha256": "{_file.checksum(json.loads(text), tensors)}"}}'
+            text = f'{text[:-1]}, "sha256": "{tensor_file.checksum(json.loads(text), tensors)}"}}'
         path.write_bytes(safetensors.torch.save(tensors, {FILE_KEY: text}))
         if model := loaded_or_refused(path):
             for tensor in model.state_dict().values():
@@ -168,7 +161,7 @@ def test_a_damaged_folder_with_right_checksums(tmp_path):
                 layouts = {"a": json.loads(damaged_json(case, layouts["a"]))}
         else:
             tensors = damaged_tensors(case, entries)
-        sums = {n: _file.checksum(layouts.get(n, {}), {n: t}) for n, t in tensors.items()}
+        sums = {n: tensor_file.checksum(layouts.get(n, {}), {n: t}) for n, t in tensors.items()}
         data = safetensors.torch.save(tensors, Manifest(layouts, sums).metadata())
         config = {"quant_method": "fewbits", "version": 1}
         read_or_refused(tmp_path, folder_of(config, {"model.safetensors": data}))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fewbits.fp_quant import quantize
-from fewbits.fp_quant._rows import join_rows, take_rows
+from fewbits.fp_quant._tensor.rows import join_rows, take_rows
 from fewbits.kernels import dequantize_blocks
 
 SCHEMES = [

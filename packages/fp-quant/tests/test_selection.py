@@ -12,7 +12,7 @@ from models import TOKENS, TinyLM, packed_bytes, snapshot
 from torch import nn
 
 from fewbits.fp_quant import Scheme, dequantize_model, quantize, quantize_model, quantize_transform
-from fewbits.fp_quant._patterns import NameIndex
+from fewbits.fp_quant._model.patterns import NameIndex
 
 SHARED, MIDDLE, OUT, EMBED = "layers.0.weight", "layers.2.weight", "out.weight", "embed.weight"
 

@@ -10,7 +10,8 @@ from models import SCHEMES, packed_bytes, saved_for_backward
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fewbits.fp_quant import QuantizedTensor, _tensor, quantize
+from fewbits.fp_quant import QuantizedTensor, quantize
+from fewbits.fp_quant._tensor import quantized
 
 READS = {
     "sum": lambda w: w.sum(0),
@@ -71,7 +72,7 @@ def weight():
 
 @pytest.fixture
 def never_dequantizes(monkeypatch):
-    return lambda: monkeypatch.setattr(_tensor, "dequantize_blocks", None)
+    return lambda: monkeypatch.setattr(quantized, "dequantize_blocks", None)
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
@@ -226,7 +227,7 @@ def test_copies_are_equal_and_independent(weight, duplicate):
 
 def test_a_pickle_from_a_newer_release_is_refused(weight, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_tensor, "PICKLE_VERSION", 2)
+        patch.setattr(quantized, "PICKLE_VERSION", 2)
         newer = pickle.dumps(weight)
     with pytest.raises(ValueError, match="format version 2"):
         pickle.loads(newer)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, quantize, quantize_model
-from fewbits.fp_quant._shard import QuantizedShard, Whole
+from fewbits.fp_quant._distributed.shard import QuantizedShard, Whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 needs_torchscript = pytest.mark.skipif(

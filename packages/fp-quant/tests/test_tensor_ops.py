@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import SCHEMES, TOKENS, TinyLM
 
-from fewbits.fp_quant import _tensor, quantize, quantize_model
+from fewbits.fp_quant import quantize, quantize_model
+from fewbits.fp_quant._tensor import quantized
 
 LOOKUPS = {
     "embedding": lambda table, ids: F.embedding(ids, table, padding_idx=0),
@@ -36,13 +37,13 @@ def test_a_lookup_is_bitwise_that_of_the_dense_table(scheme, shape, ids_shape, d
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_only_the_rows_asked_for_are_decoded(lookup, grad_mode, device, monkeypatch):
     table, decoded = quantize(torch.randn(500, 32, device=device), "nvfp4"), []
-    dequantize = _tensor.dequantize_blocks
+    dequantize = quantized.dequantize_blocks
 
     def counting(packed, **options):
         decoded.append(packed.rows)
         return dequantize(packed, **options)
 
-    monkeypatch.setattr(_tensor, "dequantize_blocks", counting)
+    monkeypatch.setattr(quantized, "dequantize_blocks", counting)
     assert type(LOOKUPS[lookup](table, TOKENS.to(device))) is torch.Tensor
     assert decoded == [TOKENS.numel()]
 

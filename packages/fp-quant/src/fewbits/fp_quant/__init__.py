@@ -2,17 +2,17 @@
 
 from fewbits.kernels import Scheme
 
-from ._checkpoint import load, save
 from ._deepspeed.config import LoRAConfig, QuantizationConfig
 from ._deepspeed.convert import from_deepspeed
 from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
 from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
-from ._model import dequantize_model, quantize_model
-from ._quantize import quantize
-from ._report import Report
-from ._tensor import QuantizedTensor
-from ._transform import quantize_transform
+from ._model.checkpoint import load, save
+from ._model.quantize import dequantize_model, quantize_model
+from ._model.report import Report
+from ._model.transform import quantize_transform
+from ._tensor.quantize import quantize
+from ._tensor.quantized import QuantizedTensor
 
 __all__ = [
     "FP_Quantize",

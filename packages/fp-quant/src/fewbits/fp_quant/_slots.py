@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from . import _accelerate, _distributed, _sizes  # noqa: F401 (they register what others are told)
-from ._tensor import QuantizedTensor
+from ._distributed import collectives  # noqa: F401 (they register what others are told)
+from ._frameworks import accelerate, sizes  # noqa: F401 (they register what others are told)
+from ._tensor.quantized import QuantizedTensor
 
 
 @dataclass(frozen=True)

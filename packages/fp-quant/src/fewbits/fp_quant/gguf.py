@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, Scheme
 
-from ._gguf_header import Entry, read_header
-from ._paths import replacing_file
-from ._stored import blaming
-from ._tensor import QuantizedTensor, matrix_shape, wrap
+from ._io.gguf_header import Entry, read_header
+from ._io.paths import replacing_file
+from ._tensor.quantized import QuantizedTensor, matrix_shape, wrap
+from ._validation import blaming
 
 __all__ = ["load_file", "save_file"]
 

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from fewbits.kernels import PackedMatrix, Scheme
 
 from .._slots import Slot
-from .._tensor import QuantizedTensor
+from .._tensor.quantized import QuantizedTensor
 from .hessians import Hessian, Hessians
 from .inputs import Input, evaluating
 from .passes import Passes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewbits.kernels import E8M0, FloatFormat, Scheme, encode, quantize_blocks
 
-from .._rows import multipliers
+from .._tensor.rows import multipliers
 
 _FP32_EXPONENT, _FP32_MANTISSA_BITS = 0x7F800000, 23
 CACHED_ELEMENTS = 1 << 17

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix, Scheme
 
-from .._rows import multipliers, scales_by_row
+from .._tensor.rows import multipliers, scales_by_row
 from .grid import CACHED_ELEMENTS, Rounder, best_scales, packed_codes
 from .hessians import Hessian
 

@@ -10,7 +10,7 @@ import torch
 
 from fewbits.kernels import Scheme
 
-from .._folder.writer import SHARD_BYTES
+from .._io.folder.writer import SHARD_BYTES
 from .text import WINDOW, read_text
 
 _SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"

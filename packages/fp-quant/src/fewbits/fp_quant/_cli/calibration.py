@@ -12,7 +12,7 @@ from torch import Tensor
 from .._calibration.gptq import LOOKED_UP, calibrate
 from .._calibration.inputs import Input
 from .._slots import slots_of, tied_groups
-from .._tensor import QuantizedTensor
+from .._tensor.quantized import QuantizedTensor
 from ..hf._loading import load_source
 from ..hf._source import Source
 from .text import context_of, windows_of

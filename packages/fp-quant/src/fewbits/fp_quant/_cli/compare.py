@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .._model import quantize_model
-from .._report import in_units
-from .._stored import name_of
+from .._model.quantize import quantize_model
+from .._model.report import in_units
+from .._validation import name_of
 from ..hf._loading import load_source
 from ..hf._source import Source
 from . import plot

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..hf._decoding import fast_decoding
+from ..hf._decoding.context import fast_decoding
 from ..hf._loading import load_source
 from ..hf._source import Source
 from .output import Result, printable

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import _file
-from .._folder import files
-from .._folder.reader import Checkpoint
-from .._report import in_units
-from .._stored import name_of
-from .._tensor import QuantizedTensor
+from .._io import tensor_file
+from .._io.folder import files
+from .._io.folder.reader import Checkpoint
+from .._model.report import in_units
+from .._tensor.quantized import QuantizedTensor
+from .._validation import name_of
 from .measures import nbytes
 from .output import Result, table
 
@@ -36,7 +36,9 @@ def _row(name: str, shape: str, kind: str, values: int, size: int) -> list[str]:
 
 def run(options: argparse.Namespace) -> Result:
     if Path(options.model).is_file():
-        tensors = [_describe(*item) for item in _file.read(Path(options.model)).tensors.items()]
+        tensors = [
+            _describe(*item) for item in tensor_file.read(Path(options.model)).tensors.items()
+        ]
         format, verified = "fewbits", True
     else:
         folder = files.locate(options.model, options.allow_pickle)

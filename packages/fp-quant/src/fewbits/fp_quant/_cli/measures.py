@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._tensor import QuantizedTensor
+from .._tensor.quantized import QuantizedTensor
 
 
 def nbytes(tensor: Tensor) -> int:

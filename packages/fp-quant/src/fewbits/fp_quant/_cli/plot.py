@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .._paths import exists, real, replacing_file
+from .._io.paths import exists, real, replacing_file
 
 Rows = list[dict[str, Any]]
 _SUFFIXES = ".png", ".svg", ".pdf"

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fewbits.kernels import E4M3, E5M2, FloatFormat, PackedMatrix, Scheme
 
-from .._stored import is_shape
-from .._tensor import QuantizedTensor, assemble, matrix_shape
+from .._tensor.quantized import QuantizedTensor, assemble, matrix_shape
+from .._validation import is_shape
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme
 

@@ -21,7 +21,7 @@ from fewbits.kernels import (
     dequantize_blocks,
 )
 
-from .._quantize import pack_finite
+from .._tensor.quantize import pack_finite
 
 SCALE_BYTES = 4
 # The first format of each width is DeepSpeed's default.

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from fewbits.kernels import packed_linear
 
-from .._stored import blaming, check_version, is_dense
-from .._tensor import autocast_input
+from .._tensor.quantized import autocast_input
+from .._validation import blaming, check_version, is_dense
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout
 from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device

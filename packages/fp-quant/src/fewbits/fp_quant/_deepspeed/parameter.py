@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fewbits.kernels import Scheme
 
-from .._accelerate import weight_being_replaced
-from .._stored import blaming, check_version, is_dense, is_shape
-from .._tensor import KERNEL_DTYPES
+from .._frameworks.accelerate import weight_being_replaced
+from .._tensor.quantized import KERNEL_DTYPES
+from .._validation import blaming, check_version, is_dense, is_shape
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme
 from .quantizer import FP_Quantize

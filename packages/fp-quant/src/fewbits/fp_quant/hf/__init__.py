@@ -1,9 +1,9 @@
 """transformers and PEFT. Importing this registers FewbitsConfig; it needs the ``hf`` extra."""
 
-from ._adapters import merge_adapters
 from ._config import FewbitsConfig
-from ._decoding import fast_decoding
+from ._decoding.context import fast_decoding
 from ._loading import load_pretrained
+from ._peft.adapters import merge_adapters
 from ._quantizer import register
 from ._saving import save_pretrained
 

@@ -10,11 +10,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.kernels import Scheme
 
-from .._folder.manifest import METHOD, VERSION
-from .._quantize import ScaleRule, as_scheme, check_scale_rule
-from .._shard import QuantizedShard
-from .._stored import blaming, check_version
-from .._tensor import QuantizedTensor
+from .._distributed.shard import QuantizedShard
+from .._io.folder.manifest import METHOD, VERSION
+from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule
+from .._tensor.quantized import QuantizedTensor
+from .._validation import blaming, check_version
 
 
 class FewbitsConfig(QuantizationConfigMixin):

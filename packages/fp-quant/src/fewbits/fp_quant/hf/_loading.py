@@ -12,8 +12,8 @@ import transformers
 
 from fewbits.kernels import Scheme
 
-from .._frameworks import forget_quantization
-from .._tensor import QuantizedTensor
+from .._frameworks.saving import forget_quantization
+from .._tensor.quantized import QuantizedTensor
 from ._config import describing
 from ._names import Incoming
 from ._source import Source

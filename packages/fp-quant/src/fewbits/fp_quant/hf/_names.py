@@ -18,9 +18,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .._folder.reader import Checkpoint
-from .._rows import take_rows
-from .._tensor import QuantizedTensor, wrap
+from .._io.folder.reader import Checkpoint
+from .._tensor.quantized import QuantizedTensor, wrap
+from .._tensor.rows import take_rows
 
 Tensors = dict[str, Tensor]
 

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import _file
-from .._frameworks import any_quantized, shallow_copy, support_frameworks
-from .._tensor import QuantizedTensor
-from ._adapter_record import record_base
-from ._adapters import equip_wrappers
+from .._frameworks.saving import any_quantized, shallow_copy, support_frameworks
+from .._io import tensor_file
+from .._tensor.quantized import QuantizedTensor
 from ._config import config_of, is_ours, schemes_of
+from ._peft.adapters import equip_wrappers
+from ._peft.base_record import record_base
 from ._quantizer import FewbitsQuantizer, mark_unquantized
 
 
@@ -101,7 +101,7 @@ class _AcceptSavedEntries:
         for name, weight in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
             if not isinstance(weight, QuantizedTensor):
                 continue
-            for suffix, part in zip(_file.SUFFIXES, weight._parts(), strict=False):
+            for suffix, part in zip(tensor_file.SUFFIXES, weight._parts(), strict=False):
                 entry = state.get(name + suffix)
                 if not isinstance(entry, Tensor) or entry.dtype != torch.uint8:
                     continue

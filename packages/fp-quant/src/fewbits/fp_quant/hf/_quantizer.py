@@ -15,15 +15,15 @@ from transformers.quantizers.auto import register_quantization_config, register_
 
 from fewbits.kernels import Scheme
 
-from .. import _file
-from .._folder.manifest import METHOD, Manifest
-from .._folder.reader import Checkpoint
-from .._frameworks import support_frameworks
-from .._model import dequantize_model
-from .._tensor import QuantizedTensor, matrix_shape, swap_last
-from ._adapters import register_with_peft, without_packed
+from .._frameworks.saving import support_frameworks
+from .._io import tensor_file
+from .._io.folder.manifest import METHOD, Manifest
+from .._io.folder.reader import Checkpoint
+from .._model.quantize import dequantize_model
+from .._tensor.quantized import QuantizedTensor, matrix_shape, swap_last
 from ._config import FewbitsConfig, drop_quantization
 from ._names import places_of
+from ._peft.adapters import register_with_peft, without_packed
 from ._plan import Choice, plan
 from ._source import loaded_dtype
 
@@ -223,7 +223,7 @@ class FewbitsQuantizer(HfQuantizer):
         places = places_of(self._checkpoint.parts, self._model, weight_conversions)
         layouts = self._checkpoint.manifest.quantized if self._checkpoint.manifest else {}
         self._stored_layouts = {places[name]: layout for name, layout in layouts.items()}
-        parts = ["weight" + suffix for suffix in _file.SUFFIXES]
+        parts = ["weight" + suffix for suffix in tensor_file.SUFFIXES]
         self._read = _Read(self._checkpoint, places)
         return [_Router(parts, "weight", [self._read])]
 

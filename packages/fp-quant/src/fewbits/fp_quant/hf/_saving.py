@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from fewbits.kernels import Scheme
 
-from .._folder import files
-from .._folder.compressed_tensors import Encoder
-from .._folder.writer import ShardWriter, staging, write_json
-from .._stored import name_of
-from .._tensor import QuantizedTensor
+from .._io.folder import files
+from .._io.folder.compressed_tensors import Encoder
+from .._io.folder.writer import ShardWriter, staging, write_json
+from .._tensor.quantized import QuantizedTensor
+from .._validation import name_of
 from ._config import describing
 from ._names import Outgoing
 from ._quantizer import stored_state

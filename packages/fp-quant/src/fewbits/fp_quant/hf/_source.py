@@ -14,8 +14,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from .._folder import files
-from .._folder.reader import Checkpoint
+from .._io.folder import files
+from .._io.folder.reader import Checkpoint
 from ._config import drop_quantization, nested_configs
 
 _NAMES_SHOWN = 3

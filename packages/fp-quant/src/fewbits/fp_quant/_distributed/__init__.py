@@ -1,0 +1,1 @@
+"""Quantized weights under FSDP2, DDP and torch's collectives."""

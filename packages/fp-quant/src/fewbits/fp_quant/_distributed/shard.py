@@ -1,0 +1,239 @@
+"""QuantizedShard: one rank's rows of a quantized parameter, inside FSDP2's DTensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewbits.kernels import Scheme
+
+from .._tensor.callers import special_answer
+from .._tensor.memory import make_wrapper
+from .._tensor.ops import holds_same_values
+from .._tensor.quantized import PACKED_OPS, QuantizedTensor, swap_last, wrap
+from .._tensor.read_only import Kwargs, ReadOnlyTensor
+from .._tensor.rows import with_a_scale_for_each_row, with_shared_scales
+
+aten = torch.ops.aten
+_KEEP_THE_ROWS = (
+    *(aten.detach.default, aten.alias.default, aten.clone.default),
+    *(aten._to_copy.default, aten._pin_memory.default),
+)
+
+
+class Whole(NamedTuple):
+    """The parameter that was sharded: its scheme, its first dimension, and among how many ranks."""
+
+    scheme: Scheme
+    length: int
+    ranks: int
+
+    @property
+    def share(self) -> int:
+        """What each rank holds of the first dimension, with its padding."""
+        return math.ceil(self.length / self.ranks)
+
+
+def by_rows(tensor: QuantizedTensor) -> QuantizedTensor:
+    """The same values, in rows that share no block, so that they can be cut anywhere."""
+    if tensor.scheme.block[0] == 1:
+        return tensor
+    packed = with_a_scale_for_each_row(tensor.packed)
+    return wrap(packed, tensor.shape, tensor.dtype, tensor._transposed)
+
+
+class QuantizedShard(ReadOnlyTensor):
+    """Stays packed through what FSDP2, DTensor and checkpoints do to a shard; reads dequantize.
+
+    A rank without rows has no use for the global scale, and no checkpoint gives it one, so the
+    first rank's counts.
+    """
+
+    _rows: QuantizedTensor
+    _whole: Whole
+
+    def __new__(
+        cls, rows: QuantizedTensor, whole: Whole, shape: Sequence[int] | None = None
+    ) -> QuantizedShard:
+        self = make_wrapper(
+            cls, rows.shape if shape is None else shape, dtype=rows.dtype, device=rows.device
+        )
+        self._rows, self._whole = rows, whole
+        return self
+
+    def _values_for_reading(self) -> Tensor:
+        return self._rows.dequantize().contiguous().view(self.shape)
+
+    def _packed_rows(self, length: int) -> int:
+        return length * math.prod(swap_last(self._rows.shape, self._rows._transposed)[1:-1])
+
+    def _made_of(
+        self, length: int, parts: Sequence[Tensor], dtype: torch.dtype | None = None
+    ) -> QuantizedShard:
+        like = self._rows
+        shape = length, *like.shape[1:]
+        layout = like.scheme._spec, shape, dtype or like.dtype, like._transposed
+        return QuantizedShard(QuantizedTensor(*layout, *parts), self._whole)
+
+    def cut(self, start: int, stop: int) -> QuantizedShard:
+        codes, scales, *global_scale = self._rows._parts()
+        rows = slice(self._packed_rows(start), self._packed_rows(stop))
+        return self._made_of(stop - start, [codes[rows], scales[rows], *global_scale])
+
+    def padded(self, length: int) -> QuantizedShard:
+        """A copy, with rows of zeros at the end."""
+        codes, scales, *global_scale = self._rows._parts()
+        padding = 0, 0, 0, self._packed_rows(length) - len(codes)
+        parts = F.pad(codes, padding), F.pad(scales, padding), *map(Tensor.clone, global_scale)
+        return self._made_of(length, parts)
+
+    def is_packed_like(self, source: Tensor) -> bool:
+        return self._rows._is_packed_like(_rows_of(source))
+
+    def can_take(self, source: Tensor) -> bool:
+        is_moot = self.is_meta or not self.numel()
+        return is_moot or self.is_packed_like(source) or holds_same_values(self._rows, source)
+
+    def _packed_form(self) -> QuantizedTensor:
+        """In the original scheme if every row is here."""
+        rows, (scheme, length, _) = self._rows, self._whole
+        if len(rows) < length or rows.is_meta:
+            return rows
+        packed = with_shared_scales(rows.packed, scheme, self._packed_rows(length))
+        return wrap(packed, rows.shape, rows.dtype, rows._transposed)
+
+    # With more arguments than the mesh, FSDP2 insists that uneven shards have the logical shape.
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], list[Tensor]]:
+        length = self._whole.share
+        shard = self if len(self) == length else self.padded(length)
+        parts = [torch.atleast_1d(part) for part in shard._rows._parts()]
+        # On one rank FSDP2 passes on only the first tensor.
+        return (parts, []) if self._whole.ranks > 1 else (parts[:1], parts[1:])
+
+    def _agreed(self, global_scales: Tensor) -> Tensor:
+        """The first rank's, which is wrong for another's rows unless it has the same."""
+        with_rows = global_scales[: math.ceil(self._whole.length / self._whole.share)]
+        if (with_rows != with_rows[0]).any():
+            raise RuntimeError(
+                "fully_shard: the ranks quantized different weights, so their "
+                f"{self._whole.scheme} shards do not fit together. Seed them alike or load the "
+                "same weights, or call dequantize_model() to keep each rank's rows."
+            )
+        return global_scales[0]
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], kept: list[Tensor], dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Tensor, list[Tensor]] | None:
+        """The weight is a view of what was gathered, which FSDP2 frees and fills again."""
+        if out is None:
+            codes, scales, *global_scales = *gathered, *map(Tensor.clone, kept)
+            parts = codes, scales, *map(self._agreed, global_scales)
+            padded = self._made_of(len(codes) // self._packed_rows(1), parts, dtype)
+            return padded.cut(0, self._whole.length), []
+        for part, value in zip(out._parts()[1:], kept, strict=False):
+            part.data.copy_(value.view_as(part))  # autograd has saved it, and would see a change
+        return None
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is torch.as_strided and args[1:] == (args[0]._rows.shape, args[0].stride()):
+            return args[0]._rows  # FSDP2 makes the gathered parameter from this
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        shard = args[0] if args else None
+        result = special_answer(func, args, kwargs)
+        if result is NotImplemented and isinstance(shard, QuantizedShard):
+            if func in _KEEP_THE_ROWS:
+                rows = PACKED_OPS[func](shard._rows, *args[1:], **kwargs)
+                result = rows if rows is NotImplemented else cls(rows, shard._whole, shard.shape)
+            elif shard.shape == shard._rows.shape and func in _HANDLERS:
+                result = _HANDLERS[func](*args, **kwargs)
+            else:  # inference mode delivers composite ops whole
+                result = func.decompose(*args, **kwargs)
+        return super()._run(func, args, kwargs) if result is NotImplemented else result
+
+    def __tensor_flatten__(self) -> tuple[list[str], Whole]:
+        return ["_rows"], self._whole
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, whole: Whole, shape: Any, strides: Any) -> QuantizedShard:
+        return QuantizedShard(inner["_rows"], whole, shape)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._packed_form().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedShard({self._rows!r})"
+
+
+def _slice(
+    shard: QuantizedShard, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    start, end, _ = slice(start, end).indices(shard.shape[dim])
+    if step == 1 and end - start == shard.shape[dim]:
+        return shard.cut(0, len(shard))
+    return NotImplemented if step != 1 or dim % shard.ndim else shard.cut(start, max(start, end))
+
+
+def _view(shard: QuantizedShard, size: list[int]) -> Any:
+    """FSDP2 keeps a flat view, which must not hold the dequantized values."""
+    shape = torch.empty(shard.shape, device="meta").view(size).shape
+    return QuantizedShard(shard._rows, shard._whole, shape)
+
+
+def _new_zeros(shard: QuantizedShard, size: Sequence[int], **options: Any) -> Any:
+    if tuple(size[1:]) != shard.shape[1:] or options.get("dtype") not in (None, shard.dtype):
+        return NotImplemented
+    zeros, device = shard.cut(0, 0), options.get("device") or shard.device
+    moved = zeros._rows._map(lambda part: torch.ones_like(part, device=device))
+    return QuantizedShard(moved, shard._whole).padded(size[0])
+
+
+def _empty_like(shard: QuantizedShard, **options: Any) -> Any:
+    return _new_zeros(shard, shard.shape, **options)
+
+
+def _rows_of(source: Tensor) -> Any:
+    rows = source._rows if isinstance(source, QuantizedShard) else source
+    return by_rows(rows) if isinstance(rows, QuantizedTensor) else rows
+
+
+def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> QuantizedShard:
+    theirs = _rows_of(source)
+    if shard.is_packed_like(theirs):
+        for to, part in zip(shard._rows._parts(), theirs._parts(), strict=True):
+            to.copy_(part, non_blocking=non_blocking)
+    elif not shard.can_take(source):
+        found = getattr(theirs, "scheme", source.dtype)
+        raise RuntimeError(
+            f"copy_: a sharded {shard._whole.scheme} weight takes rows of that scheme, or the "
+            f"values that it has already, not other {found} values. Load these weights before "
+            "fully_shard, or call dequantize_model() first."
+        )
+    return shard
+
+
+def _is_pinned(shard: QuantizedShard, *_: Any) -> bool:
+    return shard._rows.is_pinned()
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.slice.Tensor: _slice,
+    aten.view.default: _view,
+    aten.new_zeros.default: _new_zeros,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy,
+    aten.is_pinned.default: _is_pinned,
+}

@@ -1,0 +1,1 @@
+"""Quantized weights inside accelerate, diffusers, Lightning and transformers."""

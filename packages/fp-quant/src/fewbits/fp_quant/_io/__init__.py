@@ -1,0 +1,1 @@
+"""Files and folders on the disk. Nothing here imports transformers."""

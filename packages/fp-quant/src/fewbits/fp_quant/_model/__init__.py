@@ -1,0 +1,1 @@
+"""Whole models: choosing weights, quantizing, saving and loading them."""

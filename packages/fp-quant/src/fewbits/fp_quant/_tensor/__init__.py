@@ -1,0 +1,1 @@
+"""QuantizedTensor, the ops that it serves, and how one is made."""

@@ -1,0 +1,265 @@
+"""The aten ops that a QuantizedTensor serves without dequantizing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, Scheme
+
+from .quantized import (
+    KERNEL_DTYPES,
+    LOGICAL_DTYPES,
+    PACKED_OPS,
+    QuantizedTensor,
+    fused_product,
+    swap_last,
+    wrap,
+)
+from .read_only import ReadOnlyTensor
+
+aten = torch.ops.aten
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+def _serves(*ops: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        PACKED_OPS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+# Inference mode delivers composite ops whole. Decomposing them reaches the handlers below, and
+# tells a view from a copy for those that can be either.
+def _decompose(op: Any) -> None:
+    PACKED_OPS[op] = op.decompose
+
+
+for _op in (
+    *(aten.linear.default, aten.matmul.default, aten.to.dtype, aten.to.device, aten.to.other),
+    *(aten.to.dtype_layout, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
+    *(aten.flatten.using_ints, aten.numpy_T.default, aten.mT.default, aten.chunk.default),
+    aten.pin_memory.default,
+):
+    _decompose(_op)
+
+
+@_serves(aten.detach.default, aten.alias.default)
+def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
+    # The very same parts, so that all aliases share their version counters.
+    return tensor._map(lambda part: part)
+
+
+@_serves(aten.clone.default)
+def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
+    if memory_format not in (None, torch.preserve_format) and not tensor.is_contiguous(
+        memory_format=memory_format
+    ):
+        return NotImplemented
+    return tensor._map(Tensor.clone)
+
+
+@_serves(aten._to_copy.default)
+def _to_copy(
+    tensor: QuantizedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **_: Any,
+) -> Any:
+    if dtype is not None and dtype not in LOGICAL_DTYPES:
+        return NotImplemented
+    return tensor._map(lambda part: part.to(device, non_blocking=non_blocking, copy=True), dtype)
+
+
+@_serves(aten._pin_memory.default)
+def _pin(tensor: QuantizedTensor, *_: Any) -> QuantizedTensor:
+    return tensor._map(aten._pin_memory.default)
+
+
+@_serves(aten.is_pinned.default)
+def _is_pinned(tensor: QuantizedTensor, *_: Any) -> bool:
+    return all(part.is_pinned() or not part.numel() for part in tensor._parts())
+
+
+@_serves(aten.record_stream.default)
+def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
+    for part in tensor._parts():
+        aten.record_stream.default(part, stream)
+
+
+def holds_same_values(tensor: QuantizedTensor, other: Tensor) -> bool:
+    if tensor.is_meta or other.is_meta:
+        return False
+    return torch.equal(tensor.dequantize(), other.to(tensor.device, tensor.dtype))
+
+
+@_serves(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    source = source._packed_form() if isinstance(source, ReadOnlyTensor) else source
+    if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
+        return NotImplemented
+    is_alike = target._is_packed_like(source)
+    is_part = target._codes.nbytes < target._codes.untyped_storage().nbytes()
+    if (is_part or not is_alike) and holds_same_values(target, source):
+        return target  # a distributed checkpoint of the same frozen weight, piece by piece
+    if not is_alike:
+        raise RuntimeError(
+            "copy_: quantized tensors must agree in (scheme, shape, transposed), but the target is "
+            f"{target._packing()} and the source is {source._packing()}."
+        )
+    if is_part:
+        return NotImplemented  # it shares its scales with the rest
+    for to, part in zip(target._parts(), source._parts(), strict=True):
+        to.copy_(part, non_blocking=non_blocking)
+        torch.autograd.graph.increment_version(to)  # so that a pending backward pass notices
+    return target
+
+
+@_serves(aten.t.default, aten.transpose.int)
+def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> Any:
+    rank = tensor.ndim
+    if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
+        return NotImplemented
+    return wrap(tensor.packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
+
+
+@_serves(aten.permute.default)
+def _permute(tensor: QuantizedTensor, dims: list[int]) -> Any:
+    swapped = tensor.ndim >= 2 and tuple(dims) == swap_last(range(tensor.ndim))
+    return _transpose(tensor) if swapped else NotImplemented
+
+
+def _leading(tensor: QuantizedTensor, dim: int, start: int, stop: int, shape: Any) -> Any:
+    """Entries start to stop of the first dimension, if that dimension counts packed rows."""
+    if tensor.ndim < 2 + tensor._transposed or dim % tensor.ndim or stop <= start:
+        return NotImplemented
+    rows = math.prod(swap_last(tensor.shape, tensor._transposed)[1:-1])
+    packed = tensor.packed.slice_rows(start * rows, stop * rows)
+    return wrap(packed, shape, tensor.dtype, tensor._transposed)
+
+
+def _all_packed(parts: list[Any]) -> Any:
+    return NotImplemented if any(part is NotImplemented for part in parts) else parts
+
+
+@_serves(aten.select.int)
+def _select(tensor: QuantizedTensor, dim: int, index: int) -> Any:
+    """One expert of many stays packed."""
+    if tensor.ndim < 2 or not -tensor.shape[0] <= index < tensor.shape[0]:
+        return NotImplemented
+    index %= tensor.shape[0]
+    return _leading(tensor, dim, index, index + 1, tensor.shape[1:])
+
+
+@_serves(aten.unbind.int)
+def _unbind(tensor: QuantizedTensor, dim: int = 0) -> Any:
+    return _all_packed([_select(tensor, dim, index) for index in range(tensor.shape[dim])])
+
+
+@_serves(aten.slice.Tensor)
+def _slice(
+    tensor: QuantizedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Any:
+    if step != 1 or tensor.ndim < 2:
+        return NotImplemented
+    start, end, _ = slice(start, end).indices(tensor.shape[0])
+    return _leading(tensor, dim, start, end, (end - start, *tensor.shape[1:]))
+
+
+@_serves(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(tensor: QuantizedTensor, sizes: int | list[int], dim: int = 0) -> Any:
+    """Attention's joint projection stays packed."""
+    parts, start = [], 0
+    for shape in torch.empty(tensor.shape, device="meta").split(sizes, dim):
+        parts.append(_leading(tensor, dim, start, start + len(shape), shape.shape))
+        start += len(shape)
+    return _all_packed(parts)
+
+
+def _is_lookup(table: Tensor, ids: Tensor | None) -> bool:
+    is_table = isinstance(table, QuantizedTensor) and table.ndim == 2 and not table._transposed
+    return is_table and ids is not None and ids.dtype in (torch.int32, torch.int64)
+
+
+@_serves(aten.embedding.default)
+def _embedding(table: QuantizedTensor, ids: Tensor, *_: Any, **__: Any) -> Any:
+    """Decodes only the rows asked for. The other arguments concern the table's gradient."""
+    if not _is_lookup(table, ids):
+        return NotImplemented
+    scheme, cols, codes, scales, global_scale = table.packed
+    rows, (height, width) = ids.reshape(-1), scheme.block
+    codes = codes.index_select(0, rows)
+    if height != 1:
+        scheme = Scheme(scheme.element, (1, width), scheme.scale)
+        rows = torch.zeros_like(rows) if height is None else rows // height
+    packed = PackedMatrix(scheme, cols, codes, scales.index_select(0, rows), global_scale)
+    return wrap(packed, (*ids.shape, cols), table.dtype).dequantize()
+
+
+@_serves(aten.index_select.default)
+def _index_select(table: QuantizedTensor, dim: int, ids: Tensor) -> Any:
+    return _embedding(table, ids) if dim in (0, -2) and ids.ndim == 1 else NotImplemented
+
+
+@_serves(aten.index.Tensor)
+def _index(table: QuantizedTensor, indices: list[Any]) -> Any:
+    if len(indices) != 1 or not _is_lookup(table, ids := indices[0]):
+        return NotImplemented
+    return _embedding(table, torch.where(ids < 0, ids + table.shape[0], ids).to(table.device))
+
+
+@_serves(aten.mm.default)
+def _mm(x: Tensor, weight: Tensor) -> Any:
+    return _addmm(None, x, weight)
+
+
+@_serves(aten.addmm.default)
+def _addmm(
+    bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
+) -> Any:
+    if beta != 1 or alpha != 1 or x.ndim != 2:
+        return NotImplemented
+    out = fused_product(x, weight, bias, inner_is_last=False)
+    return NotImplemented if out is None else out
+
+
+def _is_stack_for(x: Tensor, weight: Tensor) -> bool:
+    # A traced graph would unroll the loop over experts, and cannot read their offsets.
+    is_stack = isinstance(weight, QuantizedTensor) and weight.ndim == 3 and weight.numel() > 0
+    return is_stack and type(x) is Tensor and x.dtype in KERNEL_DTYPES
+
+
+@_serves(aten.bmm.default)
+def _bmm(x: Tensor, weight: Any) -> Any:
+    if not (_is_stack_for(x, weight) and x.ndim == 3 and len(x) == len(weight)):
+        return NotImplemented
+    return torch.stack([_mm(rows, _select(weight, 0, index)) for index, rows in enumerate(x)])
+
+
+def _grouped_mm(x: Tensor, weight: Any, offs: Any = None, *extras: Any, **options: Any) -> Any:
+    """Each expert takes the rows up to its offset; one with no rows costs nothing."""
+    plain = all(extra is None for extra in (*extras, *options.values()))
+    if not (plain and _is_stack_for(x, weight) and x.ndim == 2 and offs is not None):
+        return NotImplemented
+    if offs.shape != (len(weight),):
+        return NotImplemented
+    out = x.new_zeros(len(x), weight.shape[2])
+    for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if stop > start:
+            out[start:stop] = _mm(x[start:stop], _select(weight, 0, index))
+    return out
+
+
+if hasattr(aten, "_grouped_mm"):  # from torch 2.8
+    _serves(aten._grouped_mm.default)(_grouped_mm)

@@ -1,0 +1,1 @@
+"""fast_decoding, which runs one token without most of transformers' Python."""

@@ -1,0 +1,199 @@
+"""One thread's plan for one model: which layers take a fast step, checked for each token."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..._tensor.quantized import QuantizedTensor
+from .snapshot import Snapshot, configs_of
+from .step import Form, Step, Workspace, form_of
+
+_FAMILIES = "llama", "mistral", "qwen2", "qwen3"
+_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
+_PARTS = {*_MODULES, "transformers.activations", "torch.nn.modules.activation"}
+# transformers has Hugging Face's `kernels` wrap the forward of its attention.
+_LIBRARIES = "transformers.", "torch.nn.", "kernels."
+# What a model hands to its layers beside the cache. Anything else could change the result.
+_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache"}
+
+
+def is_decoder(module: nn.Module) -> bool:
+    """Whether this is the part of a known model that loops over the layers."""
+    layers = module._modules.get("layers")
+    return type(module).__module__ in _MODULES and type(layers) is nn.ModuleList
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether calling the module runs its library's ``forward`` and nothing else."""
+    own = vars(module)
+    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return source.startswith(_LIBRARIES) and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in own
+        or "_is_fsdp_managed_module" in own  # its memory comes and goes
+    )
+
+
+def is_unobserved() -> bool:
+    """Whether nothing in this thread expects to see, or to change, each module or op."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        or _has_global_changes()
+    )
+
+
+def _has_global_changes() -> bool:
+    has_hooks = bool(_global_forward_hooks or _global_forward_pre_hooks)
+    return has_hooks or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return (
+        (type(module) is nn.Linear or type(module).__module__ in _PARTS)
+        and is_unmodified(module)
+        and not (module.training or module._compiled_call_impl)
+    )
+
+
+def _suits(layer: Any) -> bool:
+    return (
+        type(layer).__name__.endswith("DecoderLayer")
+        and all(map(_is_stock, layer.modules()))
+        and all(config._attn_implementation == "sdpa" for config in configs_of(layer))
+        and all(
+            type(p) in (nn.Parameter, QuantizedTensor) and p.is_cpu and p.layout is torch.strided
+            for p in layer.parameters()
+        )
+    )
+
+
+def _agrees(layer: Any, step: Step, cache_name: str) -> bool:
+    """Tries both ways, so that a release of transformers that changes the layer is left alone."""
+    generator, form = torch.Generator().manual_seed(0), step.space.form
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(form.dtype)
+
+    past = random(1, form.keys // form.head, 3, form.head)
+    cache = SimpleNamespace(update=lambda k, v, *_, **__: [torch.cat([past, t], 2) for t in (k, v)])
+    x, angles = random(1, 1, form.hidden), (random(1, 1, form.head), random(1, 1, form.head))
+    expected = layer.forward(x, position_embeddings=angles, **{cache_name: cache})
+    return step.space.accept(x, angles) and torch.equal(step.run(x, None, cache), expected)
+
+
+class _PlannedLayer:
+    """A layer's step, or None if it has none, and the state of the layer that this holds for."""
+
+    def __init__(self, layer: Any, workspace: Callable[[Form], Workspace]) -> None:
+        # The snapshot comes first, so that a change in the meantime is noticed.
+        self.layer, self.snapshot = layer, Snapshot(layer)
+        self.step: Step | None = None
+        has_cache = "cache" in inspect.signature(layer.forward).parameters
+        self._cache_name = "cache" if has_cache else "past_key_values"  # in older releases
+        self._names = {*_ARGUMENTS, self._cache_name}
+        try:
+            form = form_of(layer)
+            if all(p.dtype == form.dtype for p in layer.parameters()):
+                step = Step(layer, workspace(form))
+                self.step = step if _agrees(layer, step, self._cache_name) else None
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            pass  # its parts do not fit together; the usual call either copes or says why
+
+    def run(self, x: Tensor, *others: Any, **named: Any) -> Any:
+        step = self.step
+        if (
+            step is not None
+            and not others
+            and named.keys() == self._names
+            and type(cache := named[self._cache_name]) is transformers.DynamicCache
+            and step.space.accept(x, named["position_embeddings"])
+        ):
+            return step.run(x, named["attention_mask"], cache)
+        return self.layer(x, *others, **named)
+
+
+class Plan:
+    """Owns its buffers, and holds whatever of the model its steps read."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._decoder = decoder
+        self._planned: dict[int, _PlannedLayer] = {}
+        self._whole: tuple[list[nn.Module], Snapshot] | None = None
+        self._workspaces: dict[Form, Workspace] = {}
+
+    def count_served(self) -> int:
+        if _has_global_changes() or not is_unmodified(self._decoder):
+            return 0
+        layers = list(self._decoder.layers)
+        if self._is_whole(layers):
+            return len(layers)
+        return sum(planned is not None for planned in starmap(self._current, enumerate(layers)))
+
+    def layers(self) -> list[Callable[..., Any]]:
+        """What to call in each layer's place, for one token.
+
+        If every layer has a step, the whole model is checked once, here. Otherwise a layer's hooks
+        may change the next layer, so each is checked when its turn comes.
+        """
+        layers = list(self._decoder.layers)
+        if self._may_start() and self._is_whole(layers):
+            return [self._planned[index].run for index in range(len(layers))]
+        return [partial(self._check_and_call, *entry) for entry in enumerate(layers)]
+
+    def _is_whole(self, layers: list[nn.Module]) -> bool:
+        if self._whole is not None and layers == self._whole[0] and self._whole[1].is_current():
+            return True
+        self._whole = None
+        if not layers or not all(starmap(self._current, enumerate(layers))):
+            return False
+        snapshot = Snapshot(*layers)
+        if all(starmap(self._current, enumerate(layers))):  # nothing changed in the meantime
+            self._whole = layers, snapshot
+        return self._whole is not None
+
+    def _check_and_call(self, index: int, layer: Any, /, *args: Any, **named: Any) -> Any:
+        planned = self._current(index, layer) if self._may_start() else None
+        return (planned.run if planned else layer)(*args, **named)
+
+    def _may_start(self) -> bool:
+        for space in self._workspaces.values():
+            space.angles = None  # the same tensors may hold other values by now
+        return is_unobserved()
+
+    def _current(self, index: int, layer: Any) -> _PlannedLayer | None:
+        planned = self._planned.get(index)
+        if planned is None or planned.layer is not layer or not planned.snapshot.is_current():
+            self._planned.pop(index, None)
+            self._whole = None  # or undoing the change would revive it
+            if not _suits(layer):
+                return None
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                planned = self._planned[index] = _PlannedLayer(layer, self._workspace)
+        return None if planned.step is None else planned
+
+    def _workspace(self, form: Form) -> Workspace:
+        if form not in self._workspaces:
+            self._workspaces[form] = Workspace(form)
+        return self._workspaces[form]

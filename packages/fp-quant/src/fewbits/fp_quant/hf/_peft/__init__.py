@@ -1,0 +1,1 @@
+"""PEFT's adapters on a quantized base model."""

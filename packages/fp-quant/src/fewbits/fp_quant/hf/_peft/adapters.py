@@ -1,0 +1,142 @@
+"""Lets PEFT make, merge and save adapters on a quantized base."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._frameworks.saving import shallow_copy
+from ..._slots import install_plain, slots_of, tied_groups
+from ..._tensor.quantized import QuantizedTensor
+from .base_record import check_base, record_base, silence_notice
+from .initialization import adapted_weights, loftq_init, update_layer
+
+_TRAINED_COPY = ".modules_to_save."
+_WRAPPED = "base_layer", "base_model"
+
+
+def without_packed(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT stores an adapted embedding with its adapter, but a quantized one cannot change."""
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if _TRAINED_COPY in name or not isinstance(tensor, QuantizedTensor)
+    }
+
+
+def _save(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+    save, twin = type(model).save_pretrained, shallow_copy(model)
+    # Read late, because converting a PiSSA adapter loads another one during the save.
+    vars(twin)["state_dict"] = lambda: without_packed(model.state_dict())
+    save(twin, *args, state_dict=state_dict and without_packed(state_dict), **kwargs)
+    options = inspect.signature(save).bind(model, *args, **kwargs).arguments
+    if options.get("is_main_process", True):
+        for name in options.get("selected_adapters") or model.peft_config:
+            record_base(model, Path(options["save_directory"], "" if name == "default" else name))
+
+
+def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Into plain weights, since rounding to the old grid would erase most of a small update."""
+    packed = adapted_weights(layer)
+    try:
+        # This unties the weight, as it must: the adapter never acted on its other uses.
+        for slot, weight in packed:
+            slot.put(nn.Parameter(weight.dequantize().contiguous(), requires_grad=False))
+        type(layer).merge(layer, *args, **kwargs)
+    finally:
+        if not layer.merged:
+            for slot, weight in packed:
+                slot.put(weight)
+
+
+def _unpack_trained_copies(model: nn.Module) -> None:
+    for group in tied_groups(slots_of(model, "get_peft_model")):
+        weight = group[0].tensor
+        if isinstance(weight, QuantizedTensor) and any(_TRAINED_COPY in s.name for s in group):
+            install_plain(group, weight.dequantize().contiguous())
+            group[0].tensor.requires_grad_(weight.requires_grad)
+
+
+def _equip(wrapper: nn.Module) -> None:
+    """Overrides methods of this one object if it is PEFT's wrapper of quantized weights."""
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    methods: dict[str, Any] = {}
+    if isinstance(wrapper, BaseTunerLayer):
+        methods = {"merge": _merge, "update_layer": update_layer, "loftq_init": loftq_init}
+    elif isinstance(wrapper, PeftModel):
+        methods = {"save_pretrained": _save}
+    for name, method in methods.items():
+        if hasattr(type(wrapper), name):
+            vars(wrapper)[name] = functools.partial(method, wrapper)
+
+
+def _has_quantized(module: nn.Module | None) -> bool:
+    return module is not None and any(isinstance(p, QuantizedTensor) for p in module.parameters())
+
+
+def equip_wrappers(model: nn.Module) -> None:
+    """For a model that was quantized after it got its adapters."""
+    if "peft" in sys.modules:
+        for module in model.modules():
+            if any(_has_quantized(module._modules.get(name)) for name in _WRAPPED):
+                _equip(module)
+
+
+def _check_first_adapter(wrapper: Any, method: str, base: nn.Module) -> None:
+    """Its config is not known yet. The override removes itself, so the model keeps nothing."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        del vars(wrapper)[method]
+        for config in *args, *wrapper.peft_config.values():
+            check_base(config, base)
+        return getattr(wrapper, method)(*args, **kwargs)
+
+    vars(wrapper)[method] = checked
+
+
+def _on_wrapping(wrapper: nn.Module, name: str, wrapped: nn.Module | None) -> None:
+    if name not in (*_WRAPPED, "model") or wrapped is None or "peft" not in sys.modules:
+        return
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
+
+    if name == "model":
+        if isinstance(wrapper, BaseTuner) and name not in wrapper._modules:
+            _check_first_adapter(wrapper, "inject_adapter", wrapped)
+        return
+    is_model = isinstance(wrapper, PeftModel)
+    if is_model and vars(wrapper).get("_peft_config") == {}:  # prompt learning has no tuner
+        _check_first_adapter(wrapper, "add_adapter", wrapped)
+    if _has_quantized(wrapped):
+        _equip(wrapper)
+        if is_model:
+            _unpack_trained_copies(wrapped)
+
+
+def register_with_peft() -> None:
+    # PEFT's own way, _register_custom_module, needs a call on each config, and is lost when an
+    # adapter is saved. This hook sees PEFT wrap a module, however the adapter was made or loaded.
+    nn.modules.module.register_module_module_registration_hook(_on_wrapping)
+    silence_notice()
+
+
+def merge_adapters(model: Any) -> Any:
+    """``merge_and_unload`` that first raises ValueError if any adapter is not finite.
+
+    Returns the base model, changed in place: the adapted weights become unquantized ones, and the
+    others stay packed.
+    """
+    if not hasattr(model, "merge_and_unload"):
+        raise TypeError(f"merge_adapters: the model must be PEFT's, not {type(model).__name__}.")
+    for name, parameter in model.named_parameters():
+        if not (isinstance(parameter, QuantizedTensor) or parameter.isfinite().all()):
+            raise ValueError(f"merge_adapters: {name!r} holds NaN or infinite values.")
+    equip_wrappers(model)
+    return model.merge_and_unload()
