@@ -147,7 +147,7 @@ def list_gpu_tests(listing, path):
 
 
 def test_the_tests_that_start_a_rank_on_each_gpu_are_selected(tmp_path):
-    arguments = tmp_path / "a", str(Path(__file__).with_name("test_quantized_sharding.py"))
+    arguments = tmp_path / "a", str(ROOT / "tests-integration/fp_quant/test_quantized_sharding.py")
     process = warm_context().Process(target=list_gpu_tests, args=arguments)
     process.start()
     process.join()

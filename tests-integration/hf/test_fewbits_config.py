@@ -18,7 +18,7 @@ from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant._io.folder.reader import Checkpoint
 from fewbits.fp_quant.hf import FewbitsConfig, _plan, load_pretrained, save_pretrained
 
-FIXTURES = Path(__file__).parents[1] / "packages" / "fp-quant" / "tests" / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "packages" / "fp-quant" / "tests" / "fixtures"
 MIXED = {"lm_head": "mxfp8", "o_proj": None, "mlp": "mxfp4", "*": "nvfp4"}
 
 

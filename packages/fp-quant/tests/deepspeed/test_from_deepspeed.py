@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fewbits.fp_quant import QuantizationConfig, from_deepspeed
 
-FIXTURE = Path(__file__).parent / "fixtures" / "packed-by-deepspeed.safetensors"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "packed-by-deepspeed.safetensors"
 
 
 @pytest.mark.parametrize(("bits", "mantissa"), [(4, 1), (6, 2), (8, 3), (8, 2), (12, 7)])

@@ -17,7 +17,7 @@ from fuzzing import EXTRA_BYTES, fuzz, refused
 from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant.hf import FewbitsConfig, load_pretrained
 
-FOLDER = Path(__file__).parents[1] / "packages" / "fp-quant" / "tests" / "fixtures" / "folder-v1"
+FOLDER = Path(__file__).parents[2] / "packages" / "fp-quant" / "tests" / "fixtures" / "folder-v1"
 SETTINGS = {path.name: json.loads(path.read_text()) for path in FOLDER.glob("*config.json")}
 
 

@@ -22,7 +22,7 @@ from fewbits.scaling_meta import AdamW, Float8Linear, HealthMonitor, convert, re
 from fewbits.scaling_meta._recipes import RECIPES
 from fewbits.scaling_meta._scaled_mm import _swizzled
 
-EXAMPLE = Path(__file__).parents[1] / "packages" / "scaling-meta" / "examples" / "train.py"
+EXAMPLE = Path(__file__).parents[2] / "packages" / "scaling-meta" / "examples" / "train.py"
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 

@@ -19,7 +19,7 @@ from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant._io.folder import writer
 from fewbits.fp_quant._io.folder.reader import Checkpoint
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FIRST, LAST = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 INDEX = "model.safetensors.index.json"
 OURS = {"quant_method": "fewbits", "version": 1}
@@ -198,7 +198,7 @@ def test_a_folder_of_other_files_is_never_replaced(tmp_path):
 
 
 def test_the_script_says_which_extra_it_lacks(monkeypatch, capsys):
-    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     script = pkgutil.resolve_name(re.search(r'fewbits-quant = "(.+)"', project)[1])
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert script(["generate", "model", "Hi"]) == 1

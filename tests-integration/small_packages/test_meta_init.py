@@ -15,7 +15,7 @@ from fewbits.dtype_guard import DTypeInvariantTensor, ParallelParameter, guard
 from fewbits.fp_quant import QuantizedTensor, quantize, quantize_model
 from fewbits.meta_init import init_meta_context, is_on_meta_device, materialize_module
 
-PACKAGE = Path(__file__).parents[1] / "packages" / "meta-init"
+PACKAGE = Path(__file__).parents[2] / "packages" / "meta-init"
 sys.path.append(str(PACKAGE / "benchmarks"))
 
 from eager_comparison import differences, differences_from_eager, eager_and_deferred  # noqa: E402

@@ -29,7 +29,7 @@ from fewbits.fp_quant._io import tensor_file
 from fewbits.fp_quant._io.folder.manifest import Manifest
 from fewbits.fp_quant._io.folder.reader import Checkpoint
 
-FOLDER = Path(__file__).parent / "fixtures" / "folder-v1"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "folder-v1"
 INDEX = "model.safetensors.index.json"
 FILE_KEY, FOLDER_KEY = "fewbits.fp_quant", "fewbits.fp_quant.folder"
 

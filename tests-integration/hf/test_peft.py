@@ -22,7 +22,7 @@ from fewbits.fp_quant._io.folder.writer import ShardWriter
 from fewbits.fp_quant.hf import FewbitsConfig, merge_adapters, save_pretrained
 from fewbits.fp_quant.hf._peft.base_record import silence_notice
 
-EXAMPLE = Path(__file__).parents[1] / "packages" / "fp-quant" / "examples" / "finetune.py"
+EXAMPLE = Path(__file__).parents[2] / "packages" / "fp-quant" / "examples" / "finetune.py"
 FIXTURES = EXAMPLE.parents[1] / "tests" / "fixtures"
 TARGETS = {"llama": ["q_proj", "down_proj"], "gpt2": ["c_attn"], "mixtral": ["q_proj"]}
 
