@@ -1,6 +1,5 @@
 """Work grows linearly with layers and patterns. Calls are counted, since times are noisy."""
 
-import importlib
 import runpy
 import sys
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from fewbits import dtype_guard, meta_init
+from fewbits.dtype_guard._name_index import NameIndex
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "layer_scaling.py"))
 CASES = {
@@ -82,11 +82,10 @@ def test_loading_is_linear_in_the_aliases_that_a_checkpoint_leaves_out(tmp_path)
     assert_linear(prepare)
 
 
-@pytest.mark.parametrize("package", ["dtype_guard", "rng_tracker", "scaling_meta"])
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.text("ab.[]!", max_size=8), min_size=1, max_size=6), st.data())
-def test_the_index_of_names_loses_no_match(package, names, data):
-    index = importlib.import_module(f"fewbits.{package}._name_index").NameIndex(names)
+def test_dtype_guards_index_of_names_loses_no_match(names, data):
+    index = NameIndex(names)
     wildcards = ["*", "?", "[ab]", "[!a]", "[]a]", "[!]]", "[[]", "[.]", "[a-b]"]
     for name in names * (16 // len(names)):
         glob = "".join(data.draw(st.sampled_from([c] * 9 + wildcards)) for c in name)

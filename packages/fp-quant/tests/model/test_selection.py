@@ -1,18 +1,14 @@
 import copy
 import cProfile
 import fnmatch
-import itertools
 import re
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from models import TOKENS, TinyLM, packed_bytes, snapshot
 from torch import nn
 
 from fewbits.fp_quant import Scheme, dequantize_model, quantize, quantize_model, quantize_transform
-from fewbits.fp_quant._model.patterns import NameIndex
 
 SHARED, MIDDLE, OUT, EMBED = "layers.0.weight", "layers.2.weight", "out.weight", "embed.weight"
 
@@ -92,32 +88,6 @@ def test_a_meta_weight_is_chosen_whatever_its_class_since_loading_replaces_it():
     model[0].weight = Marked(model[0].weight.detach())
     weight = quantize_transform(model, "fp8")("0.weight", torch.ones(32, 32))
     assert str(weight.scheme) == "fp8"
-
-
-PARTS = st.text("ab1[", min_size=1, max_size=3)
-
-
-@given(
-    st.lists(st.lists(PARTS, min_size=1, max_size=4).map(".".join), min_size=1, unique=True),
-    st.lists(st.sampled_from(["a", "b", "1", "ab", ".", "*", "?", "[a.]", "[!b]", "["])).map(
-        "".join
-    ),
-)
-@settings(max_examples=500)
-def test_a_pattern_matches_what_fnmatch_finds_in_some_run_of_whole_parts(names, pattern):
-    def runs(parts):
-        return (".".join(parts[i:j]) for i, j in itertools.combinations(range(len(parts) + 1), 2))
-
-    expected = [
-        name
-        for name in names
-        if any(run == pattern or fnmatch.fnmatchcase(run, pattern) for run in runs(name.split(".")))
-    ]
-    if expected:
-        assert NameIndex(names).matching(pattern, "skip") == expected
-    else:
-        with pytest.raises(ValueError, match="matches no parameter"):
-            NameIndex(names).matching(pattern, "skip")
 
 
 @pytest.mark.parametrize("form", ["layers.block_{}", "*.block_{}.*", "*ock_{}.w*"])

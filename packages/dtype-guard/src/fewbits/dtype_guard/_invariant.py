@@ -66,7 +66,7 @@ class DTypeInvariantTensor(StoredSubclass):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"DTypeInvariantTensor wraps a tensor, not {type(tensor).__name__}.")
         # A tensor whose construction is deferred names the class that it stands for.
-        kind = getattr(type(tensor), "_eager_class", type(tensor))
+        kind = getattr(type(tensor), "__fewbits__", {}).get("stands_for", type(tensor))
         is_custom = issubclass(kind, nn.Parameter) and kind.__module__ != nn.Parameter.__module__
         if is_custom or has_own_dispatch(tensor) or nn.parameter.is_lazy(tensor):
             raise TypeError(

@@ -46,7 +46,7 @@ class ModuleGuard:
         # Weak, so that dropping a model frees its memory at once.
         self.module = weakref.ref(module)
         self._loading: list[Snapshot] = []
-        vars(module).update({_KEY: self, "_apply": self.apply})
+        vars(module).update({_KEY: self, "_apply": self.apply, "__fewbits__": {"guarded": dtypes}})
         with _live_guards_lock:
             _live_guards.add(self)
 

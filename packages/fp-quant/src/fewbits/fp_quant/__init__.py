@@ -1,7 +1,9 @@
 """FP4, FP6 and FP8 weights, with fused matrix products."""
 
 from fewbits.kernels import Scheme
+from fewbits.kernels._shared import old_names as _old
 
+from . import _old_names
 from ._deepspeed.config import LoRAConfig, QuantizationConfig
 from ._deepspeed.convert import from_deepspeed
 from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
@@ -32,3 +34,5 @@ __all__ = [
     "quantize_transform",
     "save",
 ]
+
+_old.keep_old_names(__name__, _old_names.OLD_NAMES)

@@ -49,9 +49,10 @@ class Holding:
 
     @property
     def is_guarded(self) -> bool:
-        """dtype-guard is known by what it leaves on a module."""
-        guards = ((vars(module).get("_dtype_guard"), name) for module, name in self.places)
-        return any(name in getattr(guard, "dtypes", ()) for guard, name in guards)
+        return any(
+            name in vars(module).get("__fewbits__", {}).get("guarded", ())
+            for module, name in self.places
+        )
 
 
 def is_dtensor(tensor: Tensor) -> bool:

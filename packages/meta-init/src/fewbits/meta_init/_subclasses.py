@@ -56,6 +56,7 @@ def deferred_class(kind: type[Tensor]) -> type[Tensor]:
     namespace = {
         **methods,
         "_eager_class": kind,
+        "__fewbits__": {**getattr(kind, "__fewbits__", {}), "stands_for": kind},
         "__new__": construct,
         "__torch_function__": vars(DeferredTensor)["__torch_function__"],
         "__reduce_ex__": DeferredTensor.__reduce_ex__,

@@ -10,7 +10,7 @@ import copyreg
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -147,6 +147,7 @@ class _InstanceDispatch:
 class DeferredTensor(Tensor):
     # What the tensor would be in an eager build. _subclasses.py derives a class for each.
     _eager_class: type[Tensor] = Tensor
+    __fewbits__: ClassVar[dict[str, Any]] = {"stands_for": Tensor}
 
     __torch_dispatch__ = _InstanceDispatch()
 

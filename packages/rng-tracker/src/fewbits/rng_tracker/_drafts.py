@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fewbits.kernels._shared.protocol import declared
+
 from ._keyed import normal_, trunc_normal_, uniform_
 from ._keys import key
 from ._shards import device_of, is_dtensor, locate
@@ -41,7 +43,7 @@ _DIRECT_READS = {"numpy", "tolist", "apply_", "__array__", "__deepcopy__", "__dl
 
 def _identity(t: Tensor) -> int:
     """Equal for a plain tensor and its views."""
-    kind = getattr(type(t), "_eager_class", type(t))  # a deferred tensor names what it stands for
+    kind = declared(t, "stands_for", type(t))
     plain = kind in (Tensor, nn.Parameter) and t.layout == torch.strided
     return torch._C._storage_id(t) if plain else id(t)  # type: ignore[attr-defined]
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewbits.kernels._shared.hooked_forward import change_class, runs_class_forward
+from fewbits.kernels._shared.patterns import NameIndex
+
 from ._arguments import integer
-from ._hooked_forward import change_class, runs_class_forward
 from ._inspection import is_tensor_parallel, unreachable_dropout
 from ._keyed import drop_shard
 from ._keys import digest, key
 from ._layout import splits_samples
-from ._name_index import NameIndex
 from ._names import matching, module_names, require_distinct, skipped
 from ._shards import Shard, is_dtensor, like_dtensor, locate
 from ._steps import Step, next_call

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fewbits.kernels._shared.protocol import declared
+
 from ._arguments import integer
 from ._drafts import Draft, Drafting
 from ._inspection import is_marked_shard
@@ -114,8 +116,7 @@ def _require_writable(name: str, tensor: Tensor) -> None:
 
 def _is_dense(parameter: Any) -> bool:
     local = parameter._local_tensor if is_dtensor(parameter) else parameter
-    # DeepSpeed's quantized parameters are plain bytes, with a quantizer beside them.
-    packed = hasattr(local, "__tensor_flatten__") or hasattr(parameter, "quantizer")
+    packed = hasattr(local, "__tensor_flatten__") or declared(parameter, "packed")
     return local.layout == torch.strided and not packed
 
 

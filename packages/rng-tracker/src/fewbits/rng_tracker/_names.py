@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ._name_index import NameIndex
+from fewbits.kernels._shared.patterns import NameIndex
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
@@ -45,10 +44,7 @@ def module_names(
 
 def matching(operation: str, what: str, pattern: str, index: NameIndex) -> set[str]:
     """The names that a glob matches, or that lie below one that it matches."""
-    names = (index.names[position] for position in index.candidates(f".{pattern}."))
-    found = {
-        name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-    }
+    found = set(index.matching(pattern, from_root=True))
     if not found:
         some = sorted(index.names)[:8]
         raise ValueError(f"{operation}: {pattern!r} in {what} matches none of {some}.")

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fewbits.kernels._shared.hooked_forward import change_class
+
 from ._all_gather import gather_plainly
-from ._hooked_forward import change_class
 from ._linear import Float8Layer, converted_class, new_metas
 from ._ranks import require_group
 from ._selection import has_guarded_weight, is_linear, obstacles, skipped_modules

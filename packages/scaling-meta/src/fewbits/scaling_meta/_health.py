@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fewbits.kernels import E8M0, PackedMatrix, decode
+from fewbits.kernels._shared.tables import format_table
 
 from ._convert import layers_of, require_module
 from ._recipes import WHOLE
-from ._report import as_table
 
 _ROLES = "input", "weight", "ograd"
 _MEASURES = "scale", "saturated", "flushed"
@@ -97,7 +97,7 @@ class HealthMonitor:
                 f"{f(measures[m]):.3%}" for m in _MEASURES[1:] for f in (torch.mean, torch.max)
             ]
             rows.append((name or "(model)", role, str(len(powers)), *scales, *shares))
-        return as_table(rows)
+        return format_table(rows)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws each measure of each operand over the calls, with a line for each layer."""

@@ -5,15 +5,17 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from fewbits.kernels._shared.hooked_forward import change_class
+from fewbits.kernels._shared.protocol import declared
+
 from . import _ops
 from ._dtensor import is_dtensor, sharded_linear
 from ._dtypes import QTYPES
-from ._hooked_forward import change_class
 from ._meta import ScalingMeta
 from ._module import ScalingModule
 from ._recipes import recipe_named
@@ -56,6 +58,8 @@ class _Sharding:
 
 class Float8Layer(ScalingModule):
     """Goes before a linear layer's own class, and replaces its forward pass."""
+
+    __fewbits__: ClassVar[dict[str, Any]] = {"fp8": True}
 
     recipe: str
     weight: Any
@@ -103,7 +107,7 @@ class Float8Layer(ScalingModule):
                 "Float8Linear: the input and the weight must be float32, bfloat16 or float16, and "
                 f"the same outside autocast, not {x.dtype} and {weight.dtype}."
             )
-        if hasattr(type(weight), "packed_nbytes"):
+        if declared(weight, "packed"):
             raise RuntimeError(
                 "Float8Linear: the weight is quantized already, and would be rounded twice. Call "
                 "revert(model) before loading quantized weights."

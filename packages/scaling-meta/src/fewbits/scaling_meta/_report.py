@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
+
+from fewbits.kernels._shared.tables import format_table
 
 from ._convert import layers_of, require_module
 from ._linear import Float8Layer
 from ._products import operand_dtype, tensor_core_obstacle
 from ._selection import is_linear, obstacles
-
-
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +25,7 @@ class Report:
     def __repr__(self) -> str:
         rows = [(name or "(model)", self.recipes[name], path) for name, path in self.paths.items()]
         rows += [(name or "(model)", "skipped", reason) for name, reason in self.skipped.items()]
-        return as_table([("Layer", "Recipe", "Products"), *rows])
+        return format_table([("Layer", "Recipe", "Products"), *rows])
 
 
 def _path(layer: Float8Layer) -> str:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fewbits.kernels._shared.hooked_forward import runs_class_forward
+from fewbits.kernels._shared.patterns import NameIndex
+from fewbits.kernels._shared.protocol import declared
+
 from ._dtensor import is_dtensor
-from ._hooked_forward import runs_class_forward
 from ._linear import DTYPES, Float8Layer, is_conv1d
-from ._name_index import NameIndex
 
 
 def _linear_base(module: nn.Module) -> type | None:
@@ -25,28 +25,18 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def has_guarded_weight(module: nn.Module) -> bool:
-    """dtype-guard is known by what it leaves on a module."""
-    return "weight" in getattr(vars(module).get("_dtype_guard"), "dtypes", ())
+    return "weight" in declared(module, "guarded", ())
 
 
 def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
     """A pattern matches any run of a name's dotted parts, and so everything beneath a module."""
-    named, skipped = list(model.named_modules(remove_duplicate=False)), set()
-    index = NameIndex(name for name, _ in named)
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not isinstance(pattern, str):
-            raise TypeError(f"convert: skip takes module names or globs, not {pattern!r}.")
-        likely = (named[position] for position in index.candidates(f".{pattern}."))
-        found = {module for name, module in likely if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not found:
-            parts = {part for name, _ in named for part in (name, name.rpartition(".")[2])}
-            near = ", ".join(difflib.get_close_matches(pattern, sorted(parts)))
-            raise ValueError(
-                f"convert: the skip pattern {pattern!r} matches no module."
-                + (f" Near matches: {near}." if near else "")
-            )
-        skipped |= found
-    return skipped
+    modules = dict(model.named_modules(remove_duplicate=False))
+    index = NameIndex(modules)
+    return {
+        modules[name]
+        for pattern in ([skip] if isinstance(skip, str) else skip)
+        for name in index.require(pattern, "convert", "skip", "module")
+    }
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fewbits.kernels._shared.protocol import declared
+
 from ._ranks import Replicas, maximum_over
 from ._scale import is_usable, scale_to_reach, target_of
 
@@ -79,7 +81,7 @@ class _Place:
 def _addresses(meta: ScalingMeta) -> list[int]:
     # Within a constructor, a deferred tensor does not look meta, but has no address either.
     return [
-        0 if tensor.is_meta or hasattr(tensor, "_eager_class") else tensor.data_ptr()
+        0 if tensor.is_meta or declared(tensor, "stands_for") else tensor.data_ptr()
         for tensor in meta._tensors()
     ]
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._model.report import aligned
+from fewbits.kernels._shared.tables import format_table
 
 # Control characters, and those that reverse the direction of what follows.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -24,4 +24,4 @@ def printable(text: str) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    return "\n".join(line.rstrip() for line in aligned(cells))
+    return format_table(cells, align_right=True)

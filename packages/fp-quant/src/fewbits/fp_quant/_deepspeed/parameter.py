@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,8 @@ class QuantizedParameter(nn.Parameter):
     That happens at construction if the data is there in the config's ``source_dtype``, and
     otherwise when it is moved there. Data in another dtype is refused at that move.
     """
+
+    __fewbits__: ClassVar[dict[str, Any]] = {"packed": True}
 
     # Hugging Face clones by passing __dict__ to the constructor: these two, and its private marks.
     quantization_config: QuantizationConfig

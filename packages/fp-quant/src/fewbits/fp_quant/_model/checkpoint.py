@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from .._deepspeed.parameter import QuantizedParameter
 from .._frameworks.saving import any_quantized, support_frameworks
 from .._io import tensor_file
 from .._slots import (
@@ -30,7 +31,8 @@ def _model_slots(model: nn.Module, operation: str) -> list[Slot]:
     for name, module in model.named_modules():
         # Packed DeepSpeed weights are bytes whose meaning only their module knows.
         if type(module).get_extra_state is not nn.Module.get_extra_state or any(
-            hasattr(parameter, "quantizer") for parameter in module.parameters(recurse=False)
+            isinstance(parameter, QuantizedParameter)
+            for parameter in module.parameters(recurse=False)
         ):
             raise ValueError(
                 f"{operation}: {name or 'the model'!r} has state beside its tensors, which this "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fewbits.kernels import Scheme
+from fewbits.kernels._shared.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,6 @@ def in_units(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes} B"
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    """The first column is aligned left, and the others right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +55,7 @@ class Report:
             rows.append([layer.name, shape, str(layer.scheme), *sizes, f"{layer.error:.2%}"])
         totals = in_units(self.original_nbytes), in_units(self.packed_nbytes)
         rows.append(["total", "", "", *totals, ""])
-        lines = aligned(rows)
+        lines = [format_table(rows, align_right=True)]
         lines += [f"left alone: {name}: {reason}" for name, reason in self.skipped.items()]
         lines += [f"not calibrated: {name}: {why}" for name, why in self.uncalibrated.items()]
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(lines)

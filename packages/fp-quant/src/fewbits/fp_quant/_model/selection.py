@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 
@@ -10,11 +11,12 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fewbits.kernels import Scheme
+from fewbits.kernels._shared.patterns import NameIndex
+from fewbits.kernels._shared.protocol import declared
 
 from .._slots import Slot
 from .._tensor.quantize import as_scheme
 from .._tensor.quantized import QuantizedTensor
-from .patterns import NameIndex
 from .roles import HEAD, RANKS, ROUTER, roles_of
 
 
@@ -51,15 +53,15 @@ def _memory_of(slot: Slot) -> object:
     tensor = slot.tensor
     if type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr():
         return tensor.device, tensor.data_ptr()
-    if hasattr(type(tensor), "_eager_class"):  # deferred, and so without an address
+    if declared(tensor, "stands_for"):  # deferred, and so without an address
         return torch._C._storage_id(tensor), tensor.storage_offset()  # type: ignore[attr-defined]
     return id(tensor)
 
 
 def warn_of_other_claims(chosen: list[Slot]) -> None:
-    """scaling-meta and dtype-guard are known by what they leave on a module."""
+    """Warns of weights that scaling-meta has converted or dtype-guard has guarded."""
     for slot in chosen:
-        if hasattr(type(slot.module), "scaling_metas") and hasattr(slot.module, "recipe"):
+        if declared(slot.module, "fp8"):
             warnings.warn(
                 f"quantize_model: {slot.name!r} is in a layer that multiplies in FP8, which would "
                 "round it again. No such layer runs until you call revert(model).",
@@ -67,7 +69,7 @@ def warn_of_other_claims(chosen: list[Slot]) -> None:
             )
             break
     for slot in chosen:
-        if slot.attribute in getattr(vars(slot.module).get("_dtype_guard"), "dtypes", ()):
+        if slot.attribute in declared(slot.module, "guarded", ()):
             warnings.warn(
                 f"quantize_model: {slot.name!r} is guarded, which keeps its dtype but does not "
                 f"stop it from being quantized. To keep its values, pass skip=[{slot.name!r}].",
@@ -90,8 +92,9 @@ class Selection:
         for slot in slots:
             self._sharers.setdefault(_memory_of(slot), []).append(slot)
         index = NameIndex(slot.name for slot in slots)
+        matching = functools.partial(index.require, operation="quantize_model", things="parameter")
         skip = [skip] if isinstance(skip, str) else skip
-        self._skipped = {name: each for each in skip for name in index.matching(each, "skip")}
+        self._skipped = {name: each for each in skip for name in matching(each, argument="skip")}
         self._schemes = {
             pattern: None if scheme is None else as_scheme(scheme)
             for pattern, scheme in (schemes or {}).items()
@@ -99,7 +102,7 @@ class Selection:
         self._deciding: dict[str, str] = {}
         memory = {slot.name: key for key, group in self._sharers.items() for slot in group}
         for pattern in self._schemes:
-            keys = dict.fromkeys(memory[name] for name in index.matching(pattern, "scheme"))
+            keys = dict.fromkeys(memory[name] for name in matching(pattern, argument="scheme"))
             self._apply(pattern, [self._sharers[key] for key in keys])
 
     def reason_to_leave(self, group: list[Slot]) -> str | None:
@@ -152,7 +155,7 @@ class Selection:
             return f"the scheme pattern {pattern!r} maps to None"
         # A deferred tensor names the class that it stands for. Loading replaces a meta one.
         own = nn.Parameter if tensor.is_meta else type(tensor)
-        if (kind := getattr(type(tensor), "_eager_class", own)) is not nn.Parameter:
+        if (kind := declared(tensor, "stands_for", own)) is not nn.Parameter:
             return f"a {kind.__name__}, not a plain parameter"
         if not self._is_quantizable(slot):
             return f"not a linear weight ({type(module).__name__})"

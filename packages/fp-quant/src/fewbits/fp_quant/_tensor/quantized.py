@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, ClassVar, NoReturn, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -52,6 +52,8 @@ class QuantizedTensor(ReadOnlyTensor):
     or moved copy to ``.data``. A cast between floating dtypes changes only the dtype that it
     dequantizes to.
     """
+
+    __fewbits__: ClassVar[dict[str, Any]] = {"packed": True}
 
     _scheme: Scheme
     _cols: int
@@ -262,7 +264,6 @@ def assemble(
 
 
 def _unpickle(version: int, *fields: Any) -> Tensor:
-    """Users' pickles name this function and its module, so neither may move."""
     with blaming("Cannot use this pickled QuantizedTensor"):
         check_version(version, PICKLE_VERSION)
         match fields:
@@ -280,4 +281,6 @@ def _unpickle(version: int, *fields: Any) -> Tensor:
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
+# Pickles name it so, as they always have; _old_names.py leads from there to here.
+_unpickle.__module__ = __package__
 torch.serialization.add_safe_globals([_unpickle])

@@ -1,0 +1,1 @@
+"""Plumbing for the packages that depend on this one. It is not public."""
