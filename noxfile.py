@@ -179,7 +179,10 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     source_folders = os.pathsep.join(str(folder / "src") for folder in PACKAGES.values())
-    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": source_folders})
+    for folder in ROOT, *PACKAGES.values():  # the layers between the packages, then within each
+        config = f"--config={folder / 'pyproject.toml'}"
+        env = {"PYTHONPATH": source_folders}
+        session.run("lint-imports", "--no-cache", "--no-logo", config, env=env)
     native = [path for top in ("csrc", "src", "tests") for path in ROOT.glob(f"kernels/{top}/**/*")]
     sources = [path for path in native if path.suffix in (".h", ".cpp", ".cuh", ".cu")]
     session.run("clang-format", "--dry-run", "-Werror", *sources, log=False)
