@@ -28,9 +28,6 @@ def test_threads_may_leave_init_model_in_the_order_in_which_they_entered():
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
-def test_an_initialiser_reads_its_own_draws_through_dlpack():
-    seen = []
-    layer = init_model(
-        nn.Linear(8, 8), 1, init=lambda m: seen.append(torch.from_dlpack(m.weight.data).clone())
-    )
-    assert torch.equal(seen[0], layer.weight)
+def test_an_initialiser_may_change_its_draws_with_apply_():
+    doubled = init_model(nn.Linear(8, 8), 1, init=lambda m: m.weight.data.apply_(lambda v: 2 * v))
+    assert torch.equal(doubled.weight, 2 * init_model(nn.Linear(8, 8), 1).weight)

@@ -67,7 +67,11 @@ def _held_by_ddp(holdings: list[Holding]) -> list[str]:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
     with _C.DisableTorchFunction():
-        held = [it for it in holdings if it.tensor.requires_grad and it.tensor._use_count() > 1]
+        held = [
+            it
+            for it in holdings
+            if it.tensor.requires_grad and _C.TensorBase._use_count(it.tensor) > 1
+        ]
     kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
     wrappers = [
         found for found in (gc.get_referrers(*kinds) if held else ()) if type(found) in kinds

@@ -38,7 +38,7 @@ _FACTORIES: dict[Any, Fill] = {
 }
 # Marks on a tensor steer initialisers, so its stand-in gets them, except for these.
 _OWN_MARKS = {"_is_hf_initialized", "_is_param", "_local_tensor", "_spec"}
-_DIRECT_READS = {"numpy", "tolist", "apply_", "__array__", "__deepcopy__", "__dlpack__"}
+_DIRECT_READS = {"numpy", "tolist", "apply_", "__array__", "__deepcopy__"}
 
 
 def _identity(t: Tensor) -> int:

@@ -43,7 +43,7 @@ class Regions(NamedTuple):
 
 
 def enclosing_regions() -> Regions:
-    entered = []
+    entered: list[CallLog] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code.co_name == "unpack_hook" and frame.f_globals is _TORCH_CHECKPOINT:

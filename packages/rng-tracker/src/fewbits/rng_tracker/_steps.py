@@ -81,7 +81,9 @@ def next_call(name: str) -> tuple[Step, int]:
     """The step of this call to a module, and how many calls to it came before in that step."""
     step, recomputing = _current.get(), backward_pass() is not None
     regions = enclosing_regions()
-    call = regions.recomputed and regions.recomputed.repeat(regions.recomputation, name)
+    call: tuple[Step, int] | None = None
+    if regions.recomputed is not None:
+        call = regions.recomputed.repeat(regions.recomputation, name)
     if step is None and call is None and not recomputing:
         raise RuntimeError(
             f"The keyed dropout {name!r} was called in training mode outside a step. Run the "
