@@ -58,7 +58,9 @@ def test_every_step_together_writes_at_most_eight_files(script, commands, tmp_pa
     assert ok
     assert {step for step, _ in rows} >= {*script.SUITES, *script.SANITIZERS, "benchmark"}
     assert len(list(tmp_path.rglob("*"))) <= 8
-    visible = {env["CUDA_VISIBLE_DEVICES"] for line, _, env in commands if "integration" in line}
+    visible = {
+        env["CUDA_VISIBLE_DEVICES"] for line, _, env in commands if "tests-integration" in line
+    }
     assert visible == {"0", "0,1,2,3"}
 
 
@@ -79,7 +81,7 @@ def test_only_the_named_steps_run_in_their_order(script, commands, tmp_path):
 
 def test_the_quick_step_names_tests_that_exist(script):
     for suite, names in script.QUICK_TESTS.items():
-        text = "".join(path.read_text() for path in script.SUITES[suite].glob("test_*.py"))
+        text = "".join(path.read_text() for path in script.SUITES[suite].rglob("test_*.py"))
         assert [name for name in names if f"def {name}" not in text] == []
 
 
