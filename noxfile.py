@@ -314,7 +314,8 @@ def build(session: nox.Session) -> None:
     session.install("pip>=22.3")
     try_readme(session, ROOT, [artifact(session, package) for package in PACKAGES])
     no_compiler = {"CXX": "no-such-compiler", "FEWBITS_REQUIRE_NATIVE": None}
-    requirements = artifact(session, "kernels", ".tar.gz"), artifact(session, "fp-quant")
+    suffixes = dict.fromkeys(PACKAGES, ".whl") | {"kernels": ".tar.gz"}
+    requirements = [artifact(session, package, suffix) for package, suffix in suffixes.items()]
     try_readme(session, ROOT, requirements, env=no_compiler, compiled=False)
 
 
