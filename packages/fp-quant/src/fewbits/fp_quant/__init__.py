@@ -9,6 +9,8 @@ from ._deepspeed.convert import from_deepspeed
 from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
 from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
+from ._distributed import collectives as _collectives  # noqa: F401
+from ._frameworks import sizes as _sizes  # noqa: F401
 from ._model.checkpoint import load, save
 from ._model.quantize import dequantize_model, quantize_model
 from ._model.report import Report

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ._distributed import collectives  # noqa: F401 (they register what others are told)
-from ._frameworks import accelerate, sizes  # noqa: F401 (they register what others are told)
+from ._internals import is_managed_by_fsdp, is_persistent, own_parameters, own_tensors
 from ._tensor.quantized import QuantizedTensor
 
 
@@ -23,11 +22,11 @@ class Slot:
 
     @property
     def is_parameter(self) -> bool:
-        return self.attribute in self.module._parameters
+        return self.attribute in own_parameters(self.module)
 
     @property
     def is_persistent(self) -> bool:
-        return self.attribute not in self.module._non_persistent_buffers_set
+        return is_persistent(self.module, self.attribute)
 
     @property
     def tensor(self) -> Tensor:
@@ -44,7 +43,7 @@ def slots_of(model: nn.Module, operation: str) -> list[Slot]:
     return [
         Slot(f"{prefix}.{attribute}" if prefix else attribute, module, attribute)
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for attribute, tensor in (module._parameters | module._buffers).items()
+        for attribute, tensor in own_tensors(module).items()
         if tensor is not None
     ]
 
@@ -60,7 +59,7 @@ def refuse_shards(slots: Iterable[Slot], operation: str) -> None:
 
 def warn_of_fsdp(slots: Iterable[Slot], operation: str) -> None:
     for slot in slots:
-        if slot.is_parameter and getattr(slot.module, "_is_fsdp_managed_module", False):
+        if slot.is_parameter and is_managed_by_fsdp(slot.module):
             warnings.warn(
                 f"{operation}: {slot.name!r} is under FSDP, whose shards this does not change, and "
                 "which puts them back when it reshards. Do this before fully_shard.",

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._tensor.callers import GET_DTYPE, GET_SHAPE, answers, variables_of
 from .._tensor.quantized import QuantizedTensor
@@ -80,21 +80,15 @@ def weight_being_replaced() -> Any:
     return (variables_of(*_SETTER) or {}).get("old_value")
 
 
-def as_parameter(value: Tensor, requires_grad: bool) -> QuantizedTensor:
-    """What ``type(weight)(value, requires_grad=...)`` gives, which is how frameworks copy one."""
-    old = weight_being_replaced()
-    if isinstance(old, QuantizedTensor) and _is_bytes(value):
-        with torch._C.DisableTorchFunctionSubclass():  # for its true shape and dtype
-            if (weight := _from_bytes(value, old)) is None:
-                raise ValueError(
-                    f"offload: the bytes on disk are not those of a {old.scheme} weight of shape "
-                    f"{tuple(old.shape)}. Give each model an empty offload folder."
-                )
-        value = weight
-    if not isinstance(value, QuantizedTensor):
-        raise RuntimeError(
-            "A quantized weight cannot be replaced by plain values. Load plain weights before "
-            "quantize_model, or a quantized file with fewbits.fp_quant.load, and dispatch the "
-            "model afterwards. To change the weight, call dequantize_model() first."
-        )
-    return cast(QuantizedTensor, nn.Parameter(value, requires_grad=requires_grad))
+@answers(QuantizedTensor, *_SETTER)
+def _restore(variables: Any, value: Tensor) -> Any:
+    old = variables["old_value"]
+    if not (isinstance(old, QuantizedTensor) and _is_bytes(value)):
+        return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():  # for its true shape and dtype
+        if (weight := _from_bytes(value, old)) is None:
+            raise ValueError(
+                f"offload: the bytes on disk are not those of a {old.scheme} weight of shape "
+                f"{tuple(old.shape)}. Give each model an empty offload folder."
+            )
+    return weight

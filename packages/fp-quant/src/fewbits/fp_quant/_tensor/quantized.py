@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, TypeGuard
+from typing import Any, ClassVar, NoReturn, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
 from .._validation import blaming, check_version, is_dense, is_shape
+from .callers import special_answer
 from .memory import make_wrapper, unguarded
 from .read_only import Kwargs, ReadOnlyTensor
 
@@ -75,9 +76,7 @@ class QuantizedTensor(ReadOnlyTensor):
         requires_grad: bool = False,
     ) -> QuantizedTensor:
         if isinstance(scheme, Tensor):  # called as if it were nn.Parameter
-            from .._frameworks.accelerate import as_parameter
-
-            return as_parameter(scheme, requires_grad)
+            return _as_parameter(scheme, requires_grad)
         stored = swap_last(shape, transposed)
         strides = swap_last(_contiguous_strides(stored), transposed)
         self = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
@@ -210,6 +209,19 @@ class QuantizedTensor(ReadOnlyTensor):
             f"QuantizedTensor({self._scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}')"
         )
+
+
+def _as_parameter(value: Tensor, requires_grad: bool) -> QuantizedTensor:
+    """What ``type(weight)(value, requires_grad=...)`` gives, which is how frameworks copy one."""
+    if (restored := special_answer(QuantizedTensor, (value,), {})) is not NotImplemented:
+        value = restored
+    if not isinstance(value, QuantizedTensor):
+        raise RuntimeError(
+            "A quantized weight cannot be replaced by plain values. Load plain weights before "
+            "quantize_model, or a quantized file with fewbits.fp_quant.load, and dispatch the "
+            "model afterwards. To change the weight, call dequantize_model() first."
+        )
+    return cast(QuantizedTensor, torch.nn.Parameter(value, requires_grad=requires_grad))
 
 
 def wrap(
