@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import demo
-import kernel_races
+import kernel_benchmarks
 import limits
 import memory
-import model_races
+import model_benchmarks
 import report
 import timing
 import torch
@@ -49,26 +49,26 @@ def main() -> None:
         sys.exit(f"There is nothing to measure, because {library}.")
 
     work: dict[str, Callable[[], dict[Any, Any]]] = {
-        report.ONE_ROW: functools.partial(kernel_races.linear, 1),
-        report.FEW_ROWS: functools.partial(kernel_races.linear, 8),
-        report.MANY_ROWS: functools.partial(kernel_races.linear, 512),
+        report.ONE_ROW: functools.partial(kernel_benchmarks.linear, 1),
+        report.FEW_ROWS: functools.partial(kernel_benchmarks.linear, 8),
+        report.MANY_ROWS: functools.partial(kernel_benchmarks.linear, 512),
         **{
             f"{report.BY_ROWS}, {shape[0]}x{shape[1]}": functools.partial(
-                kernel_races.linear_by_rows, shape
+                kernel_benchmarks.linear_by_rows, shape
             )
-            for shape in kernel_races.SHAPES
+            for shape in kernel_benchmarks.SHAPES
         },
-        report.QUANTIZE_4: kernel_races.quantize_four_bits,
-        report.QUANTIZE_8: kernel_races.quantize_fp8,
-        report.DEQUANTIZE: kernel_races.dequantize,
-        report.GENERATION: model_races.small_generation,
-        report.LARGE_GENERATION: model_races.large_generation,
-        report.GROWTH: kernel_races.growth,
+        report.QUANTIZE_4: kernel_benchmarks.quantize_four_bits,
+        report.QUANTIZE_8: kernel_benchmarks.quantize_fp8,
+        report.DEQUANTIZE: kernel_benchmarks.dequantize,
+        report.GENERATION: model_benchmarks.small_generation,
+        report.LARGE_GENERATION: model_benchmarks.large_generation,
+        report.GROWTH: kernel_benchmarks.growth,
     }
     if options.text is None:
         print("Perplexity is left out, because there is no --text.")
     else:
-        work[report.PERPLEXITY] = functools.partial(model_races.perplexities, options.text)
+        work[report.PERPLEXITY] = functools.partial(model_benchmarks.perplexities, options.text)
     if sys.platform == "linux":
         work[report.MEMORY] = memory.measure
     chosen = [name for name in work if options.only.lower() in name.lower()]

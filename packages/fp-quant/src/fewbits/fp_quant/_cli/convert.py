@@ -17,10 +17,10 @@ from tqdm.auto import tqdm
 from .._io.folder import writer
 from .._io.folder.compressed_tensors import check_storable, fused_with
 from .._model.report import in_units
-from .._model.roles import roles_of
 from .._slots import slots_of
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
+from .._weights.roles import roles_of
 from ..hf._config import FewbitsConfig
 from ..hf._names import Incoming
 from ..hf._plan import Choice, plan

@@ -23,8 +23,8 @@ from .._tensor.quantize import (
     relative_error,
 )
 from .._tensor.quantized import QuantizedTensor
+from .._weights.selection import Selection, stores_inputs_first, warn_of_other_claims
 from .report import LayerReport, Report
-from .selection import Selection, stores_inputs_first, warn_of_other_claims
 
 SchemeOrMapping = str | Scheme | Mapping[str, str | Scheme | None]
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._frameworks.saving import support_frameworks
 from .._slots import refuse_shards, remember_if_frozen, slots_of
 from .._tensor.quantize import ScaleRule, check_scale_rule, quantize_weight
+from .._weights.selection import stores_inputs_first
 from .quantize import SchemeOrMapping, choose_weights
-from .selection import stores_inputs_first
 
 
 def quantize_transform(

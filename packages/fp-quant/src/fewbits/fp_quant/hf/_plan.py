@@ -9,9 +9,9 @@ from torch import Tensor
 from fewbits.kernels import Scheme
 
 from .._model.quantize import choose_weights
-from .._model.selection import stores_inputs_first
 from .._tensor.quantize import ScaleRule, quantize_weight
 from .._tensor.quantized import QuantizedTensor
+from .._weights.selection import stores_inputs_first
 from ._config import FewbitsConfig
 
 

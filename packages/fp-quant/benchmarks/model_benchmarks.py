@@ -12,7 +12,7 @@ from typing import Any
 import demo
 import torch
 import transformers
-from kernel_races import bitsandbytes_layer, torchao_nvfp4
+from kernel_benchmarks import bitsandbytes_layer, torchao_nvfp4
 from limits import limit
 from llama import Llama
 from timing import Times
