@@ -18,8 +18,8 @@ MAX_JSON_DEPTH = 64
 
 
 @contextlib.contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Makes a sentence of ``subject`` and the clause that a ValueError inside gives."""
+def prefix_errors(subject: str) -> Iterator[None]:
+    """Raises each ValueError from the block again, as the sentence ``subject: message.``"""
     try:
         yield
     except ValueError as error:

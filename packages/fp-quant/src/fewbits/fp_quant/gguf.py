@@ -17,7 +17,7 @@ from fewbits.kernels import PackedMatrix, Scheme
 from ._io.gguf_header import Entry, read_header
 from ._io.paths import replacing_file
 from ._tensor.quantized import QuantizedTensor, matrix_shape, wrap
-from ._validation import blaming
+from ._validation import prefix_errors
 
 __all__ = ["load_file", "save_file"]
 
@@ -145,7 +145,7 @@ def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     raises ValueError, but GGUF has no checksum that would reveal altered values.
     """
     subject = f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported"
-    with Path(path).open("rb") as file, blaming(subject):
+    with Path(path).open("rb") as file, prefix_errors(subject):
         entries = read_header(file)
         tensors = {entry.name: _decode(file, entry) for entry in entries}
         for entry in entries:

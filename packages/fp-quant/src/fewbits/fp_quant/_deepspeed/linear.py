@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from fewbits.kernels import packed_linear
 
 from .._tensor.quantized import autocast_input
-from .._validation import blaming, check_version, is_dense
+from .._validation import check_version, is_dense
+from .._validation import prefix_errors as blaming
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout
 from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device

@@ -13,7 +13,8 @@ from fewbits.kernels import Scheme
 
 from .._frameworks.accelerate import weight_being_replaced
 from .._tensor.quantized import KERNEL_DTYPES
-from .._validation import blaming, check_version, is_dense, is_shape
+from .._validation import check_version, is_dense, is_shape
+from .._validation import prefix_errors as blaming
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme
 from .quantizer import FP_Quantize

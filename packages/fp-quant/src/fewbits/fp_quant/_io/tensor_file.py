@@ -18,7 +18,7 @@ from torch import Tensor
 from fewbits.kernels import Scheme
 
 from .._tensor.quantized import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
-from .._validation import blaming, check_version, is_shape, name_of, parse_object
+from .._validation import check_version, is_shape, name_of, parse_object, prefix_errors
 from .paths import exists, is_file, replacing_file
 
 VERSION = 1
@@ -202,5 +202,5 @@ def read(path: Path) -> Contents:
         )
     if not is_file(path):
         raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
-    with blaming(f"load: cannot use {str(path)!r}"), torch.device("cpu"):
+    with prefix_errors(f"load: cannot use {str(path)!r}"), torch.device("cpu"):
         return _read(path)

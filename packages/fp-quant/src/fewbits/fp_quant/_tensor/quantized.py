@@ -14,7 +14,8 @@ from torch.compiler import is_compiling
 
 from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
-from .._validation import blaming, check_version, is_dense, is_shape
+from .._validation import check_version, is_dense, is_shape
+from .._validation import prefix_errors as blaming
 from .callers import special_answer
 from .memory import make_wrapper, unguarded
 from .read_only import Kwargs, ReadOnlyTensor

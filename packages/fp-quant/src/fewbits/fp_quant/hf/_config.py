@@ -14,7 +14,7 @@ from .._distributed.shard import QuantizedShard
 from .._io.folder.manifest import METHOD, VERSION
 from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule
 from .._tensor.quantized import QuantizedTensor
-from .._validation import blaming, check_version
+from .._validation import check_version, prefix_errors
 
 
 class FewbitsConfig(QuantizationConfigMixin):
@@ -58,7 +58,7 @@ class FewbitsConfig(QuantizationConfigMixin):
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        with blaming("Cannot use this quantization_config"):
+        with prefix_errors("Cannot use this quantization_config"):
             check_version(config_dict.get("version"), VERSION)
             try:
                 scheme, skip, scales = (config_dict[key] for key in ("scheme", "skip", "scales"))

@@ -44,7 +44,7 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
         forget_quantization(model)
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and (source.folder / "generation_config.json").is_file():
-        with source.blaming("generation_config.json"):
+        with source.reading("generation_config.json"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
     return model
 

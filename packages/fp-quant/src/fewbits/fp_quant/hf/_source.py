@@ -100,7 +100,7 @@ class Source:
                 f"{self.name!r} needs its own Python code. Read that code, then pass "
                 "--trust-remote-code or trust_remote_code=True."
             )
-        with self.blaming(files.CONFIG):
+        with self.reading(files.CONFIG):
             _check_counts(settings)
             self.config = _read_config(self.folder, trust_remote_code)
             with torch.device("meta"):
@@ -108,7 +108,7 @@ class Source:
         self._shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
 
     @contextlib.contextmanager
-    def blaming(self, part: str) -> Iterator[None]:
+    def reading(self, part: str) -> Iterator[None]:
         """A bad value in a user's file makes transformers raise exceptions of every type."""
         try:
             yield
@@ -118,7 +118,7 @@ class Source:
             ) from error
 
     def tokenizer(self) -> Any:
-        with self.blaming("tokenizer"):
+        with self.reading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.folder, config=self.config, trust_remote_code=self.trust_remote_code
             )

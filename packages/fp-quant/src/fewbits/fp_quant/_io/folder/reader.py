@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._tensor.quantized import QuantizedTensor
-from ..._validation import blaming, check_version, is_dense
+from ..._validation import check_version, is_dense, prefix_errors
 from .. import tensor_file
 from . import files, foreign
 from .manifest import METHOD, VERSION, Manifest
@@ -76,7 +76,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _naming_the_folder(self) -> Iterator[None]:
-        with blaming(f"Cannot use {str(self.folder)!r}"), torch.device("cpu"):
+        with prefix_errors(f"Cannot use {str(self.folder)!r}"), torch.device("cpu"):
             yield
 
     def _open(self, path: Path, allow_pickle: bool) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._io.folder import files
 from ..._io.folder.manifest import METHOD
-from ..._validation import blaming
+from ..._validation import prefix_errors
 from .._config import FewbitsConfig, config_of, schemes_of
 
 _CONFIG = "adapter_config.json"
@@ -36,7 +36,7 @@ def check_base(config: Any, model: Any) -> None:
     if not (isinstance(mapping, dict) and METHOD in mapping):
         return
     record = mapping[METHOD]
-    with blaming(f"Cannot use the fewbits record in this {_CONFIG}"):
+    with prefix_errors(f"Cannot use the fewbits record in this {_CONFIG}"):
         if not (isinstance(record, dict) and isinstance(record.get("schemes"), list)):
             raise ValueError("it is damaged")
         wanted = FewbitsConfig.from_dict(record)
