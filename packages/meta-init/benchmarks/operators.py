@@ -14,7 +14,9 @@ from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fewbits.meta_init import _randomness, _recorder, init_meta_context, materialize_module
+from fewbits.meta_init import init_meta_context, materialize_module
+from fewbits.meta_init._record import recorder
+from fewbits.meta_init._rng import reservations
 
 SAMPLES = {torch.float32: 8, torch.int64: 2, torch.complex64: 2}
 
@@ -84,7 +86,7 @@ def main():
     names = parser.parse_args().names
     warnings.simplefilter("ignore")
     # Small tensors take shortcuts; these samples must take the route of large ones.
-    _recorder._KEPT_BYTES, _randomness.EXACT_WORDS = -1, 0
+    recorder._KEPT_BYTES, reservations.EXACT_WORDS = -1, 0
     counts = collections.Counter()
     for op in op_db:
         if (names and op.name not in names) or any(n in op.name for n in WITHOUT_A_RIGHT_ANSWER):

@@ -2,7 +2,8 @@ import pytest
 from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
 from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 
-from fewbits.meta_init import _randomness, _recorder
+from fewbits.meta_init._record import recorder
+from fewbits.meta_init._rng import reservations
 
 seed_hypothesis()
 
@@ -11,5 +12,5 @@ seed_hypothesis()
 def any_size(request, monkeypatch):
     """Small models take shortcuts. "large" closes them, so that small tests reach the rest."""
     if request.param == "large":
-        monkeypatch.setattr(_randomness, "EXACT_WORDS", 0)
-        monkeypatch.setattr(_recorder, "_KEPT_BYTES", -1)
+        monkeypatch.setattr(reservations, "EXACT_WORDS", 0)
+        monkeypatch.setattr(recorder, "_KEPT_BYTES", -1)

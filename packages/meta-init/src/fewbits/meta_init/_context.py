@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from . import _callers, _native_reads, _shortcuts, _subclasses
-from ._memory import BareKernels
-from ._operators import Kwargs, Op, facts_of, tensors_in
-from ._randomness import settle_saved_state
-from ._recorder import Recorder
-from ._tensor import DeferredTensor, cell_of, has_own_dispatch
+from ._graph.memory import BareKernels
+from ._record import callers
+from ._record.operators import Kwargs, Op, facts_of, tensors_in
+from ._record.recorder import Recorder
+from ._rng.reservations import settle_saved_state
+from ._tensor import deferred, eager_paths, native_reads
+from ._tensor.base import DeferredTensor, cell_of, has_own_dispatch
 
 _COMPOSITE: Any = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAYOUT = torch.ops.prim.layout.default
@@ -62,13 +63,13 @@ class _Context(contextlib.ContextDecorator, contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def _recording(opener: FrameType) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, _callers.thread, "opener", _callers.thread.opener)
-        _callers.thread.opener = opener
+        stack.callback(setattr, callers.thread, "opener", callers.thread.opener)
+        callers.thread.opener = opener
         if _thread.recorder is None:
             recorder = _thread.recorder = Recorder(in_context=True)
             stack.callback(recorder.settle)
             stack.callback(setattr, _thread, "recorder", None)
-            stack.enter_context(_subclasses.replaced_constructors())
+            stack.enter_context(deferred.replaced_constructors())
             stack.enter_context(_EagerRoutes())
             stack.enter_context(_RecordingMode(recorder))
         yield
@@ -97,10 +98,10 @@ class _EagerRoutes(TorchFunctionMode):
             if type(arg) is Tensor:  # a real one, perhaps from get_rng_state()
                 with BareKernels():
                     settle_saved_state(arg)
-        if any(map(_subclasses.overrides_functions, types)):
-            return _shortcuts.call_as_eager(func, args, kwargs or {})
+        if any(map(deferred.overrides_functions, types)):
+            return eager_paths.call_as_eager(func, args, kwargs or {})
         with torch._C.DisableTorchFunctionSubclass():  # or DeferredTensor would do it all again
-            return _shortcuts.call_as_eager(func, args, kwargs or {})
+            return eager_paths.call_as_eager(func, args, kwargs or {})
 
 
 # torch saves process-wide flags on a mode's own stacks. If threads did not share those stacks, the
@@ -132,7 +133,7 @@ def dispatch_outside(func: Op, types: Any, args: Any = (), kwargs: Any = None) -
 
 def _dispatch(recorder: Recorder, mode: Any, op: Op, args: Any, kwargs: Kwargs) -> Any:
     if op is _LAYOUT and isinstance(args[0], DeferredTensor):
-        return _native_reads.layout_for(sys._getframe(2))
+        return native_reads.layout_for(sys._getframe(2))
     tensors = list(tensors_in((args, kwargs)))
     if any(has_own_dispatch(type(tensor)) for tensor in tensors):
         return NotImplemented  # DTensor and its like first unwrap themselves, and come back

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._history import Cell, Step, Version, refusal
-from ._memory import META, BareKernels, Layout, allocate, as_bytes, device_of, storage_of
-from ._operators import Kwargs, Op, aten, substitute
-from ._tensor import as_deferred, cell_of, defer_value, hollow_storage, resident
+from .._graph.memory import META, BareKernels, Layout, allocate, as_bytes, device_of, storage_of
+from .._graph.steps import Cell, Step, Version, refusal
+from .._tensor.base import as_deferred, cell_of, defer_value, hollow_storage, resident
+from .operators import Kwargs, Op, aten, substitute
 
 SharedValue = Callable[[Tensor], Tensor]
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _mersenne as mersenne
-from ._memory import CPU, device_of, storage_of
-from ._mersenne import BLOCK, STATE_BYTES, WORDS
+from .._graph.memory import CPU, device_of, storage_of
+from . import mersenne
+from .mersenne import BLOCK, STATE_BYTES, WORDS
 
 # A context skips this many words for real, in about 15 ms, before it turns to stand-ins.
 EXACT_WORDS = 1 << 22

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, NoReturn, cast
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ._callers import is_model_code, module_name
-from ._history import Cell, Version, constant
-from ._memory import META, BareKernels, Layout, device_of, storage_of
+from .._graph.memory import META, BareKernels, Layout, device_of, storage_of
+from .._graph.steps import Cell, Version, constant
+from .._record.callers import is_model_code, module_name
 
 _C: Any = torch._C
 _BASE: Any = _C.TensorBase
@@ -89,23 +89,23 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
 
 @functools.cache
 def _context() -> Any:
-    from . import _context  # which imports this module
+    from .. import _context  # which imports this module
 
     return _context
 
 
 @functools.cache
 def _subclasses() -> Any:
-    from . import _subclasses  # which imports this module
+    from . import deferred  # which imports this module
 
-    return _subclasses
+    return deferred
 
 
 @functools.cache
 def _handover_guard() -> object:
-    from . import _native_reads  # which imports this module
+    from . import native_reads  # which imports this module
 
-    return _native_reads.guard_handovers()
+    return native_reads.guard_handovers()
 
 
 def _device_property(name: str, as_meta: object) -> Any:

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _context
-from ._callers import module_name
-from ._memory import BareKernels
-from ._shortcuts import call_as_eager
-from ._tensor import DeferredTensor, cell_of, has_own_dispatch, make_deferred, resident, set_class
+from .. import _context
+from .._graph.memory import BareKernels
+from .._record.callers import module_name
+from .base import DeferredTensor, cell_of, has_own_dispatch, make_deferred, resident, set_class
+from .eager_paths import call_as_eager
 
 _C: Any = torch._C
 _BASE: Any = _C.TensorBase

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from ._memory import allocate, as_bytes, copy_of
+from .memory import allocate, as_bytes, copy_of
 
 _serials = itertools.count()
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from torch import UntypedStorage
 
-from ._history import Step, Version
-from ._memory import copy_of
+from .memory import copy_of
+from .steps import Step, Version
 
 _RECENT_COUNT, _RECENT_BYTES, _RECENT_LARGEST = 64, 8 << 20, 6
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ._discovery import Holding, cells_of, inner_names, is_dtensor, leaves_of
-from ._history import Cell, Source, Version
-from ._memory import BareKernels, Layout, as_bytes, return_freed_memory, storage_of
-from ._replay import Replay
-from ._subclasses import eager_class
-from ._tensor import cell_of, has_own_dispatch, set_class, slots_of
+from .._graph.memory import BareKernels, Layout, as_bytes, return_freed_memory, storage_of
+from .._graph.replay import Replay
+from .._graph.steps import Cell, Source, Version
+from .._tensor.base import cell_of, has_own_dispatch, set_class, slots_of
+from .._tensor.deferred import eager_class
+from .discovery import Holding, cells_of, inner_names, is_dtensor, leaves_of
 
 Transform = Callable[[str, Tensor], Tensor]
 _BASE: Any = torch._C.TensorBase

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._history import Bounds, Version
-from ._operators import Op, aten
-from ._tensor import cell_of
+from .._graph.steps import Bounds, Version
+from .._tensor.base import cell_of
+from .operators import Op, aten
 
 ALL_FALSE = Bounds(torch.bool, 0, 0)
 

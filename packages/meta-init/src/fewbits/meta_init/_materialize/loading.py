@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._checkpoint import Entry
-from ._discovery import Holding, cells_of, is_dtensor
-from ._history import Cell, Source, Version
-from ._memory import CPU, BareKernels, Layout, as_bytes, copy_of, device_of, storage_of
-from ._tensor import cell_of, defer
+from .._graph.memory import CPU, BareKernels, Layout, as_bytes, copy_of, device_of, storage_of
+from .._graph.steps import Cell, Source, Version
+from .._tensor.base import cell_of, defer
+from .checkpoint import Entry
+from .discovery import Holding, cells_of, is_dtensor
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHERS = {

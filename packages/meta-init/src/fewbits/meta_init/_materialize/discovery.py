@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ._history import Cell
-from ._tensor import cell_of, has_own_dispatch
+from .._graph.steps import Cell
+from .._tensor.base import cell_of, has_own_dispatch
 
 # How many objects that are neither modules nor containers may lie between a module and a tensor.
 # Without a limit, a logger or a trainer would lead to every model in the process.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._aliasing import adopt_layout
-from ._history import Cell, RefusedError, Step, Version, constant
-from ._memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
-from ._operators import Kwargs, Op, facts_of, substitute, tensors_in
-from ._randomness import SavedState
-from ._tensor import cell_of, defer
+from .._graph.memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
+from .._graph.steps import Cell, RefusedError, Step, Version, constant
+from .._rng.reservations import SavedState
+from .._tensor.base import cell_of, defer
+from .aliasing import adopt_layout
+from .operators import Kwargs, Op, facts_of, substitute, tensors_in
 
 
 class Operand(NamedTuple):

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _randomness as randomness
-from ._aliasing import ALIASING_OPS, adopt_layout, change_layout, make_view
-from ._bounds import ALL_FALSE, is_all_false
-from ._call import Call, new_tensors, publish, unshared
-from ._callers import is_importing
-from ._fill import record_fill
-from ._history import Cell, RefusedError, Version, constant, unwritten, zeros
-from ._inference import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
-from ._memory import META, BareKernels, Layout, device_of, snapshot, storage_of
-from ._operators import Facts, Kwargs, Op, facts_of, substitute, written_tensors
-from ._replay import RecentValues, Replay
-from ._tensor import cell_of, defer, defer_value, resident
+from .._graph.memory import META, BareKernels, Layout, device_of, snapshot, storage_of
+from .._graph.replay import RecentValues, Replay
+from .._graph.steps import Cell, RefusedError, Version, constant, unwritten, zeros
+from .._rng import reservations as randomness
+from .._tensor.base import cell_of, defer, defer_value, resident
+from .aliasing import ALIASING_OPS, adopt_layout, change_layout, make_view
+from .bounds import ALL_FALSE, is_all_false
+from .call import Call, new_tensors, publish, unshared
+from .callers import is_importing
+from .fill import record_fill
+from .meta_kernels import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
+from .operators import Facts, Kwargs, Op, facts_of, substitute, written_tensors
 
 # A result this small costs less to keep than the steps behind it cost to run again.
 _KEPT_BYTES = 1024

@@ -10,16 +10,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _context, _randomness
-from ._building import Builder, Transform
-from ._checkpoint import open_checkpoint
-from ._discovery import Holding, Inventory, leaves_of
-from ._history import Unwritten, Version
-from ._inference import result_device
-from ._installing import SUCCESSOR, install, replace, require_swappable
-from ._loading import Loading, listed
-from ._memory import META, BareKernels, device_of
-from ._subclasses import regain_record
+from .. import _context
+from .._graph.memory import META, BareKernels, device_of
+from .._graph.steps import Unwritten, Version
+from .._record.meta_kernels import result_device
+from .._rng import reservations
+from .._tensor.deferred import regain_record
+from .building import Builder, Transform
+from .checkpoint import open_checkpoint
+from .discovery import Holding, Inventory, leaves_of
+from .installing import SUCCESSOR, install, replace, require_swappable
+from .loading import Loading, listed
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -90,7 +91,7 @@ def materialize_module(
             replace(holding, vars(holding.tensor)[SUCCESSOR])
         with BareKernels():
             for generator in inventory.generators:  # one may have been set to a stand-in
-                _randomness.settle(generator)
+                reservations.settle(generator)
     return module
 
 

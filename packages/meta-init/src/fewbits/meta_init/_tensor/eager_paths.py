@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _context
-from ._history import refusal
-from ._memory import BareKernels, Layout, device_of
-from ._operators import Kwargs, substitute, tensors_in
-from ._tensor import cell_of, defer, defer_value, has_own_dispatch
+from .. import _context
+from .._graph.memory import BareKernels, Layout, device_of
+from .._graph.steps import refusal
+from .._record.operators import Kwargs, substitute, tensors_in
+from .base import cell_of, defer, defer_value, has_own_dispatch
 
 _linalg = torch.linalg
 

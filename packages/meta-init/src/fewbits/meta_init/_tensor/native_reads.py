@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _context
-from ._callers import module_name
-from ._memory import BareKernels
-from ._tensor import DeferredTensor, cell_of
+from .. import _context
+from .._graph.memory import BareKernels
+from .._record.callers import module_name
+from .base import DeferredTensor, cell_of
 
 _BASE: Any = torch._C.TensorBase
 _COMPOSITE: Any = torch._C.DispatchKey.CompositeImplicitAutograd

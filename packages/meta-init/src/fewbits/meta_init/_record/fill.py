@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import _mersenne as mersenne
-from ._bounds import bounds_of_normal
-from ._history import Cell, RefusedError, Step, Version
-from ._memory import CPU, Layout, allocate
-from ._mersenne import STATE_BYTES, WORDS
-from ._operators import Kwargs, Op, aten
-from ._randomness import Ledger, Reservation
-from ._tensor import cell_of
+from .._graph.memory import CPU, Layout, allocate
+from .._graph.steps import Cell, RefusedError, Step, Version
+from .._rng import mersenne
+from .._rng.mersenne import STATE_BYTES, WORDS
+from .._rng.reservations import Ledger, Reservation
+from .._tensor.base import cell_of
+from .bounds import bounds_of_normal
+from .operators import Kwargs, Op, aten
 
 _UNIFORM, _NORMAL = aten.uniform_.default, aten.normal_.default
 

@@ -14,7 +14,7 @@ import struct
 import torch
 from torch import Tensor
 
-from ._memory import CPU
+from .._graph.memory import CPU
 
 BLOCK = 624
 _MIDDLE, _LOW_BITS, _TWIST = 397, 31, 0x9908B0DF

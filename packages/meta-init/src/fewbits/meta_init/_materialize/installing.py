@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._building import dressed_as
-from ._discovery import Holding
-from ._memory import BareKernels, Layout, storage_of
-from ._tensor import set_class, slots_of
+from .._graph.memory import BareKernels, Layout, storage_of
+from .._tensor.base import set_class, slots_of
+from .building import dressed_as
+from .discovery import Holding
 
 _C: Any = torch._C
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from support import Built, deferred, eager, elements_drawn, mlp
 from torch import nn
 
-from fewbits.meta_init import _fill, _randomness, init_meta_context, materialize_module
-from fewbits.meta_init import _mersenne as mersenne
+from fewbits.meta_init import init_meta_context, materialize_module
+from fewbits.meta_init._record import fill
+from fewbits.meta_init._rng import mersenne, reservations
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES += [torch.complex64, torch.complex128]
@@ -60,7 +61,7 @@ def test_two_models_and_later_draws_are_those_of_eager_builds(any_size, contexts
 
 def test_a_model_past_the_exact_limit_in_reverse_order():
     expected, model = eager_and_deferred(lambda: mlp(4, 1500))
-    assert sum(p.numel() for p in model.parameters()) > 2 * _randomness.EXACT_WORDS
+    assert sum(p.numel() for p in model.parameters()) > 2 * reservations.EXACT_WORDS
     for layer in reversed(model):
         materialize_module(layer)
     assert differences(expected, model) == []
@@ -115,7 +116,7 @@ def test_a_state_saved_inside_resumes_exactly_outside(any_size):
 
 
 def test_a_kernel_that_draws_another_amount_is_an_error(monkeypatch):
-    monkeypatch.setattr(_fill, "_words_drawn", lambda *args: 7)
+    monkeypatch.setattr(fill, "_words_drawn", lambda *args: 7)
     with pytest.raises(RuntimeError, match=r"aten\.uniform_.*more or fewer random numbers"):
         materialize_module(deferred(mlp))
 

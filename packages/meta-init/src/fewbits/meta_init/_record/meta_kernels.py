@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._memory import CPU, META, Layout, allocate, device_of
-from ._operators import Kwargs, Op, aten, facts_of, substitute, tensors_in
+from .._graph.memory import CPU, META, Layout, allocate, device_of
+from .operators import Kwargs, Op, aten, facts_of, substitute, tensors_in
 
 _GENERIC_KERNEL: Any = torch._C.DispatchKey.CompositeExplicitAutograd
 _SHORT_RANGE = 1 << 18

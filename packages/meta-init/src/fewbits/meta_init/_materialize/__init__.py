@@ -1,0 +1,1 @@
+"""Finds a module's deferred tensors, computes them, and swaps the results in."""

@@ -1,0 +1,1 @@
+"""Turns each op into a step of the graph."""

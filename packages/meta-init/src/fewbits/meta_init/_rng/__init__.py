@@ -1,0 +1,1 @@
+"""Keeps random generators in step with an eager build, without drawing the numbers."""

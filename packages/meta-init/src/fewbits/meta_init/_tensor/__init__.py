@@ -1,0 +1,1 @@
+"""DeferredTensor, which makes a recorded value behave like a tensor."""
