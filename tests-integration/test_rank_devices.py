@@ -12,7 +12,7 @@ import torch.distributed as dist
 from training_jobs import run_under_torchrun
 
 from fewbits import rng_tracker
-from fewbits.rng_tracker import _layout
+from fewbits.rng_tracker._megatron import layout
 
 RANKS = 3
 # How many GPUs a rank sees, which one each rank chooses for itself, and where they must end up.
@@ -35,7 +35,7 @@ def pretended_gpus(count, current):
             current_device_index=lambda: chosen[-1],
             set_device_index=chosen.append,
         ),
-        mock.patch.object(_layout, "default_device", return_value=torch.device("cpu", 0)),
+        mock.patch.object(layout, "default_device", return_value=torch.device("cpu", 0)),
         mock.patch.object(dist, "get_default_backend_for_device", return_value="cpu:gloo"),
     ):
         yield

@@ -19,8 +19,8 @@ from fewbits.fp_quant import quantize_model
 from fewbits.kernels import cast_fp8
 from fewbits.meta_init import init_meta_context, materialize_module
 from fewbits.scaling_meta import AdamW, Float8Linear, HealthMonitor, convert, report, revert
-from fewbits.scaling_meta._recipes import RECIPES
-from fewbits.scaling_meta._scaled_mm import _swizzled
+from fewbits.scaling_meta._linear.recipes import RECIPES
+from fewbits.scaling_meta._linear.scaled_mm import _swizzled
 
 EXAMPLE = Path(__file__).parents[2] / "packages" / "scaling-meta" / "examples" / "train.py"
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)

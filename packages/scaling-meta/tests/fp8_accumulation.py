@@ -11,7 +11,7 @@ import math
 import torch
 
 from fewbits.kernels import dequantize_blocks
-from fewbits.scaling_meta._dtypes import QTYPES
+from fewbits.scaling_meta._scales.dtypes import QTYPES
 
 FRACTION_BITS, SMALLEST_STEP = 13, 16
 # A scale puts a block's largest magnitude above half of E4M3's 448, and 2^-6 is its least normal.

@@ -1,7 +1,14 @@
 """Megatron's RNG tracker on any device, and random numbers that do not depend on sharding."""
 
-from ._checkpoint import checkpoint
-from ._groups import (
+from torch import serialization as _serialization
+
+from fewbits.kernels._shared import old_names as _old
+
+from . import _old_names
+from ._keyed.keys import key
+from ._keyed.ops import dropout, normal_, trunc_normal_, uniform_
+from ._megatron.checkpoint import checkpoint
+from ._megatron.groups import (
     get_context_parallel_group,
     get_data_parallel_group,
     get_data_parallel_rank,
@@ -15,23 +22,21 @@ from ._groups import (
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_world_size,
 )
-from ._keyed import dropout, normal_, trunc_normal_, uniform_
-from ._keys import key
-from ._layout import (
+from ._megatron.layout import (
     destroy_model_parallel,
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
-from ._model_dropout import key_dropout
-from ._model_init import init_model
-from ._seeding import (
+from ._megatron.seeding import (
     get_cuda_rng_tracker,
     get_data_parallel_rng_tracker_name,
     get_expert_parallel_rng_tracker_name,
     model_parallel_cuda_manual_seed,
 )
-from ._steps import dropout_step
-from ._tracker import CudaRNGStatesTracker, RNGStatesTracker
+from ._megatron.tracker import CudaRNGStatesTracker, RNGStatesTracker
+from ._model.dropout import key_dropout
+from ._model.initialization import init_model
+from ._model.steps import dropout_step
 
 __all__ = [
     "CudaRNGStatesTracker",
@@ -65,3 +70,7 @@ __all__ = [
     "trunc_normal_",
     "uniform_",
 ]
+
+_old.keep_old_names(__name__, _old_names.OLD_NAMES)
+# weights_only=True goes by name, so a user's safe_globals cannot cover a name that has moved.
+_serialization.add_safe_globals([(RNGStatesTracker, f"{__name__}._tracker.RNGStatesTracker")])

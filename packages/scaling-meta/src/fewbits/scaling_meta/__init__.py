@@ -1,19 +1,24 @@
 """FP8 training, and the bookkeeping of its scales."""
 
-from ._adamw import AdamW
-from ._all_reduce import fp8_allreduce_hook
-from ._clipping import clip_grad_norm_
-from ._convert import convert, revert
-from ._dtypes import Dtypes
-from ._health import HealthMonitor
-from ._levels import initialize
-from ._linear import Float8Linear
-from ._meta import ScalingMeta
-from ._module import ScalingModule
-from ._report import report
-from ._scale import compute_scale
-from ._state import ModelState, model_state
-from ._tensor import ScalingTensor
+from torch import serialization as _serialization
+
+from fewbits.kernels._shared import old_names as _old
+
+from . import _old_names
+from ._distributed.all_reduce import fp8_allreduce_hook
+from ._distributed.clipping import clip_grad_norm_
+from ._linear.layer import Float8Linear
+from ._model.convert import convert, revert
+from ._model.health import HealthMonitor
+from ._model.levels import initialize
+from ._model.report import report
+from ._optim.adamw import AdamW
+from ._scales.compute import compute_scale
+from ._scales.dtypes import Dtypes
+from ._scales.meta import ScalingMeta
+from ._scales.model_state import ModelState, model_state
+from ._scales.module import ScalingModule
+from ._scales.tensor import ScalingTensor
 
 __all__ = [
     "AdamW",
@@ -33,3 +38,13 @@ __all__ = [
     "report",
     "revert",
 ]
+
+_old.keep_old_names(__name__, _old_names.OLD_NAMES)
+# weights_only=True goes by name, so a user's safe_globals cannot cover a name that has moved.
+_serialization.add_safe_globals(
+    [
+        (Dtypes, f"{__name__}._dtypes.Dtypes"),
+        (ScalingMeta, f"{__name__}._meta.ScalingMeta"),
+        (ScalingTensor, f"{__name__}._tensor.ScalingTensor"),
+    ]
+)

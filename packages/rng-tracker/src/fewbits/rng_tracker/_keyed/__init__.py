@@ -1,0 +1,1 @@
+"""Counter-based random tensors, whose values do not depend on how they are sharded."""

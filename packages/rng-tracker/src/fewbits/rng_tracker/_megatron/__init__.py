@@ -1,0 +1,1 @@
+"""Megatron's interface: process groups, named random streams and activation checkpointing."""

@@ -1,0 +1,64 @@
+"""The process's own tracker, and Megatron's seeds for it."""
+
+from __future__ import annotations
+
+from .._arguments import integer, refuse_options
+from .layout import place_along
+from .tracker import MODEL_PARALLEL, RNGStatesTracker, set_default_state
+
+_TRACKER = RNGStatesTracker()
+
+
+def get_data_parallel_rng_tracker_name() -> str:
+    return "data-parallel-rng"
+
+
+def get_expert_parallel_rng_tracker_name() -> str:
+    return "expert-parallel-rng"
+
+
+def get_cuda_rng_tracker() -> RNGStatesTracker:
+    """The tracker that ``model_parallel_cuda_manual_seed`` fills. It is always the same object."""
+    return _TRACKER
+
+
+def model_parallel_cuda_manual_seed(
+    seed: int,
+    te_rng_tracker: bool = False,
+    inference_rng_tracker: bool = False,
+    use_cudagraphable_rng: bool = False,
+    tp_rank: int | None = None,
+    ep_rank: int | None = None,
+    etp_rank: int | None = None,
+    *,
+    force_reset_rng: bool = False,
+) -> None:
+    """Seeds the device's default generator, and replaces the tracker's streams with Megatron's.
+
+    Ranks that are not given come from ``initialize_model_parallel``. The streams are replaced
+    whatever ``force_reset_rng`` says, and the three other switches must be off.
+    """
+    operation = "model_parallel_cuda_manual_seed"
+    refuse_options(
+        operation,
+        te_rng_tracker=te_rng_tracker,
+        inference_rng_tracker=inference_rng_tracker,
+        use_cudagraphable_rng=use_cudagraphable_rng,
+    )
+    _TRACKER._require_no_fork(operation)
+    seed = integer(operation, "seed", seed)
+
+    def rank(axis: str, given: int | None) -> int:
+        if given is None:
+            return place_along(axis, operation)[0]
+        return integer(operation, f"{axis}_rank", given, least=0)
+
+    # Built aside, because a seed can still be refused.
+    draft = RNGStatesTracker()
+    draft.add(get_data_parallel_rng_tracker_name(), seed)
+    draft.add(MODEL_PARALLEL, seed + 2718 + rank("tp", tp_rank))
+    expert_seed = seed + 1024 + 100 * rank("ep", ep_rank) + rank("etp", etp_rank)
+    draft.add(get_expert_parallel_rng_tracker_name(), expert_seed)
+    _TRACKER.set_states(draft._states)
+    _TRACKER._seeds = draft._seeds
+    set_default_state(draft.device, draft._states[get_data_parallel_rng_tracker_name()])

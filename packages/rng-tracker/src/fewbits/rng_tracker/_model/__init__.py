@@ -1,0 +1,1 @@
+"""Keyed initialization and keyed dropout for whole models."""

@@ -1,0 +1,72 @@
+"""Finds the checkpointed regions around a call, from the call stack of its own thread.
+
+torch tells a function neither that it is checkpointed nor which call a recomputation repeats. But
+each region has an object that both of its passes hold, and a log of calls can hang on that.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from types import FrameType, GeneratorType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch.autograd.function import BackwardCFunction
+
+from .._megatron.generators import backward_pass
+
+_LOG = "_fewbits_dropout_calls"
+_TORCH_CHECKPOINT = vars(torch.utils.checkpoint)
+
+
+class CallLog:
+    """Each module's calls in one region. Every recomputation repeats them from the first."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, list[Any]] = defaultdict(list)
+        self._repeated: Counter[tuple[Hashable, str]] = Counter()
+
+    def repeat(self, recomputation: Hashable, name: str) -> Any:
+        """None once the calls have run out."""
+        position, calls = self._repeated[recomputation, name], self.calls[name]
+        self._repeated[recomputation, name] += 1
+        return calls[position] if position < len(calls) else None
+
+
+class Regions(NamedTuple):
+    entered: list[CallLog]  # the regions that are in their forward pass
+    recomputed: CallLog | None  # the one around them that is being recomputed, if it is known
+    recomputation: Hashable
+
+
+def enclosing_regions() -> Regions:
+    entered: list[CallLog] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_name == "unpack_hook" and frame.f_globals is _TORCH_CHECKPOINT:
+            variables = frame.f_locals
+            log = getattr(variables.get("frame"), _LOG, None)
+            return Regions(entered, log, variables.get("gid", backward_pass()))
+        if (region := _region_entered_by(frame)) is not None:
+            entered.append(vars(region).setdefault(_LOG, CallLog()))
+        frame = frame.f_back
+    node = torch._C._current_autograd_node()
+    return Regions(entered, getattr(node, _LOG, None), backward_pass())
+
+
+def _region_entered_by(frame: FrameType) -> object:
+    code = frame.f_code
+    if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+        # Reentrant, as torch's, Megatron's and DeepSpeed's. Another function's backward pass may
+        # repeat the calls in any order, as that of reversible layers does.
+        context = frame.f_locals.get(code.co_varnames[0])
+        if isinstance(context, BackwardCFunction) and "Checkpoint" in type(context).__name__:
+            return context
+    elif frame.f_globals is _TORCH_CHECKPOINT and "gen" in code.co_varnames:
+        steps = frame.f_locals.get("gen")
+        if isinstance(steps, GeneratorType) and steps.gi_frame is not None:
+            return steps.gi_frame.f_locals.get("new_frame")
+    return None

@@ -1,0 +1,1 @@
+"""DTensors, process groups, and FP8 communication under DDP and FSDP2."""

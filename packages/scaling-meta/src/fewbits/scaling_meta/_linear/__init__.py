@@ -1,0 +1,1 @@
+"""One FP8 linear layer: its recipes, matmuls, custom ops and module."""

@@ -1,0 +1,114 @@
+"""Multiplies codes: on FP8 tensor cores where they prove right, and otherwise decoded.
+
+Scales are powers of two, so a decoded value is exact even in bf16.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks
+
+from .._casts import cast_straight
+from .recipes import RECIPES
+from .scaled_mm import scaled_mm
+
+# From torch 2.8, a GPU can return the fp32 sums of a bf16 product.
+_GPU_RETURNS_SUMS = "dtype" in torch.ops.aten.mm.overloads()
+
+
+@functools.cache
+def _cpu_multiplies_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """What codes are decoded to. Sums are in fp32 either way, and are rounded once."""
+    if device.type == "cuda" and _architecture(device) >= 80:
+        narrow = dtype == torch.bfloat16 or _GPU_RETURNS_SUMS
+    else:
+        narrow = device.type == "cpu" and dtype == torch.bfloat16 and _cpu_multiplies_bf16()
+    return torch.bfloat16 if narrow else torch.float32
+
+
+def decoded_mm(a: PackedMatrix, b: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    operand = operand_dtype(a.codes.device, dtype)
+    left, right = dequantize_blocks(a, dtype=operand), dequantize_blocks(b, dtype=operand).t()
+    if operand not in (dtype, torch.float32):
+        sums = torch.mm(left, right, out_dtype=torch.float32)
+        return (sums if bias is None else sums.add_(bias)).to(dtype)
+    out = torch.mm(left, right) if bias is None else torch.addmm(bias.to(operand), left, right)
+    return out.to(dtype)
+
+
+@functools.cache
+def _architecture(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 0 if torch.version.hip else 10 * major + minor
+
+
+def _trial_operand(rows: int, scheme: Scheme, device: torch.device, spacing: int) -> PackedMatrix:
+    """Positive, ragged, and with scales that differ along both sides, so a wrong layout shows."""
+    row, col = torch.arange(rows, device=device)[:, None], torch.arange(600, device=device)
+    powers = (row * row + row // 128 + col // 32 + (1 + row // 128) * (col // 128)) % 5 + row // 128
+    values = (1 + (row + col) % 7) << (powers + col // 128 % 3)
+    kept = col % spacing == col // spacing % spacing
+    return cast_straight((values * kept).float() / 4096, scheme)
+
+
+def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Runs each kind of product once, and says what went wrong.
+
+    FP8 tensor cores truncate to 13 bits, at most three times for each term that is not zero: the
+    term, the running sum and the result. So only one column in 32 counts. Those 19 terms lose
+    57 * 2^-13 at most, and two roundings to bf16 add 2^-7, which stays below the tolerance of 2^-6.
+    """
+    schemes = RECIPES[recipe]
+    pairs = (schemes.input, schemes.weight), (schemes.ograd, schemes.weight)
+    for first, second in {*pairs, (schemes.ograd, schemes.input), (schemes.input, schemes.ograd)}:
+        a = _trial_operand(150, first, device, spacing=32)
+        b = _trial_operand(272, second, device, spacing=1)
+        for bias in None, torch.ones(b.rows, dtype=dtype, device=device):
+            try:
+                actual = scaled_mm(a, b, bias, dtype).float()
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError) as error:
+                return f"torch's scaled matmul refuses it ({str(error).splitlines()[0]})"
+            if not torch.allclose(actual, decoded_mm(a, b, bias, torch.float32), 2**-6, 0):
+                return "torch's scaled matmul gave a wrong product in a trial"
+    return None
+
+
+@functools.cache
+def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the FP8 tensor cores are not used, or None."""
+    oldest = RECIPES[recipe].oldest_arch
+    if device.type != "cuda" or _architecture(device) < oldest:
+        return f"its FP8 products need an NVIDIA card of sm_{oldest} or later"
+    with torch.autocast(device.type, enabled=False):
+        failure = trial_failure(recipe, device, dtype)
+    if failure:
+        warnings.warn(
+            f"The {recipe} recipe in {dtype} is not using {device}'s FP8 tensor cores: {failure}.",
+            stacklevel=2,
+        )
+    return failure
+
+
+def product(
+    a: PackedMatrix, b: PackedMatrix, recipe: str, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """``a @ b.T + bias``, in ``dtype``."""
+    device = a.codes.device
+    bias = None if bias is None else bias.to(dtype).contiguous()
+    empty = not (a.rows and b.rows and a.cols)
+    multiply = decoded_mm if empty or tensor_core_obstacle(recipe, device, dtype) else scaled_mm
+    with torch.autocast(device.type, enabled=False):
+        return multiply(a, b, bias, dtype)

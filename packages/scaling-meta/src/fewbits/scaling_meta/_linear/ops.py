@@ -1,0 +1,132 @@
+"""Each pass as one operator, so that compiled and eager runs agree bit for bit.
+
+An operator finds its layer's scales by a handle. That is a tensor, so layers share compiled code.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import passes
+from .passes import Call, Saved
+from .recipes import RECIPES, WHOLE
+
+if TYPE_CHECKING:
+    from .layer import Float8Layer
+
+_layers: weakref.WeakValueDictionary[int, Float8Layer] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_library = torch.library.Library("fewbits_scaling", "DEF")
+_CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
+# A replayed graph would not run the bookkeeping.
+_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+
+def new_handle(layer: Float8Layer) -> Tensor:
+    _layers[number := next(_numbers)] = layer
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def _layer_of(handle: Tensor, recipe: str) -> Float8Layer:
+    layer = _layers.get(int(handle))
+    if layer is None or getattr(layer, "recipe", None) != recipe:
+        raise RuntimeError(
+            "The FP8 layer that this graph was made from is gone, or was reverted or converted "
+            "again. To export a model, revert it first."
+        )
+    return layer
+
+
+def _forward(
+    handle: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, *call: Any
+) -> tuple[Tensor, ...]:
+    out, saved = passes.forward(_layer_of(handle, call[0]), x, weight, bias, keep, Call(*call))
+    return out, *saved
+
+
+def _fake_forward(
+    handle: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, *rest: Any
+) -> tuple[Tensor, ...]:
+    call, (tokens, features) = Call(*rest), x.shape
+    scheme = RECIPES[call.recipe].input
+    return (
+        x.new_empty(tokens, weight.shape[call.inputs_first], dtype=call.dtype),
+        x.new_empty((features, tokens) if keep else (0, 0), dtype=torch.uint8),
+        x.new_empty(
+            scheme.scales_shape(features, tokens) if keep else (0, 0), dtype=scheme.scale_dtype
+        ),
+        x.new_empty(3 if scheme.block == WHOLE else 0, dtype=torch.float32),
+    )
+
+
+def _backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    saved, wanted, call = Saved(*rest[:3]), (rest[3], rest[4]), Call(*rest[5:])
+    return passes.backward(_layer_of(handle, call.recipe), grad, weight, saved, wanted, call)
+
+
+def _fake_backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    of_input, of_weight, call = rest[3], rest[4], Call(*rest[5:])
+    input_shape = grad.shape[0], weight.shape[not call.inputs_first]
+    dtype = passes.weight_grad_dtype(weight, call)
+    return (
+        grad.new_empty(input_shape if of_input else 0),
+        grad.new_empty(weight.shape, dtype=dtype) if of_weight else grad.new_empty(0),
+    )
+
+
+def _define(schema: str, run: Any, fake: Any) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *_TAGS))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fewbits_scaling::{name}", fake, lib=_library)
+    return getattr(torch.ops.fewbits_scaling, name).default
+
+
+linear = _define(
+    f"linear(Tensor handle, Tensor x, Tensor weight, Tensor? bias, bool keep, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_linear_backward = _define(
+    "linear_backward(Tensor handle, Tensor grad, Tensor weight, Tensor codes, Tensor scales,"
+    f" Tensor notes, bool of_input, bool of_weight, {_CALL}) -> (Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    handle, _, weight, _, _, *ctx.call = inputs
+    ctx.save_for_backward(handle, weight, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    if type(handle) is Tensor:  # a graph keeps its layer alive, as it would keep the weight
+        ctx.layer = _layers.get(int(handle))
+
+
+def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
+            "Leave the layer out with convert(..., skip=...)."
+        )
+    handle, *saved = ctx.saved_tensors
+    of_input, of_weight, of_bias = ctx.needs_input_grad[1:4]
+    grads: list[Tensor | None] = [None] * (5 + len(ctx.call))
+    if grad is not None and (of_input or of_weight):
+        both = _linear_backward(handle, grad, *saved, of_input, of_weight, *ctx.call)
+        grads[1:3] = both[0] if of_input else None, both[1] if of_weight else None
+    if grad is not None and of_bias:
+        grads[3] = grad.sum(0, dtype=torch.float32)
+    return tuple(grads)
+
+
+torch.library.register_autograd(
+    "fewbits_scaling::linear", _gradients, setup_context=_save, lib=_library
+)

@@ -1,0 +1,160 @@
+"""A layer's forward and backward pass, on real local tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fewbits.kernels import PackedMatrix, cast_fp8, largest_magnitudes
+
+from .._distributed.ranks import maximum_over
+from .._scales.compute import compute_scale
+from .._scales.schedule import is_in_backward, update_after_backward
+from .matmul import product
+from .recipes import EACH_ROW, RECIPES, WHOLE
+
+if TYPE_CHECKING:
+    from .layer import Float8Layer
+
+
+class Call(NamedTuple):
+    """What both passes know of a call, beyond its tensors."""
+
+    recipe: str
+    dtype: torch.dtype
+    inputs_first: bool  # the weight is [in, out]
+    training: bool
+    delayed: bool  # the scales come from the history, which this call will add to
+    splits: str  # "axis=group," for each process group that holds parts of tokens, in or out
+
+
+class Saved(NamedTuple):
+    codes: Tensor  # of the input's transpose
+    scales: Tensor
+    notes: Tensor  # the weight's inverse scale, and the amax of the input and of the weight
+
+
+def _groups(call: Call, axis: str) -> list[Any]:
+    pairs = (split.split("=", 1) for split in call.splits.split(",") if split)
+    c10d: Any = dist
+    return [c10d.distributed_c10d._resolve_process_group(name) for of, name in pairs if of == axis]
+
+
+def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
+    """What one process would measure, where scales span the parts that other ranks hold."""
+    axes = {"input": ("tokens", "in"), "ograd": ("tokens", "out"), "weight": ("out", "in")}[role]
+    if role == "weight" and call.inputs_first:
+        axes = axes[::-1]
+    down, across = (_groups(call, axis) for axis in axes)
+    block = getattr(RECIPES[call.recipe], role).block
+    if block == WHOLE:
+        return maximum_over(largest_magnitudes(x), down + across)
+    if block != EACH_ROW:
+        return None
+    rows, cols = largest_magnitudes(x, lines=True).split(list(x.shape))
+    return torch.cat([maximum_over(rows, across), maximum_over(cols, down)])
+
+
+def _delayed_scale(layer: Float8Layer, x: Tensor, role: str, call: Call) -> Tensor:
+    meta = layer.scaling_metas[role]
+    table = meta._settled_table(x.device)
+    if table.has_history(meta):
+        return meta.scale.to(x.device)
+    amax = _shared_amax(x, role, call)
+    assert amax is not None
+    return compute_scale(amax, meta.scale, meta.qtype, margin=meta.margin)
+
+
+def _cast(
+    layer: Float8Layer,
+    x: Tensor,
+    role: str,
+    call: Call,
+    wanted: tuple[bool, bool],
+    scale: Tensor | None = None,
+) -> tuple[Any, Any, Tensor]:
+    recipe, amax = RECIPES[call.recipe], None
+    if scale is None and call.delayed:
+        scale = _delayed_scale(layer, x, role, call)
+    elif scale is None and call.splits:
+        amax = _shared_amax(x, role, call)
+    scheme = getattr(recipe, role)
+    return cast_fp8(x, scheme, scale=scale, amax=amax, straight=wanted[0], transposed=wanted[1])
+
+
+def _cast_weight(
+    layer: Float8Layer, weight: Tensor, call: Call, flip: bool, scale: Tensor | None = None
+) -> tuple[PackedMatrix, Tensor]:
+    straight, transposed, amax = _cast(layer, weight, "weight", call, (not flip, flip), scale)
+    return transposed if flip else straight, amax
+
+
+def forward(
+    layer: Float8Layer, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, call: Call
+) -> tuple[Tensor, Saved]:
+    recipe = RECIPES[call.recipe]
+    inputs, kept, input_amax = _cast(layer, x, "input", call, (True, keep))
+    weights, weight_amax = _cast_weight(layer, weight, call, flip=call.inputs_first)
+    out = product(inputs, weights, call.recipe, call.dtype, bias)
+    vars(layer)["_last_dtype"] = call.dtype
+    if call.delayed:
+        table = layer.scaling_metas["input"]._settled_table()
+        table.replicas.notice(layer._sharding.mesh)
+        if is_in_backward():  # a reentrant checkpoint is about to start a backward pass of its own
+            update_after_backward(table)
+    if call.training and layer._monitor is not None and not is_in_backward():
+        layer._monitor.record("input", x, inputs)
+        layer._monitor.record("weight", weight.T if call.inputs_first else weight, weights)
+    notes = input_amax.new_empty(0)
+    if recipe.weight.block == WHOLE:
+        # An empty shard has no scale, but must join the other ranks' collectives all the same.
+        inverse = weights.scales[0, 0] if weight.numel() else torch.ones_like(weight_amax)
+        notes = torch.stack([inverse, input_amax, weight_amax])
+    if kept is None:
+        return out, Saved(inputs.codes.new_empty(0, 0), inputs.scales.new_empty(0, 0), notes)
+    return out, Saved(kept.codes, kept.scales, notes)
+
+
+def weight_grad_dtype(weight: Tensor, call: Call) -> torch.dtype:
+    """As under autocast, except that nothing is squeezed through fp16's range."""
+    return weight.dtype if call.dtype == torch.float16 else call.dtype
+
+
+def backward(
+    layer: Float8Layer,
+    grad: Tensor,
+    weight: Tensor,
+    saved: Saved,
+    wanted: tuple[bool, bool],
+    call: Call,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and of the weight; empty where they are not wanted."""
+    recipe = RECIPES[call.recipe]
+    grads, grads_transposed, grad_amax = _cast(layer, grad, "ograd", call, wanted)
+    input_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
+    if wanted[0]:
+        # Casting again holds no second copy of the weight, which FSDP2 could not free.
+        scale = saved.notes[0].reciprocal() if len(saved.notes) else None
+        weights, _ = _cast_weight(layer, weight, call, not call.inputs_first, scale)
+        input_grad = product(grads, weights, call.recipe, call.dtype)
+    if wanted[1]:
+        inputs = PackedMatrix(recipe.input, len(grad), saved.codes, saved.scales)
+        a, b = (inputs, grads_transposed) if call.inputs_first else (grads_transposed, inputs)
+        weight_grad = product(a, b, call.recipe, weight_grad_dtype(weight, call))
+    if call.training and layer._monitor is not None:
+        layer._monitor.record(
+            "ograd", *((grad, grads) if wanted[0] else (grad.T, grads_transposed))
+        )
+    if call.delayed:
+        # A compiled graph sends zeros to a layer that the loss did not use.
+        notes = saved.notes * (grad_amax != 0)
+        seen = {"input": notes[1], "weight": notes[2], "ograd": grad_amax}
+        if wanted[1]:
+            seen["wgrad"] = largest_magnitudes(weight_grad)
+        for role, amax in seen.items():
+            layer.scaling_metas[role].observe(amax)
+        update_after_backward(layer.scaling_metas["input"]._settled_table())
+    return input_grad, weight_grad

@@ -1,0 +1,1 @@
+"""Whole models: choosing layers, converting them, and reporting on them."""

@@ -1,0 +1,133 @@
+"""Turns a model's linear layers into FP8 layers, and back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fewbits.kernels._shared.hooked_forward import change_class
+
+from .._distributed.all_gather import gather_plainly
+from .._distributed.ranks import require_group
+from .._linear.layer import Float8Layer, converted_class, new_metas
+from .._scales.model_state import flatten_metas
+from .selection import has_guarded_weight, is_linear, obstacles, skipped_modules
+
+M = TypeVar("M", bound=nn.Module)
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_NAMED_IN_WARNING = 5
+
+
+def layers_of(model: nn.Module) -> dict[str, Float8Layer]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, Float8Layer)}
+
+
+def require_module(operation: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: model must be an nn.Module, not {type(model).__name__}.")
+
+
+def convert(
+    model: M,
+    recipe: str = "current",
+    *,
+    skip: str | Iterable[str] = (),
+    window_size: int = 16,
+    margin: int = 0,
+    group: Any = None,
+) -> M:
+    """Makes each linear layer multiply in FP8, in place. Modules and parameters stay the same.
+
+    ``skip`` takes module names or globs. Layers that cannot be converted are named in a warning.
+    The rest is for the ``delayed`` recipe: the length of its history, the powers of two that it
+    leaves free, and a process group that shares scales beyond what DDP or a device mesh implies.
+    """
+    require_module("convert", model)
+    require_group("convert", group)
+    metas = new_metas("convert", recipe, window_size, margin)
+    skipped, reasons = skipped_modules(model, skip), obstacles(model)
+    chosen = {name: m for name, m in model.named_modules() if is_linear(m) and m not in skipped}
+    left = [f"{name!r} ({reasons[m]})" for name, m in chosen.items() if m in reasons]
+    if left or not chosen:
+        problem = f"left out {_listed(left)}" if left else "found no linear layer to convert"
+        warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=2)
+    if guarded := [
+        name for name, m in chosen.items() if m not in reasons and has_guarded_weight(m)
+    ]:
+        warnings.warn(
+            f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "
+            "their dtype but not their products out of FP8. To keep those too, pass skip=.",
+            stacklevel=2,
+        )
+    if metas:
+        _keep_scales_resident(model, {m for m in chosen.values() if m not in reasons})
+    _hide_scales_from_ddp(model, False)
+    for module in chosen.values():
+        if module in reasons:
+            continue
+        if not isinstance(module, Float8Layer):
+            plain: type = type(module)
+            change_class(module, converted_class(plain))
+        elif (module.recipe, repr(module.scaling_metas)) == (recipe, repr(metas)):
+            continue
+        assert isinstance(module, Float8Layer)
+        module._set_up(recipe, {role: meta.clone() for role, meta in metas.items()})
+    flatten_metas(layers_of(model).items(), group)
+    _hide_scales_from_ddp(model, True)
+    return model
+
+
+def _keep_scales_resident(model: nn.Module, layers: set[nn.Module]) -> None:
+    """A hook of accelerate's that offloads buffers would look for the new ones in its store."""
+    hooks = []
+    for name, module in model.named_modules():
+        outer = vars(module).get("_hf_hook")
+        for hook in getattr(outer, "hooks", [outer]):
+            if not (getattr(hook, "offload", False) and getattr(hook, "offload_buffers", False)):
+                continue
+            served = list(module.modules()) if hook.place_submodules else [module]
+            if all(m not in layers or getattr(m, "scaling_metas", None) for m in served):
+                continue
+            if any(True for _ in module.buffers(recurse=hook.place_submodules)):
+                raise ValueError(
+                    f"convert: accelerate offloads the buffers of {name!r}, and has no place for "
+                    "the delayed recipe's. Convert before offloading, or use another recipe."
+                )
+            hooks.append(hook)
+    for hook in hooks:
+        hook.offload_buffers = False
+
+
+def _listed(entries: list[str]) -> str:
+    more = len(entries) - _NAMED_IN_WARNING
+    return ", ".join(entries[:_NAMED_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
+
+
+def revert(model: M) -> M:
+    """Gives each converted layer its own class back, in place, and drops the scale state."""
+    require_module("revert", model)
+    layers = layers_of(model).values()
+    gather_plainly(layers)
+    _hide_scales_from_ddp(model, False)
+    for layer in layers:
+        layer._become_plain()
+    return model
+
+
+def _hide_scales_from_ddp(model: nn.Module, hidden: bool) -> None:
+    """The ranks agree on them anyway, and broadcasting thousands of buffers would be slow."""
+    root = model.module if isinstance(model, DistributedDataParallel) else model
+    names = {
+        f"{name}.{buffer}".removeprefix(".")
+        for name, layer in layers_of(root).items()
+        for buffer in layer._scale_buffer_names()
+    }
+    others = [name for name in vars(root).pop(_DDP_IGNORES, ()) if name not in names]
+    if ignored := others + sorted(names if hidden else ()):
+        vars(root)[_DDP_IGNORES] = ignored
+    if isinstance(model, DistributedDataParallel):
+        model.parameters_to_ignore |= names

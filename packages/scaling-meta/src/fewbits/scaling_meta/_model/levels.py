@@ -1,0 +1,96 @@
+"""MS-AMP's optimization levels."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .._distributed.all_gather import gather_in_fp8, sharded_weights
+from .._distributed.all_reduce import fp8_allreduce_hook
+from .._optim.adamw import AdamW
+from .._optim.state import FORMAT_VERSION, adopt
+from .convert import M, convert, layers_of, require_module
+from .selection import is_linear, obstacles, skipped_modules
+
+_LEVELS = "O1", "O2", "O3"
+
+
+def initialize(
+    model: M,
+    optimizer: Optimizer | None = None,
+    opt_level: str = "O1",
+    *,
+    recipe: str | None = None,
+    skip: str | Iterable[str] = (),
+) -> tuple[M, Optimizer]:
+    """Changes both in place, so that parameter groups, schedulers and hooks carry on.
+
+    O1 converts the model, and gives DDP the FP8 all-reduce. O2 also turns torch's Adam or AdamW
+    into ours. O3 also has FSDP2 gather weights in FP8. Without ``recipe``, a converted model is
+    left as it is and any other gets ``delayed``. Without an optimizer, an AdamW is made.
+    """
+    require_module("initialize", model)
+    if opt_level not in _LEVELS:
+        raise ValueError(f"initialize: opt_level must be 'O1', 'O2' or 'O3', not {opt_level!r}.")
+    if optimizer is None:
+        optimizer = torch.optim.AdamW(model.parameters())
+    elif not isinstance(optimizer, Optimizer):
+        raise TypeError(f"initialize: optimizer must be torch's, not {type(optimizer).__name__}.")
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    layers: set[nn.Module] = set(layers_of(model).values())
+    converts = recipe is not None or not layers
+    if converts:
+        left_out = skipped_modules(model, skip) | set(obstacles(model))
+        layers |= set(filter(is_linear, model.modules())) - left_out
+    elif skip:
+        raise ValueError("initialize: the model is converted already, so skip= would do nothing.")
+    swaps = opt_level != "O1" and not isinstance(optimizer, AdamW)
+    adopted = _adopted(optimizer, opt_level) if swaps else None
+    sharded = sharded_weights(model, layers) if opt_level == "O3" else []
+    if converts:
+        convert(model, "delayed" if recipe is None else recipe, skip=skip)
+    if isinstance(model, DistributedDataParallel) and not model._comm_hooks:
+        model.register_comm_hook(model.process_group, fp8_allreduce_hook)
+    gather_in_fp8(sharded)
+    if adopted is not None:
+        _become_ours(optimizer, adopted)
+    return model, optimizer
+
+
+def _adopted(optimizer: Optimizer, level: str) -> dict[str, Any]:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        raise TypeError(
+            f"initialize: {level} stores Adam's moments in low precision, so it needs "
+            f"torch.optim.Adam or AdamW, not {type(optimizer).__name__}. Use O1."
+        )
+    return adopt(optimizer.param_groups, optimizer.state, seed=0)
+
+
+def _become_ours(optimizer: Any, adopted: dict[str, Any]) -> None:
+    optimizer.__class__ = AdamW
+    optimizer._patch_step_function()
+    optimizer.defaults.update(seed=0, format=FORMAT_VERSION, fused=None)
+    optimizer.state = adopted["state"]
+    for group, complete in zip(optimizer.param_groups, adopted["param_groups"], strict=True):
+        group.clear()
+        group.update(complete)
+    # Fused Adam would have GradScaler leave the unscaling to it.
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    if (earlier := vars(optimizer).get("step")) is not None:  # a scheduler's, around torch's step
+        reference = weakref.ref(optimizer)
+
+        @functools.wraps(AdamW.step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            alive: Any = reference()
+            alive._opt_called = True
+            return AdamW.step(alive, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = getattr(earlier, "_wrapped_by_lr_sched", False)
+        optimizer.step = step

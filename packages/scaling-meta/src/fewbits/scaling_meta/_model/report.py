@@ -1,0 +1,50 @@
+"""What was converted, what was not, and how the products run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from fewbits.kernels._shared.tables import format_table
+
+from .._linear.layer import Float8Layer
+from .._linear.matmul import operand_dtype, tensor_core_obstacle
+from .convert import layers_of, require_module
+from .selection import is_linear, obstacles
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Each is keyed by module name."""
+
+    recipes: dict[str, str]
+    paths: dict[str, str]
+    skipped: dict[str, str]
+
+    def __repr__(self) -> str:
+        rows = [(name or "(model)", self.recipes[name], path) for name, path in self.paths.items()]
+        rows += [(name or "(model)", "skipped", reason) for name, reason in self.skipped.items()]
+        return format_table([("Layer", "Recipe", "Products"), *rows])
+
+
+def _path(layer: Float8Layer) -> str:
+    device, dtype = layer.weight.device, layer._last_dtype or layer.weight.dtype
+    if obstacle := tensor_core_obstacle(layer.recipe, device, dtype):
+        return f"decoded to {str(operand_dtype(device, dtype)).removeprefix('torch.')}: {obstacle}"
+    return "FP8 tensor cores"
+
+
+def report(model: nn.Module) -> Report:
+    """A layer's path is that of its last call's dtype, or before any call of its weight's."""
+    require_module("report", model)
+    layers, reasons = layers_of(model), obstacles(model)
+    return Report(
+        {name: layer.recipe for name, layer in layers.items()},
+        {name: _path(layer) for name, layer in layers.items()},
+        {
+            name: reasons.get(module, "not chosen for conversion")
+            for name, module in model.named_modules()
+            if name not in layers and (module in reasons or is_linear(module))
+        },
+    )

@@ -1,0 +1,27 @@
+"""Where the names that earlier releases wrote into pickles are now. Rows are never removed."""
+
+OLD_NAMES = {
+    "_adamw:AdamW": "_optim.adamw:AdamW",
+    "_all_reduce:fp8_allreduce_hook": "_distributed.all_reduce:fp8_allreduce_hook",
+    "_clipping:clip_grad_norm_": "_distributed.clipping:clip_grad_norm_",
+    "_convert:convert": "_model.convert:convert",
+    "_convert:revert": "_model.convert:revert",
+    "_dtypes:Dtypes": "_scales.dtypes:Dtypes",
+    "_health:HealthMonitor": "_model.health:HealthMonitor",
+    "_health:LayerHealth": "_model.health:LayerHealth",
+    "_levels:initialize": "_model.levels:initialize",
+    "_linear:Float8Linear": "_linear.layer:Float8Linear",
+    "_linear:_Sharding": "_linear.layer:_Sharding",
+    "_linear:_blank": "_linear.layer:_blank",
+    "_meta:ScalingMeta": "_scales.meta:ScalingMeta",
+    "_module:ScalingModule": "_scales.module:ScalingModule",
+    "_ranks:Replicas": "_distributed.ranks:Replicas",
+    "_report:Report": "_model.report:Report",
+    "_report:report": "_model.report:report",
+    "_scale:compute_scale": "_scales.compute:compute_scale",
+    "_state:ModelState": "_scales.model_state:ModelState",
+    "_table:ScaleTable": "_scales.table:ScaleTable",
+    "_table:_Place": "_scales.table:_Place",
+    "_table:_Rows": "_scales.table:_Rows",
+    "_tensor:ScalingTensor": "_scales.tensor:ScalingTensor",
+}

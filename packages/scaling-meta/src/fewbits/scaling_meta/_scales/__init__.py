@@ -1,0 +1,1 @@
+"""Scales and their amax histories: how they are computed, stored and updated."""
