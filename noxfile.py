@@ -247,7 +247,8 @@ def compile_with_the_oldest_nvrtc(session: nox.Session) -> None:
     folder = nvrtc / "nvidia" / "cuda_nvrtc" / "lib"
     # cuda.bindings takes the NVRTC that is already loaded, and otherwise the environment's own.
     env = {"PYTHONPATH": bindings, "LD_LIBRARY_PATH": folder, "LD_PRELOAD": "libnvrtc.so.12"}
-    test = "tests/test_cuda_machine_code.py", "-k", "named_nvrtc", f"--nvrtc={OLDEST_NVRTC}"
+    file = "tests/backends/cuda/test_cuda_machine_code.py"
+    test = file, "-k", "named_nvrtc", f"--nvrtc={OLDEST_NVRTC}"
     session.run("pytest", "-q", *test, env={name: str(value) for name, value in env.items()})
 
 

@@ -216,7 +216,7 @@ class Check:
             print(self.command(step, [sys.executable, *script]), flush=True)
 
     def sanitizer(self) -> None:
-        tests = self.pytest(SUITES["kernels"] / "test_devices.py", "-k", "in_one_short_run")
+        tests = self.pytest(SUITES["kernels"] / "backends/test_devices.py", "-k", "one_short_run")
         if self.options.rehearse:
             self.command("tests for the sanitizer", tests)
         elif not (program := shutil.which("compute-sanitizer")):

@@ -14,7 +14,7 @@ import pytest
 import torch
 from ranks import warm_context
 
-from fewbits.kernels._cuda import compiler, fallback
+from fewbits.kernels._backends.cuda import compiler, fallback
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,5 +1,5 @@
 # The kernels as a static library, for the Python module and for the tests' stand-alone runner.
-add_library(fewbits_core STATIC dispatch.cpp threads.cpp)
+add_library(fewbits_core STATIC runtime/dispatch.cpp runtime/threads.cpp)
 set_target_properties(fewbits_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(fewbits_core PUBLIC cxx_std_17)
 # The headers shared with the CUDA kernels ship in the package.
@@ -12,7 +12,7 @@ function(add_instruction_set name)
   add_library(fewbits_${name} OBJECT kernels.cpp)
   set_target_properties(fewbits_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_features(fewbits_${name} PRIVATE cxx_std_17)
-  target_include_directories(fewbits_${name} PRIVATE ${shared_headers})
+  target_include_directories(fewbits_${name} PRIVATE . ${shared_headers})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA_HEADER="isa/${name}.h"
                                                      FEWBITS_ENTRY=run_${name})
   # A contracted multiply-add would give other bits than the reference.

@@ -2,13 +2,13 @@
 // the vector primitives (isa/scalar.h lists them) and the entry point to define.
 #include FEWBITS_ISA_HEADER
 
-#include "casts.h"
-#include "dequantize.h"
-#include "draws.h"
-#include "elementwise.h"
-#include "linear.h"
-#include "optimizer.h"
-#include "quantize.h"
+#include "training/casts.h"
+#include "quantize/dequantize.h"
+#include "random/draws.h"
+#include "quantize/elementwise.h"
+#include "matmul/linear.h"
+#include "training/optimizer.h"
+#include "quantize/quantize.h"
 
 void fewbits::FEWBITS_ENTRY(const Call& call) {
   switch (call.op) {

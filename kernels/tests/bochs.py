@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 from runner import NATIVE, RELEASE, Build, Launcher, build_with
 
-from fewbits.kernels import _native_library
-from fewbits.kernels._native_library import Isa
+from fewbits.kernels._backends.cpu import extension
+from fewbits.kernels._backends.cpu.extension import Isa
 
 # None is the installed extension. Bochs 2.7 lacks AVX-512's BF16 instructions.
 BUILDS = {"bochs": None, "bochs_clang": Build("clang++", RELEASE, (Isa.AVX512,))}
@@ -57,7 +57,7 @@ class Bochs(Launcher):
     def __init__(self, build, folder):
         if build:
             build.compile(folder, "kernels")
-        library = folder / "libkernels.so" if build else _native_library.load().module.__file__
+        library = folder / "libkernels.so" if build else extension.load().module.__file__
         build_with(
             *("g++", "-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-ffreestanding"),
             *("-fno-pic", "-fno-exceptions", "-fno-stack-protector", "-nostdlib", "-static"),

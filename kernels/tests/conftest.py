@@ -17,8 +17,10 @@ from hypothesis import HealthCheck, settings
 from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 from runner import BUILDS, NATIVE_ISAS, Program, Runner
 
-from fewbits.kernels import _backends, _cpu, _cuda, _native_library, backend
-from fewbits.kernels._native_library import Isa
+from fewbits.kernels import backend
+from fewbits.kernels._backends import cpu, cuda, dispatch
+from fewbits.kernels._backends.cpu import extension
+from fewbits.kernels._backends.cpu.extension import Isa
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 # Planned for a single multiprocessor, small tensors take the large tiles and the strided loops.
@@ -151,7 +153,7 @@ def runners(tmp_path_factory):
 
 @pytest.fixture
 def library():
-    library = _native_library.load()
+    library = extension.load()
     if isinstance(library, str):
         unavailable(library)
     return library
@@ -160,7 +162,7 @@ def library():
 def with_kernels(name):
     """On a GPU that fell back to the reference, tests would pass and prove nothing."""
     device = torch.device(name)
-    if device.type == "cuda" and (obstacle := _cuda.driver.obstacle(device)):
+    if device.type == "cuda" and (obstacle := cuda.driver.obstacle(device)):
         unavailable(obstacle)
     return device
 
@@ -178,12 +180,12 @@ def gpu(request):
 @pytest.fixture
 def reroute(monkeypatch):
     """Gives CPU tensors to the cuda back end, with this card and this way to run a launch."""
-    monkeypatch.setattr(_backends, "_cpu", _cuda)
-    monkeypatch.setattr(_native_library, "load", lambda: None)
+    monkeypatch.setattr(dispatch, "cpu", cuda)
+    monkeypatch.setattr(extension, "load", lambda: None)
 
     def reroute(card, run):
-        monkeypatch.setattr(_cuda.driver, "card_of", lambda _: card)
-        monkeypatch.setattr(_cuda.driver, "run", run)
+        monkeypatch.setattr(cuda.driver, "card_of", lambda _: card)
+        monkeypatch.setattr(cuda.driver, "run", run)
 
     return reroute
 
@@ -201,19 +203,19 @@ def path(request, runners, monkeypatch):
     name, target = request.param
     if name == "installed":
         capped = dataclasses.replace(request.getfixturevalue("library"), isa=target)
-        monkeypatch.setattr(_native_library, "load", lambda: capped)
+        monkeypatch.setattr(extension, "load", lambda: capped)
     elif name == "gpu":
         request.getfixturevalue("poisoned_outputs")
         device = with_kernels(target.removesuffix("-tiny"))
-        card = _cuda.driver.card_of(device)
+        card = cuda.driver.card_of(device)
         card = card._replace(multiprocessors=1) if target.endswith("-tiny") else card
-        request.getfixturevalue("reroute")(card, _cuda.driver.run)
-        monkeypatch.setattr(_backends, "_cpu", GpuRelay(device))
+        request.getfixturevalue("reroute")(card, cuda.driver.run)
+        monkeypatch.setattr(dispatch, "cpu", GpuRelay(device))
     elif name == "emulated":
         request.getfixturevalue("poisoned_outputs")
         request.getfixturevalue("reroute")(cuda_emulator.CARDS[target], runners(name).run)
     elif name != "reference":
         request.getfixturevalue("library")
-        monkeypatch.setattr(_cpu, "launch", functools.partial(runners(name).launch, target))
+        monkeypatch.setattr(cpu, "launch", functools.partial(runners(name).launch, target))
     with backend("reference" if name == "reference" else "cpu"):
         yield

@@ -9,8 +9,8 @@ import cuda_tools
 from cuda_tools import KERNELS, toolkit_file
 from runner import Program, build_with, memory_of
 
-from fewbits.kernels._cuda import compiler
-from fewbits.kernels._cuda.launch import Card
+from fewbits.kernels._backends.cuda import compiler
+from fewbits.kernels._backends.cuda.launch import Card
 
 HERE = Path(__file__).parent / "emulator"
 # One multiprocessor makes small tensors take the strided loops and the large tiles. The other card

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from fewbits.kernels._cuda import launch
+from fewbits.kernels._backends.cuda import launch
 
 KERNELS = [value for value in vars(launch).values() if isinstance(value, launch.Kernel)]
 

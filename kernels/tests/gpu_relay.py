@@ -2,9 +2,10 @@
 
 import torch
 
-from fewbits.kernels import PackedMatrix, _cuda
-from fewbits.kernels._cast import Cast
-from fewbits.kernels._draw import Draw
+from fewbits.kernels import PackedMatrix
+from fewbits.kernels._backends import cuda
+from fewbits.kernels._backends.draw import Draw
+from fewbits.kernels._backends.training_args import Cast
 
 
 class GpuRelay:
@@ -16,7 +17,7 @@ class GpuRelay:
     def __getattr__(self, op):
         def relayed(*arguments):
             pairs = []
-            getattr(_cuda, op)(*(self._send(argument, pairs) for argument in arguments))
+            getattr(cuda, op)(*(self._send(argument, pairs) for argument in arguments))
             for original, copy in pairs:
                 original.data.copy_(copy)
 

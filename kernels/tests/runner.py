@@ -8,10 +8,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewbits.kernels import _native_library
-from fewbits.kernels._cpu import buffers_of
-from fewbits.kernels._descriptor import NO_SCHEME, describe_draw
-from fewbits.kernels._native_library import Isa
+from fewbits.kernels._backends.cpu import buffers_of, extension
+from fewbits.kernels._backends.cpu.extension import Isa
+from fewbits.kernels._backends.structs import NO_SCHEME, describe_draw
 
 NATIVE = Path(__file__).parent / "native"
 # Forced inlining multiplies the time to compile, and only the speed depends on it.
@@ -24,7 +23,7 @@ QEMU = ("env", "ASAN_OPTIONS=detect_leaks=0", "qemu-aarch64", "-L", "/usr/aarch6
 ON_ARM = platform.machine() in ("aarch64", "arm64")
 # What CMake gives the extension. GCC 12 once went wrong only at this level, with inlining forced.
 RELEASE = "-O3 -DNDEBUG"
-_library = _native_library.load()
+_library = extension.load()
 NATIVE_ISAS = (Isa.SCALAR,) if isinstance(_library, str) else _library.supported
 
 

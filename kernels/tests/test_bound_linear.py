@@ -13,14 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from fewbits.kernels import (
     BoundLinear,
     _bound_linear,
-    _cpu,
-    _cuda,
-    _reference,
     backend,
     dequantize_blocks,
     packed_linear,
     quantize_blocks,
 )
+from fewbits.kernels._backends import cpu, cuda, reference
 
 
 @pytest.fixture(params=["cpu", "as a gpu"])
@@ -35,7 +33,7 @@ def bind(request):
         binding = bind(packed)
         return dataclasses.replace(binding, call=None, gpu=binding.call and packed.codes.device)
 
-    monkeypatch.setattr(_cuda, "linear", _cpu.linear)
+    monkeypatch.setattr(cuda, "linear", cpu.linear)
     monkeypatch.setattr(_bound_linear, "_bind", on_gpu)
     return BoundLinear
 
@@ -200,8 +198,8 @@ def test_between_takes_the_usual_way_for_what_it_can_no_longer_bind():
 @pytest.mark.usefixtures("library")
 def test_between_follows_the_back_end_and_the_number_of_threads(monkeypatch):
     call, seen = BoundLinear(nvfp4()).between(weights(64), weights(6)), []
-    monkeypatch.setattr(_reference, "linear", lambda *_: seen.append("reference"))
-    monkeypatch.setattr(_cpu, "bind_linear", lambda *_: lambda: seen.append("bound again"))
+    monkeypatch.setattr(reference, "linear", lambda *_: seen.append("reference"))
+    monkeypatch.setattr(cpu, "bind_linear", lambda *_: lambda: seen.append("bound again"))
     call()
     monkeypatch.setattr(_bound_linear, "get_num_threads", lambda: torch.get_num_threads() + 1)
     call()

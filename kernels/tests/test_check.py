@@ -6,10 +6,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewbits.kernels import __main__ as command
-from fewbits.kernels import _check, _cpu, _cuda, _native_library, _transposed, backend
-from fewbits.kernels._check import Target, faults_of
-from fewbits.kernels._check_cases import CHECKS
-from fewbits.kernels._cuda import launch
+from fewbits.kernels import backend
+from fewbits.kernels._backends import cpu, cuda
+from fewbits.kernels._backends.cpu import extension
+from fewbits.kernels._backends.cuda import launch
+from fewbits.kernels._check import compare
+from fewbits.kernels._check.cases import CHECKS
+from fewbits.kernels._check.compare import Target, faults_of
+from fewbits.kernels._ops import transposed
 
 CPU = torch.device("cpu")
 every_op = pytest.mark.parametrize("op", CHECKS)
@@ -19,23 +23,23 @@ every_op = pytest.mark.parametrize("op", CHECKS)
 def _fp32_sums_for_cpu_tensors(request, monkeypatch):
     """Rerouted to the cuda back end, they would reach a matmul that torch has only on a GPU."""
     if "gpu" not in request.fixturenames:
-        monkeypatch.setattr(_transposed, "_HAS_WIDE_SUMS", False)
+        monkeypatch.setattr(transposed, "_HAS_WIDE_SUMS", False)
 
 
 def run_cases(op, every_combination):
     for options in CHECKS[op].options(every_combination):
         with backend("reference"):
             case = CHECKS[op].prepare(**options)
-        yield lambda case=case: _check._results(case, CPU)
+        yield lambda case=case: compare._results(case, CPU)
 
 
 def run_command(monkeypatch, *ops):
     monkeypatch.setattr("sys.argv", ["kernels", "--check"])
-    monkeypatch.setattr(_check, "CHECKS", {op: CHECKS[op] for op in ops})
+    monkeypatch.setattr(compare, "CHECKS", {op: CHECKS[op] for op in ops})
     return command.main()
 
 
-def differing_on_bochs(actual, expected, differing=_check._differing):
+def differing_on_bochs(actual, expected, differing=compare._differing):
     """Bochs 2.7 converts to fp16 with ties away from zero, where processors take the even code."""
     if actual.dtype != torch.float16:
         return differing(actual, expected)
@@ -49,7 +53,7 @@ def differing_on_bochs(actual, expected, differing=_check._differing):
 def test_every_option_gives_the_references_result(path, request, monkeypatch, op):
     build = request.node.callspec.params["path"][0]
     if build in bochs.BUILDS:
-        monkeypatch.setattr(_check, "_differing", differing_on_bochs)
+        monkeypatch.setattr(compare, "_differing", differing_on_bochs)
     # A combination can go wrong by itself where the optimiser has made it code of its own.
     optimised = build in ("installed", "gcc", "clang", "qemu", *bochs.BUILDS)
     assert not faults_of(op, [Target(CPU)], every_combination=optimised)
@@ -115,7 +119,7 @@ OUTPUTS = {
 @every_op
 def test_one_wrong_bit_on_one_instruction_set_is_named(op, library, monkeypatch, capsys):
     name, outputs = OUTPUTS[op]
-    sound, faulty_isa, index, count = getattr(_cpu, name), library.supported[-1], 0, 1
+    sound, faulty_isa, index, count = getattr(cpu, name), library.supported[-1], 0, 1
 
     def faulty(*arguments):
         nonlocal count
@@ -125,9 +129,11 @@ def test_one_wrong_bit_on_one_instruction_set_is_named(op, library, monkeypatch,
             last = out.view(-1)[-1:].view(torch.uint8)
             last[-1 if op == "linear" else 0] ^= 1  # a sum's lowest bit is within its bound
 
-    monkeypatch.setattr(_cpu, name, faulty)
+    monkeypatch.setattr(cpu, name, faulty)
     monkeypatch.setitem(CHECKS, op, CHECKS[op]._replace(always=()))
-    monkeypatch.setattr(_check, "faults_of", lambda *a, **_: faults_of(*a, every_combination=False))
+    monkeypatch.setattr(
+        compare, "faults_of", lambda *a, **_: faults_of(*a, every_combination=False)
+    )
     while index < count:
         message = run_command(monkeypatch, op)
         assert message.startswith(f"check: {op} on {faulty_isa.name.lower()} failed")
@@ -136,14 +142,14 @@ def test_one_wrong_bit_on_one_instruction_set_is_named(op, library, monkeypatch,
 
 
 def test_a_weight_decay_that_is_lost_is_found(library, monkeypatch):
-    sound = _cpu.adamw
-    monkeypatch.setattr(_cpu, "adamw", lambda *a: sound(*a[:4], a[4]._replace(l2=0.0)))
+    sound = cpu.adamw
+    monkeypatch.setattr(cpu, "adamw", lambda *a: sound(*a[:4], a[4]._replace(l2=0.0)))
     (fault,) = faults_of("adamw_step", [Target(CPU)], every_combination=False).values()
     assert "weight_decay=0.1, decoupled=False" in fault
 
 
 def test_an_error_is_a_failure_and_the_other_ops_still_run(library, monkeypatch, capsys):
-    monkeypatch.setattr(_cpu, "philox", lambda *_: 1 / 0)
+    monkeypatch.setattr(cpu, "philox", lambda *_: 1 / 0)
     assert "philox on scalar" in run_command(monkeypatch, "philox", "maxima")
     output = capsys.readouterr().out
     assert "scalar: ZeroDivisionError" in output
@@ -151,13 +157,13 @@ def test_an_error_is_a_failure_and_the_other_ops_still_run(library, monkeypatch,
 
 
 def test_sound_kernels_pass_on_every_instruction_set(library, monkeypatch):
-    sound, used, before = _cpu.philox, set(), library.isa
-    monkeypatch.setattr(_cpu, "philox", lambda *a: (used.add(library.isa), sound(*a)))
+    sound, used, before = cpu.philox, set(), library.isa
+    monkeypatch.setattr(cpu, "philox", lambda *a: (used.add(library.isa), sound(*a)))
     assert run_command(monkeypatch, "philox") is None
     assert (used, library.isa) == (set(library.supported), before)
 
 
 def test_with_nothing_to_compare_it_does_not_pass(monkeypatch):
-    monkeypatch.setattr(_native_library, "load", lambda: "it was not built")
-    monkeypatch.setattr(_cuda.driver, "obstacle", lambda _: "there is no driver")
-    assert "nothing to compare" in _check.check()
+    monkeypatch.setattr(extension, "load", lambda: "it was not built")
+    monkeypatch.setattr(cuda.driver, "obstacle", lambda _: "there is no driver")
+    assert "nothing to compare" in compare.check()

@@ -28,7 +28,8 @@ from fewbits.fp_quant import dequantize_model, load, quantize, quantize_model, s
 from fewbits.fp_quant.hf import fast_decoding
 from fewbits.fp_quant.hf._decoding import plan, snapshot
 from fewbits.fp_quant.hf._decoding import step as _decoding_step
-from fewbits.kernels import _reference, backend
+from fewbits.kernels import backend
+from fewbits.kernels._backends import reference as _reference
 
 PROMPT = torch.tensor([[5, 17, 3]])
 LAYERS, TOKENS = 2, 6

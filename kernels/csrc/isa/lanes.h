@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../api.h"
+#include "runtime/api.h"
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #if FEWBITS_LANES == 1

@@ -1,7 +1,7 @@
 // How runner.py sends a call. The answer is the new contents of the buffers, in order.
 #pragma once
 
-#include "api.h"
+#include "runtime/api.h"
 
 namespace fewbits {
 

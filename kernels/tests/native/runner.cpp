@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "protocol.h"
-#include "subnormals.h"
+#include "runtime/subnormals.h"
 
 using namespace fewbits;
 

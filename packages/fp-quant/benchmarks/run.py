@@ -23,7 +23,7 @@ import report
 import timing
 import torch
 
-from fewbits.kernels import _native_library
+from fewbits.kernels._backends.cpu import extension as _native_library
 
 ROOT = Path(__file__).parents[3]
 RESULTS_HEADING = "## Results\n\n"

@@ -1,14 +1,22 @@
 """Low-precision number formats and the kernels that the fewbits packages share."""
 
-from ._backends import backend
+from . import _old_names
+from ._backends.dispatch import backend
 from ._bound_linear import BoundLinear
 from ._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, FloatFormat
-from ._functions import decode, dequantize_blocks, encode, packed_linear, quantize_blocks
 from ._key import Key
+from ._ops.functions import decode, dequantize_blocks, encode, packed_linear, quantize_blocks
+from ._ops.random_functions import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
+from ._ops.training_functions import (
+    adamw_moment,
+    adamw_step_,
+    cast_fp8,
+    encode_adamw_moment,
+    largest_magnitudes,
+)
 from ._packed import PackedMatrix
-from ._random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
 from ._scheme import Scheme
-from ._training import adamw_moment, adamw_step_, cast_fp8, encode_adamw_moment, largest_magnitudes
+from ._shared import old_names as _old
 
 __all__ = [
     "E2M1",
@@ -39,3 +47,5 @@ __all__ = [
     "philox4x32",
     "quantize_blocks",
 ]
+
+_old.keep_old_names(__name__, _old_names.OLD_NAMES)

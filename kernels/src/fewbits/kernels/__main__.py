@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from ._check import check
-from ._cuda import cache, compiler, driver
-from ._native_library import ISA_VARIABLE, load
+from ._backends.cpu.extension import ISA_VARIABLE, load
+from ._backends.cuda import cache, compiler, driver
+from ._check.compare import check
 
 
 def _describe_gpu(device: torch.device) -> str:

@@ -15,11 +15,12 @@ from torch._C import (
 )
 from torch.autograd import forward_ad, profiler
 
-from . import _cpu, _cuda, _native_library
-from ._backends import forced_backend
-from ._cuda import driver
-from ._descriptor import DTYPE_IDS, describe_scheme
-from ._functions import packed_linear
+from ._backends import cpu, cuda
+from ._backends.cpu import extension
+from ._backends.cuda import driver
+from ._backends.dispatch import forced_backend
+from ._backends.structs import DTYPE_IDS, describe_scheme
+from ._ops.functions import packed_linear
 from ._packed import PackedMatrix, require_form
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -92,7 +93,7 @@ class BoundLinear:
         out = x.new_empty(*shape, rows)
         # fmt: off
         run(
-            _cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
+            cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
             size // cols, address, out.data_ptr(), place[0], place[1], place[2],
             bias_address, 0, 0, 0,
         )
@@ -129,7 +130,7 @@ class BoundLinear:
         self, x: Tensor, out: Tensor, bias: Tensor | None, tensors: list[Tensor]
     ) -> tuple[list[object], Callable[[], None] | None]:
         """A call on raw addresses, after what must stay the same for it to hold."""
-        if not all(type(t) in _PLAIN and t.is_cpu and _cpu.has_memory(t) for t in tensors):
+        if not all(type(t) in _PLAIN and t.is_cpu and cpu.has_memory(t) for t in tensors):
             return [], None
         # Read first, so that a move in the meantime is noticed by the next call.
         key: list[object] = [_backend(), get_num_threads(), *map(_address_of, tensors)]
@@ -138,11 +139,11 @@ class BoundLinear:
             return [], None
         if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
             return [], None
-        return key, _cpu.bind_linear(x, self._weight, bias, out)
+        return key, cpu.bind_linear(x, self._weight, bias, out)
 
     def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """The usual way, for what can no longer be bound."""
-        _cpu.require_memory("BoundLinear.between", (x, out, bias))
+        cpu.require_memory("BoundLinear.between", (x, out, bias))
         with torch.no_grad():
             product = packed_linear(x, self._weight, bias)
             require_form("The output of between", out, product.shape, x.dtype, x.device)
@@ -160,7 +161,7 @@ class BoundLinear:
         if bias is not None and bias.shape != (weight.rows,):
             return None
         out = x.new_empty(*x.shape[:-1], weight.rows)
-        _cuda.linear(x, weight, bias, out)
+        cuda.linear(x, weight, bias, out)
         return out
 
 
@@ -184,7 +185,7 @@ def _bind(weight: PackedMatrix) -> _Binding:
         return _Binding()
     # Nobody else has these aliases, so what is validated is what is recorded.
     parts = [p.data for p in weight[2:] if isinstance(p, Tensor)]
-    if not all(map(_cpu.has_memory, parts)):
+    if not all(map(cpu.has_memory, parts)):
         return _Binding()
     weight = PackedMatrix(weight.scheme, weight.cols, *parts)
     try:
@@ -194,7 +195,7 @@ def _bind(weight: PackedMatrix) -> _Binding:
     place, storages = _place_of(weight[2:]), tuple(part.untyped_storage() for part in parts)
     if weight.codes.is_cuda and driver.obstacle(weight.codes.device) is None:
         return _Binding(place, storages, gpu=weight.codes.device)
-    if not weight.codes.is_cpu or isinstance(library := _native_library.load(), str):
+    if not weight.codes.is_cpu or isinstance(library := extension.load(), str):
         return _Binding(place, storages)
     scheme = describe_scheme(weight.scheme._spec)
     call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols

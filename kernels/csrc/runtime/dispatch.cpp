@@ -1,0 +1,73 @@
+// Chooses an instruction set. This file is compiled without any, so it runs on every processor.
+#include <stdexcept>
+
+#include "runtime/api.h"
+#include "runtime/subnormals.h"
+
+#if defined(FEWBITS_WITH_AVX2)
+#include <cpuid.h>
+#endif
+
+namespace fewbits {
+namespace {
+
+#if defined(FEWBITS_WITH_AVX2)
+bool has_avx2() {
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+#endif
+
+bool detect(Isa isa) {
+  switch (isa) {
+    case Isa::kScalar:
+#if defined(FEWBITS_WITH_NEON)
+    case Isa::kNeon:
+#endif
+      return true;
+#if defined(FEWBITS_WITH_AVX2)
+    case Isa::kAvx2:
+      return has_avx2();
+#if defined(FEWBITS_EMULATE_AVX512)
+    case Isa::kAvx512:
+    case Isa::kAvx512Bf16:
+      return has_avx2();
+#else
+    case Isa::kAvx512:
+      return has_avx2() && __builtin_cpu_supports("avx512f") &&
+             __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+             __builtin_cpu_supports("avx512vl");
+    case Isa::kAvx512Bf16:
+      return detect(Isa::kAvx512) && __builtin_cpu_supports("avx512bf16");
+#endif
+#endif
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+bool supports(Isa isa) {
+  // CPUID traps in a virtual machine, so it is asked once.
+  static const bool supported[] = {detect(Isa::kScalar), detect(Isa::kNeon), detect(Isa::kAvx2),
+                                   detect(Isa::kAvx512), detect(Isa::kAvx512Bf16)};
+  return unsigned(isa) < sizeof supported && supported[int(isa)];
+}
+
+void run(const Call& call) {
+  if (!supports(call.isa)) throw std::invalid_argument("this instruction set is not available");
+  const FlushMode mode(FlushMode::kKeepSubnormals);
+  callers_flush_mode = mode.previous;
+#if defined(FEWBITS_WITH_AVX2)
+  if (call.isa >= Isa::kAvx512) return run_avx512(call);
+  if (call.isa == Isa::kAvx2) return run_avx2(call);
+#endif
+#if defined(FEWBITS_WITH_NEON)
+  if (call.isa == Isa::kNeon) return run_neon(call);
+#endif
+  run_scalar(call);
+}
+
+}  // namespace fewbits

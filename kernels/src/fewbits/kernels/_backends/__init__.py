@@ -1,0 +1,1 @@
+"""The three implementations of every operator, their arguments, and the choice between them."""

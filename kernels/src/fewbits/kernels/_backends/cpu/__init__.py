@@ -1,0 +1,137 @@
+"""The cpu back end: hands contiguous, validated, non-empty tensors to the extension."""
+
+from __future__ import annotations
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from ..._formats import FloatFormat
+from ..._packed import PackedMatrix
+from ..adam_step import AdamStep
+from ..draw import Constants, Draw, Purpose
+from ..structs import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
+from ..training_args import Cast
+from . import extension
+
+# As in csrc/api.h.
+ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
+
+Buffers = tuple[Tensor | None, ...]
+
+
+def _bind(
+    op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers, draw: Draw | None = None
+) -> functools.partial[None]:
+    """numbers: dtype, bias dtype, rows, cols, batch. buffers: ``Call``'s pointers, in order."""
+    library = extension.load()
+    assert not isinstance(library, str)
+    addresses = [0 if b is None else b.data_ptr() for b in (*buffers, *buffers_of(draw))]
+    settings = op, int(library.isa), torch.get_num_threads(), scheme + describe_draw(draw)
+    return functools.partial(library.module.run, *settings, *numbers, *addresses)
+
+
+def launch(
+    op: int, scheme: bytes, numbers: tuple[int, ...], buffers: Buffers, draw: Draw | None = None
+) -> None:
+    _bind(op, scheme, numbers, buffers, draw)()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a tensor is one run of bytes that exist. Offloading frees a storage in place."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
+        return False
+    end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes()
+
+
+def require_memory(operation: str, tensors: Buffers) -> None:
+    if any(t is not None and t.is_contiguous() and not has_memory(t) for t in tensors):
+        raise RuntimeError(
+            f"{operation}: the storage of a tensor was freed or shrunk. Restore it first."
+        )
+
+
+def buffers_of(draw: Draw | None) -> Buffers:
+    return (None, None) if draw is None else (draw.key, draw.row_ids)
+
+
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, 1, x.numel(), 0
+    launch(ENCODE, describe_format(fmt), numbers, (x, None, out, None, None, None, largest), noise)
+
+
+def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[out.dtype], 0, 1, out.numel(), 0
+    launch(DECODE, describe_format(fmt), numbers, (None, out, codes, None, None, None, largest))
+
+
+def quantize(
+    x: Tensor, search: bool, out: PackedMatrix, largest: Tensor, noise: Draw | None
+) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, out.rows, out.cols, 0
+    buffers = x, None, out.codes, out.scales, out.global_scale, None, largest
+    launch(QUANTIZE, describe_scheme(out.scheme._spec, search), numbers, buffers, noise)
+
+
+def dequantize(packed: PackedMatrix, out: Tensor) -> None:
+    require_memory("dequantize_blocks", packed[2:])
+    numbers = DTYPE_IDS[out.dtype], 0, packed.rows, packed.cols, 0
+    buffers = None, out, packed.codes, packed.scales, packed.global_scale, None, None
+    launch(DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
+
+
+def _linear_arguments(
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
+) -> tuple[bytes, tuple[int, ...], Buffers]:
+    scheme, cols, codes, scales, global_scale = packed
+    bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
+    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
+    buffers = x, out, codes, scales, global_scale, bias, None
+    return describe_scheme(scheme._spec), numbers, buffers
+
+
+def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+    require_memory("packed_linear", packed[2:])
+    launch(LINEAR, *_linear_arguments(x, packed, bias, out))
+
+
+def bind_linear(
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
+) -> functools.partial[None]:
+    call = _bind(LINEAR, *_linear_arguments(x, packed, bias, out))
+    tensors = x, out, bias, *packed[2:]
+    # A tensor can be pointed at other memory, so it is the storages that keep the addresses valid.
+    vars(call)["storages"] = [t.untyped_storage() for t in tensors if isinstance(t, Tensor)]
+    return call
+
+
+def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
+    numbers, draw = (0, 0, 1, out.numel() // 4, 0), Draw(Purpose.UNIFORM, Constants(), key)
+    launch(PHILOX, NO_SCHEME, numbers, (counter, out, *[None] * 5), draw)
+
+
+def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:
+    numbers = DTYPE_IDS[out.dtype], 0, *out.shape, 0
+    launch(DRAW, NO_SCHEME, numbers, (x, out, *[None] * 5), draw)
+
+
+def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    launch(MAXIMA, NO_SCHEME, numbers, (x, lines, None, None, None, None, largest))
+
+
+def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    for transposed, out in enumerate((job.straight, job.transposed)):
+        if out is not None:
+            options = struct.pack("=2I", transposed, job.given_is_scale)
+            buffers = x, None, out.codes, out.scales, job.given, None, largest
+            launch(CAST, describe_scheme(job.scheme._spec) + options, numbers, buffers)
+
+
+def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
+    numbers = DTYPE_IDS[param.dtype], 0, 1, param.numel(), 0
+    launch(ADAMW, NO_SCHEME + step.pack(), numbers, (grad, param, codes, squares, None, None, None))

@@ -1,0 +1,15 @@
+"""The cuda back end: chooses kernels and grids for contiguous, validated, non-empty tensors."""
+
+from . import blocks, draws, matmul, streaming, training
+from .fallback import with_fallback
+
+encode = with_fallback(streaming.encode)
+decode = with_fallback(streaming.decode)
+quantize = with_fallback(blocks.quantize)
+dequantize = with_fallback(streaming.dequantize)
+linear = with_fallback(matmul.linear)
+philox = with_fallback(draws.philox)
+random = with_fallback(draws.random)
+maxima = with_fallback(training.maxima)
+cast = with_fallback(training.cast)
+adamw = with_fallback(training.adamw)

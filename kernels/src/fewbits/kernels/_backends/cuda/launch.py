@@ -1,0 +1,113 @@
+"""What a launch is made of: a kernel, what it is specialised for, a grid and arguments."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._key import words_of
+from ..structs import DTYPE_IDS
+
+# As in device/config.cuh.
+WARP, WARPS = 32, 8
+THREADS = WARP * WARPS
+REDUCTION_BYTES = WARPS * 8
+# Enough thread blocks that the last wave is short, and few enough that their atomics cost nothing.
+_BLOCKS_PER_MULTIPROCESSOR = 32
+
+Argument = Tensor | int | None
+
+
+class Card(NamedTuple):
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+
+    def grid(self, threads: int) -> int:
+        """Thread blocks for a kernel that strides over this many threads' work."""
+        return min(ceil_div(threads, THREADS), self.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
+
+
+class Scaling(enum.IntEnum):
+    OPERAND = 0
+    EACH_STEP = 1
+    EACH_ROW = 2
+
+
+class Config(NamedTuple):
+    """The struct of device/config.cuh. Each distinct one is compiled on its own."""
+
+    scheme: bytes
+    arch: int
+    dtype: torch.dtype
+    aligned: bool
+    team: int = 1
+    operand: torch.dtype = torch.bfloat16
+    scaling: Scaling = Scaling.OPERAND
+    row_tiles: int = 1
+    token_tiles: int = 1
+    stochastic: bool = False
+
+    def pack(self) -> bytes:
+        fields = [DTYPE_IDS[f] if isinstance(f, torch.dtype) else f for f in self[1:]]
+        return self.scheme + struct.pack("=9i4x", *fields)
+
+
+class Kernel(NamedTuple):
+    """Its parameters are so many pointers and then so many 64-bit integers."""
+
+    name: str
+    file: str
+    pointers: int
+    integers: int
+
+    @property
+    def parameter_types(self) -> tuple[type, ...]:
+        return (ctypes.c_void_p,) * self.pointers + (ctypes.c_int64,) * self.integers
+
+
+ENCODE_VALUES = Kernel("encode_values", "elementwise.cu", 4, 2)
+DECODE_VALUES = Kernel("decode_values", "elementwise.cu", 3, 1)
+DEQUANTIZE_MATRIX = Kernel("dequantize_matrix", "dequantize.cu", 4, 2)
+QUANTIZE_BLOCKS = Kernel("quantize_blocks", "quantize.cu", 6, 3)
+ENCODE_ODD_BLOCKS = Kernel("encode_odd_blocks", "quantize_odd.cu", 5, 3)
+PART_MAXIMA = Kernel("part_maxima", "quantize_parts.cu", 2, 2)
+PART_ERRORS = Kernel("part_errors", "quantize_parts.cu", 4, 2)
+QUANTIZE_PARTS = Kernel("quantize_parts", "quantize_parts.cu", 8, 3)
+LINEAR_FP32 = Kernel("linear_fp32", "linear_fp32.cu", 6, 4)
+LINEAR_FEW = Kernel("linear_few", "linear_few.cu", 6, 4)
+LINEAR_MANY = Kernel("linear_many", "linear_many.cu", 6, 4)
+PHILOX_COUNTERS = Kernel("philox_counters", "draws.cu", 3, 2)
+DRAW_DROPOUT = Kernel("draw_dropout", "draws.cu", 4, 9)
+DRAW_UNIFORM = Kernel("draw_uniform", "draws.cu", 4, 9)
+DRAW_NORMAL = Kernel("draw_normal", "draws.cu", 4, 9)
+TILE_MAXIMA = Kernel("tile_maxima", "casts.cu", 3, 2)
+CAST_TILES = Kernel("cast_tiles", "casts.cu", 7, 3)
+ADAMW_STEP = Kernel("adamw_step", "optimizer.cu", 4, 6)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    config: Config
+    grid: int
+    shared_bytes: int = 0  # the same for every launch of one kernel and config
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def is_aligned(cols: int, *tensors: Tensor) -> bool:
+    """Whether every row holds whole runs of 32 elements, which the widest accesses can take."""
+    return cols % 32 == 0 and not any(tensor.data_ptr() % 16 for tensor in tensors)
+
+
+def key_arguments(key: Tensor | None) -> tuple[Tensor | None, int]:
+    """A key on the card goes by its address, and one on the host by its value."""
+    if key is None or not key.is_cpu:
+        return key, 0
+    return None, struct.unpack("=q", struct.pack("=2I", *words_of(key)))[0]

@@ -1,0 +1,57 @@
+"""The ops that read each element once and write it once."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..._formats import FloatFormat
+from ..._packed import PackedMatrix
+from ..draw import Draw
+from ..structs import describe_format, describe_scheme
+from . import driver
+from .launch import (
+    DECODE_VALUES,
+    DEQUANTIZE_MATRIX,
+    ENCODE_VALUES,
+    REDUCTION_BYTES,
+    Config,
+    Kernel,
+    Launch,
+    ceil_div,
+    is_aligned,
+    key_arguments,
+)
+
+
+def _elementwise(
+    kernel: Kernel, fmt: FloatFormat, values: Tensor, codes: Tensor, stochastic: bool = False
+) -> Launch:
+    card, count = driver.card_of(values.device), values.numel()
+    config = Config(
+        describe_format(fmt),
+        card.arch,
+        values.dtype,
+        is_aligned(count, values, codes),
+        stochastic=stochastic,
+    )
+    return Launch(kernel, config, card.grid(ceil_div(count, 16)), REDUCTION_BYTES)
+
+
+def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
+    launch = _elementwise(ENCODE_VALUES, fmt, x, out, noise is not None)
+    key = key_arguments(None if noise is None else noise.key)
+    driver.run(launch, x.device, x, out, largest, *key, x.numel())
+
+
+def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> None:
+    launch = _elementwise(DECODE_VALUES, fmt, out, codes)
+    driver.run(launch, out.device, codes, out, largest, out.numel())
+
+
+def dequantize(packed: PackedMatrix, out: Tensor) -> None:
+    scheme, cols, codes, scales, global_scale = packed
+    card, aligned = driver.card_of(out.device), is_aligned(cols, codes, out)
+    config = Config(describe_scheme(scheme._spec), card.arch, out.dtype, aligned)
+    # A thread takes four runs of eight elements at a time.
+    launch = Launch(DEQUANTIZE_MATRIX, config, card.grid(ceil_div(out.numel(), 32)))
+    driver.run(launch, out.device, codes, scales, global_scale, out, packed.rows, cols)

@@ -1,0 +1,1 @@
+"""``python -m fewbits.kernels --check``, which compares compiled kernels with the reference."""
