@@ -5,13 +5,25 @@ tests/test_internals.py fails when one of them moves or changes its meaning.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 # Their public forms take several times as long, and every linear layer asks.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
+
+# Keys of vars(module). Fast decoding reads them for each token, without a Python call.
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+# Module.compile() stores here what a call runs instead. Copies and pickles leave it out.
+COMPILED_CALL = "_compiled_call_impl"
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -23,6 +35,41 @@ def storage_id(tensor: Tensor) -> int:
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The module's own table. Writing to it bypasses ``register_parameter`` and its hooks."""
     return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike ``named_children``, it also lists a child's second name."""
+    return module._modules
+
+
+def load_state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's own table. Each entry holds the registered function as ``hook``."""
+    return module._load_state_dict_pre_hooks
+
+
+def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the module with its hooks, whatever it holds under ``COMPILED_CALL``."""
+    return module._call_impl(*args, **kwargs)
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(_global_forward_hooks or _global_forward_pre_hooks)
+
+
+def are_ops_intercepted() -> bool:
+    """Whether a tracer, a transform or a mode other than a default device sees this thread."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+    )
+
+
+def shard_or_self(tensor: object) -> object:
+    """A DTensor's local shard. Unlike ``to_local``, it needs no import and runs no op."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
