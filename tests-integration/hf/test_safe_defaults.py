@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from fewbits.fp_quant import quantize_model
 from fewbits.fp_quant._cli.main import main
-from fewbits.fp_quant._model.quantize import choose_weights
+from fewbits.fp_quant._weights.choices import choose_weights
 from fewbits.fp_quant.hf import FewbitsConfig
 
 TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 99}
@@ -109,7 +109,11 @@ def skeleton(name):
 
 
 def chosen_modules(model):
-    return {slot.module for group, _ in choose_weights(model, "nvfp4", ())[0] for slot in group}
+    return {
+        slot.module
+        for group, _ in choose_weights(model, "nvfp4", (), "search").chosen
+        for slot in group
+    }
 
 
 @pytest.fixture(scope="module")

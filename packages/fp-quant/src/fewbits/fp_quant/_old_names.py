@@ -7,4 +7,5 @@ OLD_NAMES = {
     "_tensor:_unpickle": "_tensor.quantized:_unpickle",
     "hf._adapters:_merge": "hf._peft.adapters:_merge",
     "hf._adapters:_save": "hf._peft.adapters:_save",
+    "hf._plan:Choice": "_weights.choices:Choice",
 }

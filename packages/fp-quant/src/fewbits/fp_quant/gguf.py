@@ -24,7 +24,7 @@ __all__ = ["load_file", "save_file"]
 _TYPES = gguf.GGMLQuantizationType
 _MXFP4 = Scheme.parse("mxfp4")
 _BLOCK, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[_TYPES.MXFP4]
-_PLAIN = {
+_UNQUANTIZED = {
     _TYPES.F64: torch.float64,
     _TYPES.F32: torch.float32,
     _TYPES.F16: torch.float16,
@@ -77,7 +77,7 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.uint8), _TYPES.BF16
-    if tensor.dtype not in _PLAIN.values():
+    if tensor.dtype not in _UNQUANTIZED.values():
         raise ValueError(f"{subject} is {tensor.dtype}, which GGUF cannot store.")
     return tensor, None
 
@@ -85,7 +85,7 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
 def save_file(
     tensors: Mapping[str, Tensor], path: str | os.PathLike[str], *, architecture: str
 ) -> None:
-    """Writes mxfp4 and plain tensors, bit for bit, under the names given.
+    """Writes mxfp4 and unquantized tensors, bit for bit, under the names given.
 
     ``architecture`` becomes ``general.architecture``, the only metadata. A failed save leaves an
     existing file as it was.
@@ -105,13 +105,15 @@ def save_file(
 
 def _decode(file: BinaryIO, entry: Entry) -> Tensor:
     if not entry.nbytes:
-        return torch.empty(entry.shape, dtype=_PLAIN.get(entry.kind, torch.float32), device="cpu")
+        return torch.empty(
+            entry.shape, dtype=_UNQUANTIZED.get(entry.kind, torch.float32), device="cpu"
+        )
     file.seek(entry.start)
     data = np.fromfile(file, np.uint8, entry.nbytes).reshape(*entry.shape[:-1], -1)
     if entry.kind == _TYPES.MXFP4:
         return _from_blocks(entry.name, torch.from_numpy(data))
-    if entry.kind in _PLAIN:
-        return torch.from_numpy(data).view(_PLAIN[entry.kind]).view(entry.shape)
+    if entry.kind in _UNQUANTIZED:
+        return torch.from_numpy(data).view(_UNQUANTIZED[entry.kind]).view(entry.shape)
     try:
         return torch.from_numpy(gguf.dequantize(data, entry.kind))
     except NotImplementedError:
@@ -121,7 +123,7 @@ def _decode(file: BinaryIO, entry: Entry) -> Tensor:
 def _fold_scale(entry: Entry, tensors: dict[str, Tensor]) -> None:
     """llama.cpp multiplies ``x.weight`` by ``x.scale``, which has one value or one per expert."""
     name = entry.name.removesuffix(".weight") + ".scale"
-    is_expanded = entry.kind not in _PLAIN and entry.kind != _TYPES.MXFP4
+    is_expanded = entry.kind not in _UNQUANTIZED and entry.kind != _TYPES.MXFP4
     if not (is_expanded and entry.name.endswith(".weight") and name in tensors):
         return
     weight, scale = tensors[entry.name], tensors[name]
@@ -140,8 +142,8 @@ def _fold_scale(entry: Entry, tensors: dict[str, Tensor]) -> None:
 def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """All tensors, on the CPU. MXFP4 ones are float32 QuantizedTensors with the file's codes.
 
-    Plain ones keep their dtype, and ggml's other quantized types are expanded to float32. An
-    expanded ``x.weight`` is multiplied by its ``x.scale``, which then holds ones. A damaged file
+    Unquantized ones keep their dtype, and ggml's other quantized types are expanded to float32.
+    An expanded ``x.weight`` is multiplied by its ``x.scale``, which then holds ones. A damaged file
     raises ValueError, but GGUF has no checksum that would reveal altered values.
     """
     subject = f"load_file: {os.fspath(path)!r} is truncated, damaged or unsupported"

@@ -70,7 +70,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         type=_rule,
         action="append",
         help=f"{_SCHEMES} (default: nvfp4). Repeat it with patterns, such as lm_head=fp8, to "
-        "give some weights another. With patterns alone, the rest stay plain",
+        "give some weights another. With patterns alone, the rest stay unquantized",
     )
     add(
         "--skip",

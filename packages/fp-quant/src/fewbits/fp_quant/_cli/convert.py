@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,20 +13,17 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._io.folder import writer
+from .._io.folder import files, writer
 from .._io.folder.compressed_tensors import check_storable, fused_with
 from .._model.report import in_units
-from .._slots import slots_of
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from .._weights.roles import roles_of
-from ..hf._config import FewbitsConfig
+from .._weights.choices import Choice, Plan
+from ..hf._config import FewbitsConfig, plan
 from ..hf._names import Incoming
-from ..hf._plan import Choice, plan
 from ..hf._saving import check_layer_kind, write_config, write_weights
 from ..hf._source import Source
 from .calibration import calibrated_weights
-from .measures import nbytes
 from .output import Result
 
 
@@ -63,20 +59,9 @@ def _warn_of_damaged_settings(folder: Path) -> None:
     for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
         if (folder / name).is_file():
             try:
-                json.loads((folder / name).read_text("utf-8"))
-            except (ValueError, RecursionError) as error:
-                warnings.warn(f"{name} is copied, but cannot be loaded: {error}.", stacklevel=1)
-
-
-def _left_by_default(model: Any, choices: dict[str, Choice]) -> dict[str, str]:
-    """The unquantized matrices of routers, towers and the like, each with its role."""
-    roles = roles_of(model)
-    return {
-        slot.name: roles[slot.module]
-        for slot in slots_of(model, "convert")
-        if slot.module in roles and slot.is_parameter and slot.tensor.ndim >= 2
-        if slot.name not in choices
-    }
+                files.check_loadable_json(folder / name)
+            except ValueError as error:
+                warnings.warn(f"{name} is copied, but cannot be loaded: {error}", stacklevel=1)
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -90,15 +75,15 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
     writer.check_destination(options.out, options.force, source.folder)
     writer.copy_companions(source.folder, draft)
     _warn_of_damaged_settings(draft)
-    model, config, choices = source.skeleton, _config(options), {}
+    model, config, planned = source.skeleton, _config(options), Plan([], {}, {})
     if source.checkpoint.method is None:
-        choices = plan(model, config)
+        planned = plan(model, config)
     elif options.scheme or options.skip or options.calibrate:
         raise ValueError(
             f"{source.name!r} is quantized already, and rounding twice loses accuracy. Start from "
             "the original, or drop --scheme, --skip and --calibrate to change only the format."
         )
-    incoming, maxima = Incoming(source.checkpoint, model), {}
+    choices, incoming, maxima = planned.by_name(), Incoming(source.checkpoint, model), {}
     if options.format == "compressed-tensors":
         for name, choice in choices.items():
             check_layer_kind(model, name)
@@ -106,7 +91,8 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         maxima = _shared_maxima(source, incoming, choices, options.quiet)
 
     def rounded(name: str, weight: Tensor) -> QuantizedTensor:
-        return choices[name].quantize(name, source.as_loaded(name, weight), maxima.get(name))
+        weight = source.as_loaded(name, weight)
+        return choices[name].quantize("convert", name, weight, maxima.get(name))
 
     calibrated, tokens = (
         calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
@@ -116,7 +102,7 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
     def converted(bar: Any) -> Iterator[tuple[str, Tensor]]:
         nonlocal read_bytes
         for name, tensor in source.checked(incoming):
-            read_bytes += nbytes(tensor)
+            read_bytes += tensor.nbytes
             dtypes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
             if name in calibrated:
                 tensor = calibrated[name].to("cpu", source.as_loaded(name, tensor).dtype, copy=True)
@@ -138,7 +124,7 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
     counts = collections.Counter(map(str, schemes))
     weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())
     sizes = f"{in_units(read_bytes)} became {in_units(shards.nbytes)}"
-    left = _left_by_default(model, choices) if choices else {}
+    left = planned.roles
     roles = ", ".join(f"{role} ({n})" for role, n in collections.Counter(left.values()).items())
     return Result(
         {

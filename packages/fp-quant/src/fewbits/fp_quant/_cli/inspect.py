@@ -15,7 +15,6 @@ from .._io.folder.reader import Checkpoint
 from .._model.report import in_units
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from .measures import nbytes
 from .output import Result, table
 
 
@@ -26,7 +25,7 @@ def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
         "dtype": name_of(tensor.dtype),
         "scheme": str(tensor.scheme) if isinstance(tensor, QuantizedTensor) else None,
         "values": tensor.numel(),
-        "bytes": nbytes(tensor),
+        "bytes": tensor.nbytes,
     }
 
 

@@ -10,15 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._tensor.quantized import QuantizedTensor
-
-
-def nbytes(tensor: Tensor) -> int:
-    return tensor.packed_nbytes if isinstance(tensor, QuantizedTensor) else tensor.nbytes
-
 
 def size_of(model: nn.Module) -> int:
-    return sum(map(nbytes, model.parameters()))
+    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 class _TokenClock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import json
 import os
 from pathlib import Path
@@ -15,12 +14,6 @@ from torch import Tensor
 
 WINDOW = 512
 MAX_TEXT_BYTES = 64 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _JSON_LINES = ".jsonl", ".ndjson", ".json"
 
 
@@ -60,8 +53,9 @@ def _unix_lines(text: str) -> str:
 def _decode(data: bytes, suffix: str) -> str:
     if len(data) > MAX_TEXT_BYTES:
         raise ValueError(f"it is over {MAX_TEXT_BYTES >> 20} MiB; only its start is needed")
-    text = data.decode(next((e for m, e in _MARKS.items() if data.startswith(m)), "utf-8"))
-    if "\0" in text:
+    encoding = json.detect_encoding(data)
+    # Without a byte order mark, it guesses "-le" or "-be" from NULs, which is right only for ASCII.
+    if encoding.endswith(("-le", "-be")) or "\0" in (text := data.decode(encoding)):
         raise ValueError("it holds NUL characters; save it as UTF-8 text")
     # Files that were joined have a byte order mark at the start of each part.
     text = _unix_lines(text).lstrip("\ufeff").replace("\n\ufeff", "\n")

@@ -1,4 +1,4 @@
-"""Looks at paths without hiding why one is unusable, and replaces files and folders atomically."""
+"""Atomic writes of files and folders, and checks of paths that say why one is unusable."""
 
 from __future__ import annotations
 
@@ -81,6 +81,27 @@ def replacing_file(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):  # it must not hide the cause
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def adding_files(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files move into ``folder`` once all are whole. Other files stay.
+
+    Each replaces the file of its name in one step, so several processes may write at once.
+    """
+    is_new, draft = not exists(folder), _temporary(folder, folder.name)
+    try:
+        with _writing_in(folder):
+            draft.mkdir(parents=True)
+        yield draft
+        for path in contents(draft):
+            path.replace(folder / path.name)
+        is_new = False
+    finally:
+        _remove(draft)
+        if is_new:
+            with contextlib.suppress(OSError):  # another process has written to it
+                folder.rmdir()
 
 
 def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:

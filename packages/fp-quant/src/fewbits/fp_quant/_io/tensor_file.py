@@ -58,8 +58,8 @@ def checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def plain_entries(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Plain contiguous CPU tensors that share no memory, as safetensors requires."""
+def entries_of(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Ordinary contiguous CPU tensors that share no memory, as safetensors requires."""
     entries, storages = {}, set()
     for name, tensor in tensors.items():
         parts = map(_bytes, tensor._parts()) if isinstance(tensor, QuantizedTensor) else [tensor]
@@ -98,7 +98,7 @@ def write(path: Path, contents: Contents) -> None:
         "aliases": contents.aliases,
         "non_persistent": contents.non_persistent,
     }
-    entries = plain_entries(contents.tensors)
+    entries = entries_of(contents.tensors)
     manifest["sha256"] = checksum(manifest, entries)
     with replacing_file(path) as temporary:
         try:
@@ -139,7 +139,7 @@ def open_entries(path: Path) -> tuple[dict[str, str], dict[str, Callable[[], Ten
 def _parse_manifest(metadata: dict[str, str]) -> dict[str, Any]:
     if _KEY not in metadata:
         raise ValueError(
-            "it was not written by fewbits. Load plain weights as usual, then call quantize_model()"
+            "it was not written by fewbits. Load its weights as usual, then call quantize_model()"
         )
     manifest = parse_object(metadata[_KEY], "its manifest")
     check_version(manifest.get("version"), VERSION)

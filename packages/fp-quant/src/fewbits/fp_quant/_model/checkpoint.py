@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._deepspeed.parameter import QuantizedParameter
-from .._frameworks.saving import any_quantized, support_frameworks
+from .._frameworks.saving import any_quantized
 from .._io import tensor_file
 from .._slots import (
     Slot,
@@ -21,6 +21,7 @@ from .._slots import (
     warn_of_fsdp,
 )
 from .._tensor.quantized import QuantizedTensor
+from .frameworks import support_frameworks
 
 _PROBLEMS_SHOWN = 8
 

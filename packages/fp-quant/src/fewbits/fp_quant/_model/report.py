@@ -31,7 +31,7 @@ def in_units(nbytes: int) -> str:
 class Report:
     """Prints as a table. ``skipped`` maps each weight that was left alone to the reason.
 
-    ``uncalibrated`` does so for weights that were plainly rounded in spite of ``calibration``.
+    ``uncalibrated`` does so for weights that were rounded to nearest in spite of ``calibration``.
     """
 
     layers: tuple[LayerReport, ...]

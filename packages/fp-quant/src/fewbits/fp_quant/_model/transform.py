@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from .._frameworks.saving import support_frameworks
 from .._slots import refuse_shards, remember_if_frozen, slots_of
-from .._tensor.quantize import ScaleRule, check_scale_rule, quantize_weight
-from .._weights.selection import stores_inputs_first
-from .quantize import SchemeOrMapping, choose_weights
+from .._tensor.quantize import ScaleRule, check_scale_rule
+from .._weights.choices import SchemeOrMapping, choose_weights
+from .frameworks import support_frameworks
 
 
 def quantize_transform(
@@ -27,26 +26,22 @@ def quantize_transform(
     """
     check_scale_rule("quantize_transform", scales)
     refuse_shards(slots_of(model, "quantize_transform"), "quantize_transform")
-    chosen = {
-        slot.name: choice for choice in choose_weights(model, scheme, skip)[0] for slot in choice[0]
-    }
+    plan = choose_weights(model, scheme, skip, scales)
+    chosen = {slot.name: (group, choice) for group, choice in plan.chosen for slot in group}
     parameters = model.named_parameters(remove_duplicate=False)
     shapes = {name: parameter.shape for name, parameter in parameters}
     support_frameworks(model)
 
     def transform(name: str, tensor: Tensor) -> Tensor:
-        subject = f"quantize_transform: {name!r}"
         if shapes.get(name) != tensor.shape:
             raise ValueError(
-                f"{subject} of shape {tuple(tensor.shape)} is not a parameter of the model. Make "
-                "the transform from the module that you materialize."
+                f"quantize_transform: {name!r} of shape {tuple(tensor.shape)} is not a parameter "
+                "of the model. Make the transform from the module that you materialize."
             )
         if name not in chosen:
             return tensor
-        group, its_scheme = chosen[name]
-        advice = f" Repair the checkpoint or pass skip=[{name!r}]."
-        transposed = stores_inputs_first(group[0])
-        weight = quantize_weight(tensor, its_scheme, scales, transposed, subject, advice)
+        group, choice = chosen[name]
+        weight = choice.quantize("quantize_transform", name, tensor)
         remember_if_frozen(group)
         return nn.Parameter(weight, requires_grad=False)
 

@@ -10,14 +10,18 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from .._internals import own_children, own_parameters
+
+# Users see these strings in Report.skipped.
 TOWER, PROJECTOR = "vision or audio tower", "multimodal projector"
-ROUTER, HEAD, EMBEDDING = "router or gate", "output head", "embedding"
-# A pattern takes only the lowest rank that it matches. Ordinary layers have no role.
-RANKS = {None: 0, TOWER: 1, PROJECTOR: 1, ROUTER: 2, HEAD: 3, EMBEDDING: 3}
+ROUTER, OUTPUT_LAYER, EMBEDDING = "router or gate", "output head", "embedding"
+# Of the weights that a pattern matches, it selects only those of the lowest rank. So "*" selects
+# ordinary layers, which have no role, and "lm_head" selects the output layer.
+RANKS = {None: 0, TOWER: 1, PROJECTOR: 1, ROUTER: 2, OUTPUT_LAYER: 3, EMBEDDING: 3}
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_HEADS_AT_ANY_DEPTH = ("lm_head", "embed_out")
-_HEADS_AT_THE_TOP = ("head", "classifier", "score", "qa_outputs")
+_OUTPUTS_AT_ANY_DEPTH = ("lm_head", "embed_out")
+_OUTPUTS_AT_THE_TOP = ("head", "classifier", "score", "qa_outputs")
 _LANGUAGE_MODELS = {"language_model", "text_model", "text_decoder", "llm"}
 _TOKEN_EMBEDDINGS = {"embed_tokens", "word_embeddings", "tok_embeddings", "wte", "embed_in"}
 _TOWER = re.compile(r"(^|_)(vision|visual|image|video|audio|speech)(_|$)")
@@ -28,20 +32,20 @@ _GATE = re.compile(r"(^|_)(gate|gating|wg)$")
 _NARROW = 32
 
 
-def _output_heads(model: nn.Module) -> Iterator[object]:
-    at_the_top: tuple[str, ...] = _HEADS_AT_THE_TOP
+def _output_layers(model: nn.Module) -> Iterator[object]:
+    at_the_top: tuple[str, ...] = _OUTPUTS_AT_THE_TOP
     if any(isinstance(module, _EMBEDDINGS) for module in model.modules()):
         at_the_top += ("output",)
     for name, module in model.named_modules(remove_duplicate=False):
-        if name in at_the_top or name.rpartition(".")[2] in _HEADS_AT_ANY_DEPTH:
+        if name in at_the_top or name.rpartition(".")[2] in _OUTPUTS_AT_ANY_DEPTH:
             yield module
         if hasattr(type(module), "get_output_embeddings"):
             yield module.get_output_embeddings()
-            yield from (module._modules.get(child) for child in _HEADS_AT_THE_TOP)
+            yield from (own_children(module).get(child) for child in _OUTPUTS_AT_THE_TOP)
 
 
 def _has_experts(module: nn.Module) -> bool:
-    return any("experts" in name for name in (*module._modules, *module._parameters))
+    return any("experts" in name for name in (*own_children(module), *own_parameters(module)))
 
 
 def _routers(model: nn.Module) -> Iterator[nn.Module]:
@@ -70,7 +74,7 @@ def _has_text(module: nn.Module) -> bool:
 
 
 def _other_modalities(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The towers and projectors of a model with a language model. Its own layers hold none."""
+    """The towers and projectors of a multimodal model, outside its language model's layers."""
     roles = {name: _modality_role(name) for name, _ in module.named_children()}
     is_host = any(roles.values()) and not _LANGUAGE_MODELS.isdisjoint(roles)
     for name, child in module.named_children():
@@ -86,7 +90,7 @@ def roles_of(model: nn.Module) -> dict[nn.Module, str]:
     """Each such module, and every module inside it. A later role here replaces an earlier one."""
     found: list[tuple[object, str]] = list(_other_modalities(model)) if _has_text(model) else []
     found += [(router, ROUTER) for router in _routers(model)]
-    found += [(head, HEAD) for head in _output_heads(model)]
+    found += [(layer, OUTPUT_LAYER) for layer in _output_layers(model)]
     found += [(module, EMBEDDING) for module in model.modules() if isinstance(module, _EMBEDDINGS)]
     return {
         inner: role

@@ -14,10 +14,11 @@ from fewbits.kernels import Scheme
 from fewbits.kernels._shared.patterns import NameIndex
 from fewbits.kernels._shared.protocol import declared
 
+from .._internals import own_parameters, storage_id
 from .._slots import Slot
 from .._tensor.quantize import as_scheme
 from .._tensor.quantized import QuantizedTensor
-from .roles import HEAD, RANKS, ROUTER, roles_of
+from .roles import OUTPUT_LAYER, RANKS, ROUTER, roles_of
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -26,9 +27,9 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 
 def stores_inputs_first(slot: Slot) -> bool:
-    """Whether the summed dimension is the second-to-last, which the blocks then follow."""
+    """Whether the weight is [..., in, out]. Blocks always run along the input dimension."""
     module = slot.module
-    up, down = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
+    up, down = (own_parameters(module).get(name) for name in ("gate_up_proj", "down_proj"))
     if up is not None and down is not None and up.ndim == down.ndim == 3:
         return up.shape[1] == down.shape[2]  # [hidden, 2 * inner] and [inner, hidden]
     return _is_conv1d(module) or getattr(module, "is_transposed", False) is True
@@ -40,7 +41,7 @@ def _is_linear_weight(slot: Slot) -> bool:
     module, shape = slot.module, slot.tensor.shape
     if len(shape) == 3:
         names = f"{slot.name} {type(module).__name__}".lower()
-        is_conv = isinstance(module, nn.modules.conv._ConvNd | ParametrizationList)
+        is_conv = isinstance(module, nn.Conv1d | nn.ConvTranspose1d | ParametrizationList)
         return ("expert" in names or "moe" in names) and min(shape) > 1 and not is_conv
     if isinstance(module, nn.MultiheadAttention):
         return slot.attribute.endswith("proj_weight")
@@ -54,7 +55,7 @@ def _memory_of(slot: Slot) -> object:
     if type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.data_ptr():
         return tensor.device, tensor.data_ptr()
     if declared(tensor, "stands_for"):  # deferred, and so without an address
-        return torch._C._storage_id(tensor), tensor.storage_offset()  # type: ignore[attr-defined]
+        return storage_id(tensor), tensor.storage_offset()
     return id(tensor)
 
 
@@ -87,7 +88,7 @@ class Selection:
         skip: str | Iterable[str],
         schemes: Mapping[str, str | Scheme | None] | None = None,
     ) -> None:
-        self._roles = roles_of(model)
+        self.roles = roles_of(model)
         self._sharers: dict[object, list[Slot]] = {}
         for slot in slots:
             self._sharers.setdefault(_memory_of(slot), []).append(slot)
@@ -117,7 +118,7 @@ class Selection:
         return None if pattern is None else self._schemes[pattern]
 
     def _apply(self, pattern: str, groups: list[list[Slot]]) -> None:
-        """Gives the pattern the weights that it matches and that no earlier one has."""
+        """Assigns the pattern to each weight that it matches, unless an earlier pattern did."""
         ranked = [(rank, group) for group in groups if (rank := self._rank(group)) is not None]
         # A broad pattern such as "*" must not take routers, towers or embeddings unasked.
         lowest = min((rank for rank, _ in ranked), default=None)
@@ -133,15 +134,17 @@ class Selection:
 
     def _is_quantizable(self, slot: Slot) -> bool:
         # Most of transformers' routers hold a bare weight, and call F.linear on it.
-        is_table = isinstance(slot.module, nn.Embedding) or self._roles.get(slot.module) == ROUTER
+        is_table = isinstance(slot.module, nn.Embedding) or self.roles.get(slot.module) == ROUTER
         return _is_linear_weight(slot) or (
             is_table and slot.attribute == "weight" and slot.tensor.ndim == 2
         )
 
     def _rank(self, group: list[Slot]) -> int | None:
-        """None for weights that no pattern can take."""
-        rank = max(RANKS[self._roles.get(slot.module)] for slot in group)
-        return rank if rank == RANKS[HEAD] or all(map(self._is_quantizable, group)) else None
+        """None for weights that no pattern can select."""
+        rank = max(RANKS[self.roles.get(slot.module)] for slot in group)
+        return (
+            rank if rank == RANKS[OUTPUT_LAYER] or all(map(self._is_quantizable, group)) else None
+        )
 
     def _reason(self, slot: Slot) -> str | None:
         tensor, module, pattern = slot.tensor, slot.module, self._deciding.get(slot.name)
@@ -149,7 +152,7 @@ class Selection:
             return f"matches skip pattern {self._skipped[slot.name]!r}"
         if isinstance(tensor, QuantizedTensor):
             return f"already quantized to {tensor.scheme}"
-        if pattern is None and (role := self._roles.get(module)):
+        if pattern is None and (role := self.roles.get(module)):
             return role
         if pattern is not None and self._schemes[pattern] is None:
             return f"the scheme pattern {pattern!r} maps to None"

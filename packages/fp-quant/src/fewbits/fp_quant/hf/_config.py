@@ -1,4 +1,4 @@
-"""FewbitsConfig."""
+"""FewbitsConfig, and the quantization settings in a transformers config."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fewbits.kernels import Scheme
 
 from .._distributed.shard import QuantizedShard
+from .._internals import shard_or_self
 from .._io.folder.manifest import METHOD, VERSION
 from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule
 from .._tensor.quantized import QuantizedTensor
 from .._validation import check_version, prefix_errors
+from .._weights.choices import Plan, choose_weights
+from ._internals import IS_QUANTIZED
 
 
 class FewbitsConfig(QuantizationConfigMixin):
@@ -70,6 +73,18 @@ class FewbitsConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
 
+def plan(model: Any, config: FewbitsConfig) -> Plan:
+    """What ``quantize_model`` would do to a model that from_pretrained has not filled yet."""
+    # from_pretrained ties weights only after it has loaded them.
+    for target, source in model.all_tied_weights_keys.items():
+        parent, _, attribute = target.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, model.get_parameter_or_buffer(source))
+    result = choose_weights(model, config.scheme, config.skip, config.scales)
+    if not result.chosen:
+        raise ValueError(f"This {type(model).__name__} has no weight left to quantize.")
+    return result
+
+
 def describing(schemes: Iterable[Scheme]) -> FewbitsConfig:
     """A config for weights that are quantized already, which names their commonest scheme."""
     return FewbitsConfig(collections.Counter(schemes).most_common(1)[0][0])
@@ -80,7 +95,7 @@ def schemes_of(tensors: Iterable[Any]) -> list[Scheme]:
     for tensor in tensors:
         if isinstance(tensor, QuantizedTensor):
             schemes.append(tensor.scheme)
-        elif isinstance(shard := getattr(tensor, "_local_tensor", None), QuantizedShard):
+        elif isinstance(shard := shard_or_self(tensor), QuantizedShard):
             schemes.append(shard._whole.scheme)
     return schemes
 
@@ -107,4 +122,4 @@ def nested_configs(config: Any) -> Iterator[Any]:
 def drop_quantization(config: Any) -> None:
     for each in nested_configs(config):
         vars(each).pop("quantization_config", None)
-        vars(each).pop("_is_quantized", None)
+        vars(each).pop(IS_QUANTIZED, None)

@@ -1,4 +1,4 @@
-"""load_pretrained."""
+"""load_pretrained, which loads a folder in any layout that we know."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import transformers
 
 from fewbits.kernels import Scheme
 
-from .._frameworks.saving import forget_quantization
 from .._tensor.quantized import QuantizedTensor
 from ._config import describing
 from ._names import Incoming
+from ._own_methods import restore_model
 from ._source import Source
 
 
@@ -41,7 +41,7 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
             stacklevel=3,
         )
     if not schemes:
-        forget_quantization(model)
+        restore_model(model)
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and (source.folder / "generation_config.json").is_file():
         with source.reading("generation_config.json"):

@@ -1,4 +1,4 @@
-"""Between a checkpoint's tensors and a model's, which transformers renames and fuses."""
+"""Maps a checkpoint's tensors to a model's and back. transformers renames and fuses them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _split(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
     return renamings, [each for each in conversions if isinstance(each, WeightConverter)]
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _dequantized(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
@@ -38,7 +38,7 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
     """Runs a conversion on row numbers instead of values, then moves the packed rows alike."""
     packed = [tensor for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
     if len(packed) < len(tensors):
-        return convert({name: _plain(tensor) for name, tensor in tensors.items()})
+        return convert({name: _dequantized(tensor) for name, tensor in tensors.items()})
     numbers = torch.arange(sum(t.packed.rows for t in packed)).split(
         [t.packed.rows for t in packed]
     )
@@ -156,7 +156,7 @@ class Outgoing:
             self._step_of[name] = _add(steps, name, target, pattern, converters)
 
     def add(self, name: str, tensor: Tensor) -> Tensors:
-        """The tensors that this one completes."""
+        """What can be stored now. A tensor waits for the others that it is converted with."""
         step = self._step_of.get(name)
         if step is None:
             return {name: tensor}

@@ -2,78 +2,95 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import inspect
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers import HfQuantizer
 
-from .._frameworks.saving import any_quantized, shallow_copy, support_frameworks
+from .._frameworks.saving import any_quantized, shallow_copy, wrap_dequantizing_saves, wrap_method
+from .._internals import load_state_dict_pre_hooks
 from .._io import tensor_file
+from .._io.folder.manifest import Manifest
+from .._io.folder.writer import updating
 from .._tensor.quantized import QuantizedTensor
-from ._config import config_of, is_ours, schemes_of
-from ._peft.adapters import equip_wrappers
+from ._config import config_of, drop_quantization, is_ours, schemes_of
+from ._internals import WEIGHT_CONVERSIONS, has_own_adapters, names_never_saved
+from ._peft.adapters import adapt_wrappers, without_packed
 from ._peft.base_record import record_base
-from ._quantizer import FewbitsQuantizer, mark_unquantized
 
 
-def _weights_of(path: Path) -> frozenset[str]:
-    """The same for a file of weights, its shards and their index, but not for another variant."""
-    return frozenset(re.sub(r"-\d{5}-of-\d{5}|\.index|\.json$", "", path.name).split("."))
+def stored_state(model: Any, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The state dict with one name for each tied tensor, chosen as transformers does."""
+    state = model.state_dict() if state is None else state
+    ignored = set(names_never_saved(model))
+    stand_ins = {
+        name: tensor.packed.codes if isinstance(tensor, QuantizedTensor) else tensor
+        for name, tensor in state.items()
+        if name not in ignored
+    }
+    for name, tensor in stand_ins.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(f"save_pretrained: {name!r} is sharded. Pass the full state_dict.")
+        if ".base_layer." in name:
+            raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
+    return {name: state[name] for name in remove_tied_weights_from_state_dict(stand_ins, model)}
 
 
-@contextlib.contextmanager
-def _adding_to(folder: Path) -> Iterator[Path]:
-    """An empty folder whose files move into ``folder`` if the block succeeds."""
-    if folder.is_file():
-        raise FileExistsError(f"save_pretrained: {str(folder)!r} is a file. Give a folder.")
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(".tmp", ".", folder))
-    try:
-        yield draft
-        names = {path.name for path in draft.iterdir()}
-        # An old model.safetensors would be loaded in place of new shards.
-        replaced = {_weights_of(path) for path in draft.glob("*.safetensors")}
-        stale = [p for p in folder.iterdir() if p.name not in names and _weights_of(p) in replaced]
-        for name in names:
-            (draft / name).replace(folder / name)
-        for path in stale:
-            path.unlink(missing_ok=True)
-        is_new = False
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        if is_new:
-            with contextlib.suppress(OSError):  # another rank has written to it
-                folder.rmdir()
+def mark_unquantized(model: Any) -> None:
+    """Undoes what from_pretrained notes on a quantized model."""
+    for name in "hf_quantizer", "quantization_method", WEIGHT_CONVERSIONS:
+        vars(model).pop(name, None)
+    model.is_quantized = False
+    drop_quantization(model.config)
+
+
+class SavingQuantizer(HfQuantizer):
+    """The half of the plug-in that save_pretrained calls."""
+
+    is_trainable = True
+    # If set, it is saved in place of the model's own state dict.
+    state: dict[str, Tensor] | None = None
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if has_own_adapters(model):
+            # Only the adapters are saved.
+            return without_packed(self.state or model.state_dict()), {}
+        manifest = Manifest()
+        entries = manifest.add(stored_state(model, self.state))
+        return entries, manifest.metadata()
 
 
 def _as_saved(model: Any, state: dict[str, Tensor] | None) -> Any:
     """A stand-in whose config and quantizer describe the weights that the model has now."""
-    twin = shallow_copy(model)
-    twin.config = copy.deepcopy(model.config)
-    mark_unquantized(twin)
+    stand_in = shallow_copy(model)
+    stand_in.config = copy.deepcopy(model.config)
+    mark_unquantized(stand_in)
     if schemes := schemes_of(model.parameters() if state is None else state.values()):
-        twin.config.quantization_config = config_of(model, schemes)
-        twin.hf_quantizer = FewbitsQuantizer(twin.config.quantization_config, state=state)
-        twin._weight_conversions = []
-    return twin
+        stand_in.config.quantization_config = config_of(model, schemes)
+        stand_in.hf_quantizer = SavingQuantizer(stand_in.config.quantization_config)
+        stand_in.hf_quantizer.state = state
+        setattr(stand_in, WEIGHT_CONVERSIONS, [])
+    return stand_in
 
 
-def save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     quantization = getattr(model.config, "quantization_config", None)
     if not (is_ours(quantization) or any_quantized(model.parameters())):
         return original(model, *args, **kwargs)
-    if not isinstance(getattr(model, "hf_quantizer", None), FewbitsQuantizer | None):
+    if not isinstance(getattr(model, "hf_quantizer", None), SavingQuantizer | None):
         raise ValueError(
             "save_pretrained: a folder cannot hold weights of both fewbits and "
             f"{type(model.hf_quantizer).__name__}. Call dequantize_model first."
@@ -84,11 +101,16 @@ def save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
     options["self"] = _as_saved(model, options.get("state_dict"))
     if options.get("push_to_hub"):  # the upload is named after the folder
         options.setdefault("kwargs", {}).setdefault("repo_id", folder.name)
-    with _adding_to(folder) as draft:
+    with updating(folder) as draft:
         options["save_directory"] = os.fspath(draft)
         result = original(*call.args, **call.kwargs)
         record_base(model, draft)
     return result
+
+
+def _wrap_saves() -> None:
+    wrap_method("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _save)
+    wrap_dequantizing_saves()
 
 
 class _AcceptSavedEntries:
@@ -119,26 +141,29 @@ class _AcceptSavedEntries:
 
 
 def _unpickle_hook() -> _AcceptSavedEntries:
-    """A model that is sent to another process can be saved there too. Pickles name this."""
-    support_frameworks()
+    """Lets the process that unpickles a model save it. Pickles hold this function's name."""
+    _wrap_saves()
     return _AcceptSavedEntries()
 
 
 def _hooks_of(model: nn.Module) -> list[int]:
-    hooks = model._load_state_dict_pre_hooks.items()
+    hooks = load_state_dict_pre_hooks(model).items()
     return [key for key, each in hooks if type(getattr(each, "hook", None)) is _AcceptSavedEntries]
 
 
-def equip(model: nn.Module) -> None:
-    equip_wrappers(model)
+def prepare_model(model: nn.Module) -> None:
+    """Lets a model with quantized weights be saved and resumed, and its adapters be merged."""
+    _wrap_saves()
+    adapt_wrappers(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not _hooks_of(module):
             module.register_load_state_dict_pre_hook(_AcceptSavedEntries())
 
 
-def unequip(model: nn.Module) -> None:
+def restore_model(model: nn.Module) -> None:
+    """Removes our hooks and quantizer from a model that has no quantized weight left."""
     for module in model.modules():
         for key in _hooks_of(module):
-            del module._load_state_dict_pre_hooks[key]
-        if isinstance(vars(module).get("hf_quantizer"), FewbitsQuantizer):
+            del load_state_dict_pre_hooks(module)[key]
+        if isinstance(vars(module).get("hf_quantizer"), SavingQuantizer):
             mark_unquantized(module)

@@ -1,4 +1,4 @@
-"""The plug-in that from_pretrained and save_pretrained call."""
+"""The HfQuantizer that from_pretrained calls to quantize weights, or to read packed ones."""
 
 from __future__ import annotations
 
@@ -9,50 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
 from fewbits.kernels import Scheme
 
-from .._frameworks.saving import support_frameworks
 from .._io import tensor_file
-from .._io.folder.manifest import METHOD, Manifest
+from .._io.folder.manifest import METHOD
 from .._io.folder.reader import Checkpoint
-from .._model.quantize import dequantize_model
 from .._tensor.quantized import QuantizedTensor, matrix_shape, swap_last
-from ._config import FewbitsConfig, drop_quantization
+from .._weights.choices import Choice
+from .._weights.dequantize import dequantize_weights
+from ._config import FewbitsConfig, plan
+from ._internals import WEIGHT_CONVERSIONS
 from ._names import places_of
-from ._peft.adapters import register_with_peft, without_packed
-from ._plan import Choice, plan
+from ._own_methods import SavingQuantizer, prepare_model, restore_model
+from ._peft.adapters import register_with_peft
 from ._source import loaded_dtype
-
-
-def stored_state(model: Any, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """The state dict with one name for each tied tensor, chosen as transformers does."""
-    state = model.state_dict() if state is None else state
-    ignored = set(model._keys_to_ignore_on_save or ())
-    stand_ins = {
-        name: tensor.packed.codes if isinstance(tensor, QuantizedTensor) else tensor
-        for name, tensor in state.items()
-        if name not in ignored
-    }
-    for name, tensor in stand_ins.items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
-        if hasattr(tensor, "device_mesh"):
-            raise ValueError(f"save_pretrained: {name!r} is sharded. Pass the full state_dict.")
-        if ".base_layer." in name:
-            raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
-    return {name: state[name] for name in remove_tied_weights_from_state_dict(stand_ins, model)}
-
-
-def mark_unquantized(model: Any) -> None:
-    """Undoes what from_pretrained notes on a quantized model."""
-    for name in "hf_quantizer", "quantization_method", "_weight_conversions":
-        vars(model).pop(name, None)
-    model.is_quantized = False
-    drop_quantization(model.config)
 
 
 def _frozen(weight: Tensor) -> Tensor:
@@ -77,7 +49,7 @@ def _packed_element_size(scheme: Scheme, shape: torch.Size, transposed: bool) ->
 
 
 class _Operation(ConversionOps):
-    # Kept for later, as transformers would replace it by one that does not name the cause.
+    # Raised after loading, since transformers would replace it by one that hides the cause.
     error: Exception | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Operation:
@@ -92,10 +64,11 @@ class _Quantize(_Operation):
         results = {n: t[0] if isinstance(t, list) else t for n, t in input_dict.items()}
         for name in results.keys() & self.choices.keys():
             if results[name].shape != model.get_parameter(name).shape:
-                del self.choices[name]  # transformers checks the shapes of plain weights only
+                del self.choices[name]  # transformers checks only unquantized weights' shapes
             elif self.error is None:
                 try:
-                    results[name] = _frozen(self.choices[name].quantize(name, results[name]))
+                    weight = self.choices[name].quantize("from_pretrained", name, results[name])
+                    results[name] = _frozen(weight)
                 except (TypeError, ValueError) as error:
                     self.error = error
         return results
@@ -133,7 +106,7 @@ class _Read(_Operation):
         return {place: _frozen(tensor) if isinstance(tensor, QuantizedTensor) else tensor}
 
     def verify_the_rest(self) -> None:
-        """The tensors that this model has no place for."""
+        """Verifies the checksums of the tensors that the model did not load."""
         for name in self._unread:
             self._checkpoint.read(name)
 
@@ -150,28 +123,16 @@ class _Router(WeightConverter):
         return route
 
 
-class FewbitsQuantizer(HfQuantizer):
-    is_trainable = True
+class FewbitsQuantizer(SavingQuantizer):
     _checkpoint: Checkpoint | None = None
     _model: Any = None
-    _state: dict[str, Tensor] | None = None
     _read: _Read | None = None
 
-    def __init__(
-        self,
-        quantization_config: FewbitsConfig,
-        state: dict[str, Tensor] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """``state`` is saved in place of the model's own state dict."""
+    def __init__(self, quantization_config: FewbitsConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        self._state = state
         self._quantize = _Quantize({})
         self._shapes: dict[str, torch.Size] = {}
         self._stored_layouts: dict[str, Any] = {}
-
-    def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return True
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """transformers calls this again with the map that it infers for "auto"."""
@@ -208,7 +169,7 @@ class FewbitsQuantizer(HfQuantizer):
         self._model = model
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         if not self.pre_quantized:
-            self._quantize.choices = plan(model, self.quantization_config)
+            self._quantize.choices = plan(model, self.quantization_config).by_name()
         elif checkpoint_files:
             config = {"quantization_config": self.quantization_config.to_dict()}
             self._checkpoint = Checkpoint([Path(file) for file in checkpoint_files], config)
@@ -238,20 +199,13 @@ class FewbitsQuantizer(HfQuantizer):
         for parameter in model.parameters():
             if isinstance(parameter, QuantizedTensor):
                 parameter.requires_grad_(False)
-        # Packed tensors are saved under the model's names; they cannot be split like plain ones.
-        model._weight_conversions = []
-        support_frameworks(model)
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            # Only the adapters are saved.
-            return without_packed(self._state or model.state_dict()), {}
-        manifest = Manifest()
-        entries = manifest.add(stored_state(model, self._state))
-        return entries, manifest.metadata()
+        # Packed tensors keep the model's names when saved, since transformers cannot split them.
+        setattr(model, WEIGHT_CONVERSIONS, [])
+        prepare_model(model)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        dequantize_model(model)
+        dequantize_weights(model)
+        restore_model(model)
         return model if dtype in (None, model.dtype) else model.to(dtype)
 
 

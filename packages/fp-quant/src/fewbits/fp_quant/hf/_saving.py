@@ -20,7 +20,7 @@ from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from ._config import describing
 from ._names import Outgoing
-from ._quantizer import stored_state
+from ._own_methods import stored_state
 
 Format = Literal["fewbits", "compressed-tensors"]
 Stream = Iterable[tuple[str, Tensor]]
@@ -41,20 +41,20 @@ def check_layer_kind(model: Any, name: str) -> None:
 
 def _write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) -> dict[str, Any]:
     outgoing, encoder, modules = Outgoing(model), Encoder(), dict(model.named_modules())
-    plain = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
+    unquantized = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
     has_nvfp4_experts = False
     for name, tensor in tensors:
         layer = name.rpartition(".")[0]
         if isinstance(tensor, QuantizedTensor) and layer in modules:
             check_layer_kind(model, name)
-            plain.discard(layer)
+            unquantized.discard(layer)
             has_nvfp4_experts |= tensor.ndim == 3 and tensor.scheme.has_global_scale
         for stored_name, stored in outgoing.add(name, tensor).items():
             shards.add(encoder.entries(stored_name, stored, layer))
             # A server may have a linear layer where transformers has another, as for routers.
             is_matrix = stored.ndim == 2 and not isinstance(modules.get(layer), nn.Embedding)
             if is_matrix and not isinstance(stored, QuantizedTensor):
-                plain.add(stored_name.removesuffix(".weight"))
+                unquantized.add(stored_name.removesuffix(".weight"))
     outgoing.finish()
     if has_nvfp4_experts:
         warnings.warn(
@@ -69,7 +69,7 @@ def _write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) 
             "accuracy. For vLLM, run fewbits-quant convert on the unquantized model.",
             stacklevel=4,
         )
-    return encoder.config(plain)
+    return encoder.config(unquantized)
 
 
 def write_weights(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,13 @@ from torch import Tensor
 from .._io.folder import files
 from .._io.folder.reader import Checkpoint
 from ._config import drop_quantization, nested_configs
+from ._internals import (
+    ATTENTION,
+    EXPERTS,
+    build_model,
+    dtype_overrides,
+    patterns_that_may_be_missing,
+)
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.
@@ -27,7 +33,7 @@ _COUNT_LIMITS = {"layers?|blocks|depths?": 1024, "experts": 1 << 14, "labels": 1
 
 def loaded_dtype(model: Any, name: str) -> torch.dtype:
     """What from_pretrained casts this tensor to: the config's dtype, with some layers in fp32."""
-    dtypes = model._get_dtype_plan(model.config.dtype).items()
+    dtypes = dtype_overrides(model).items()
     kept = (dtype for glob, dtype in dtypes if re.search(glob.replace("*", ".*"), name))
     dtype: torch.dtype = next(kept, model.get_parameter_or_buffer(name).dtype)
     return dtype
@@ -48,13 +54,12 @@ def _check_counts(value: object, key: str = "") -> None:
 
 def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     """Without its quantization config, since we read the weights ourselves."""
-    if json.detect_encoding((folder / files.CONFIG).read_bytes()) != "utf-8":
-        raise ValueError("transformers reads only UTF-8 without a byte order mark. Save it so.")
+    files.check_loadable_json(folder / files.CONFIG)
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     drop_quantization(whole)
     for config in nested_configs(whole):
         # Other values name kernels that transformers would download and run.
-        for choice in "_attn_implementation_internal", "_experts_implementation_internal":
+        for choice in ATTENTION, EXPERTS:
             if not trust_remote_code and vars(config).get(choice) not in ("eager", "sdpa"):
                 setattr(config, choice, None)
     return whole
@@ -75,7 +80,7 @@ def _build(config: Any, trust_remote_code: bool) -> Any:
             else 'Correct "architectures", or upgrade transformers.'
         )
         raise ValueError(f"transformers has no architecture {architecture!r}. {advice}")
-    return kind._from_config(config)
+    return build_model(kind, config)
 
 
 class Source:
@@ -109,7 +114,7 @@ class Source:
 
     @contextlib.contextmanager
     def reading(self, part: str) -> Iterator[None]:
-        """A bad value in a user's file makes transformers raise exceptions of every type."""
+        """Names the part in any error. Given a bad value, transformers raises all types."""
         try:
             yield
         except Exception as error:
@@ -128,7 +133,7 @@ class Source:
         return tokenizer
 
     def as_loaded(self, name: str, weight: Tensor) -> Tensor:
-        """A plain weight in the dtype that config.json names, which the file's may not be."""
+        """Casts to the dtype that config.json names, which may differ from the file's."""
         if weight.is_floating_point() and self.checkpoint.dtype_name:
             return weight.to(loaded_dtype(self.skeleton, name))
         return weight
@@ -146,7 +151,7 @@ class Source:
             yield name, tensor
         state = self.skeleton.state_dict(keep_vars=True)
         filled = {id(state[name]) for name in seen & state.keys()}
-        optional = [*(self.skeleton._keys_to_ignore_on_load_missing or ()), "num_batches_tracked$"]
+        optional = [*patterns_that_may_be_missing(self.skeleton), "num_batches_tracked$"]
         if missing := [
             name
             for name, value in state.items()

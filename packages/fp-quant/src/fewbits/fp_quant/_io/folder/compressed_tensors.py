@@ -83,7 +83,7 @@ class Encoder:
         scales = self._global_scales
         return [n for n in scales if len({scales[o] for o in fused_with(n) if o in scales}) > 1]
 
-    def config(self, plain_layers: set[str]) -> dict[str, Any]:
+    def config(self, unquantized_layers: set[str]) -> dict[str, Any]:
         groups = []
         for scheme, targets in self._targets.items():
             stored_as, weights = _FORMATS[str(scheme)]
@@ -98,5 +98,5 @@ class Encoder:
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": sorted(plain_layers),
+            "ignore": sorted(unquantized_layers),
         }

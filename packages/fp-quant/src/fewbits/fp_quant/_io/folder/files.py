@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import warnings
@@ -31,6 +32,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{str(path)!r} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
     return parse_object(path.read_bytes(), repr(str(path)))
+
+
+def check_loadable_json(path: Path) -> None:
+    """For a file that transformers will read, which takes fewer encodings than ``read_json``."""
+    try:
+        json.loads(path.read_text("utf-8"))
+    except (ValueError, RecursionError) as error:
+        rule = "transformers reads only JSON in UTF-8 without a byte order mark"
+        raise ValueError(f"{error}. {rule}.") from None
 
 
 def _is_file_name(name: object) -> bool:

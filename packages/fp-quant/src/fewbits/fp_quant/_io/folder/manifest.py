@@ -24,7 +24,7 @@ class Manifest:
     def add(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Records the tensors, and returns the entries to store for them."""
         self.quantized |= tensor_file.layouts_of(tensors)
-        entries = tensor_file.plain_entries(tensors)
+        entries = tensor_file.entries_of(tensors)
         self.sha256 |= {name: self._checksum(name, entry) for name, entry in entries.items()}
         return entries
 

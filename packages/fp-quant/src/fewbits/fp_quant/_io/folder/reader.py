@@ -116,7 +116,7 @@ class Checkpoint:
         return groups | {entry: [entry] for entry in entries if entry not in taken}
 
     def read(self, name: str) -> Tensor:
-        """A plain or quantized tensor on the CPU, verified if the folder has checksums."""
+        """A tensor on the CPU, quantized or not, and verified if the folder has checksums."""
         with self._naming_the_folder():
             entries = {entry: self._readers[entry]() for entry in self.parts[name]}
             if self.manifest:

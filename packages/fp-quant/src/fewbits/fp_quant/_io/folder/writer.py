@@ -1,9 +1,10 @@
-"""Writes a folder shard by shard, and shows it only when it is whole."""
+"""Writes a folder shard by shard, and puts it in place only when it is complete."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..paths import FolderDraft, contents, exists, is_file, real
+from ..paths import FolderDraft, adding_files, contents, exists, is_file, real
 from . import files
 from .manifest import Manifest
 
@@ -44,6 +45,25 @@ def staging(folder: Path, overwrite: bool) -> Iterator[Path]:
         yield draft.path
         check_destination(folder, overwrite)  # it may have appeared meanwhile
         draft.commit(last=files.CONFIG)
+
+
+def _variant_of(path: Path) -> frozenset[str]:
+    """Equal for a file of weights, its shards and their index, but not for model.fp16.*."""
+    return frozenset(re.sub(r"-\d{5}-of-\d{5}|\.index|\.json$", "", path.name).split("."))
+
+
+@contextlib.contextmanager
+def updating(folder: Path) -> Iterator[Path]:
+    """An empty folder whose files are added to ``folder``, in place of any old weights."""
+    if folder.is_file():
+        raise FileExistsError(f"save_pretrained: {str(folder)!r} is a file. Give a folder.")
+    with adding_files(folder) as draft:
+        yield draft
+        names = {path.name for path in draft.iterdir()}
+        variants = {_variant_of(path) for path in draft.glob("*.safetensors")}
+    for path in contents(folder):  # an old model.safetensors would be loaded in place of new shards
+        if path.name not in names and _variant_of(path) in variants:
+            path.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

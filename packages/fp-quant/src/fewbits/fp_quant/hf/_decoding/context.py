@@ -1,4 +1,4 @@
-"""fast_decoding: sends the single tokens of the threads that asked for it to their plans."""
+"""fast_decoding: routes each single-token call of a decoder to the calling thread's plan."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._internals import COMPILED_CALL, call_uncompiled
 from .plan import Plan, is_decoder, is_unmodified, is_unobserved
 
-# Where Module.compile keeps a faster way to call a module. Copies and pickles leave it out.
-_SLOT = "_compiled_call_impl"
 _lock = threading.Lock()
 
 
@@ -41,7 +40,7 @@ def _is_one_token(args: tuple[Any, ...], named: dict[str, Any]) -> bool:
 
 
 class _Router:
-    """All that is ever put on a model. It stays until the last thread has left."""
+    """Takes the place of a compiled call on the decoder, until the last thread has left."""
 
     def __init__(self, decoder: nn.Module) -> None:
         self.decoder = decoder
@@ -60,7 +59,7 @@ class _Router:
         ):
             stand_in: Any = _StandIn(decoder, plans[0])
             return type(decoder).forward(stand_in, *args, **named)
-        return decoder._call_impl(*args, **named)
+        return call_uncompiled(decoder, *args, **named)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """Code that copies ``vars(module)`` itself gets None, which is torch's empty slot."""
@@ -71,9 +70,9 @@ class _Router:
 def _routing(decoder: nn.Module) -> Iterator[int]:
     thread = threading.current_thread()  # a generator may be closed by another
     with _lock:
-        router = vars(decoder).get(_SLOT) or _Router(decoder)
+        router = vars(decoder).get(COMPILED_CALL) or _Router(decoder)
         if isinstance(router, _Router):  # otherwise the user compiled it
-            vars(decoder)[_SLOT] = router
+            vars(decoder)[COMPILED_CALL] = router
             plans = router.plans.setdefault(thread, [])
             plans.append(plans[0] if plans else Plan(decoder))
     if not isinstance(router, _Router):
@@ -86,8 +85,8 @@ def _routing(decoder: nn.Module) -> Iterator[int]:
             plans.pop()
             if not plans:
                 del router.plans[thread]
-            if not router.plans and vars(decoder).get(_SLOT) is router:
-                del vars(decoder)[_SLOT]
+            if not router.plans and vars(decoder).get(COMPILED_CALL) is router:
+                del vars(decoder)[COMPILED_CALL]
 
 
 @contextlib.contextmanager

@@ -12,14 +12,20 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..._internals import (
+    COMPILED_CALL,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    are_ops_intercepted,
+    has_global_forward_hooks,
+    is_managed_by_fsdp,
+    own_children,
+)
 from ..._tensor.quantized import QuantizedTensor
+from .._internals import ATTENTION
 from .snapshot import Snapshot, configs_of
 from .step import Form, Step, Workspace, form_of
 
@@ -34,7 +40,7 @@ _ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cach
 
 def is_decoder(module: nn.Module) -> bool:
     """Whether this is the part of a known model that loops over the layers."""
-    layers = module._modules.get("layers")
+    layers = own_children(module).get("layers")
     return type(module).__module__ in _MODULES and type(layers) is nn.ModuleList
 
 
@@ -43,10 +49,10 @@ def is_unmodified(module: nn.Module) -> bool:
     own = vars(module)
     source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
     return source.startswith(_LIBRARIES) and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
+        own[FORWARD_HOOKS]
+        or own[FORWARD_PRE_HOOKS]
         or "forward" in own
-        or "_is_fsdp_managed_module" in own  # its memory comes and goes
+        or is_managed_by_fsdp(module)  # its memory comes and goes
     )
 
 
@@ -55,33 +61,29 @@ def is_unobserved() -> bool:
     return not (
         torch.is_grad_enabled()
         or torch.is_autocast_enabled("cpu")
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        or are_ops_intercepted()
         or _has_global_changes()
     )
 
 
 def _has_global_changes() -> bool:
-    has_hooks = bool(_global_forward_hooks or _global_forward_pre_hooks)
-    return has_hooks or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward
+    is_replaced = ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward
+    return is_replaced or has_global_forward_hooks()
 
 
 def _is_stock(module: nn.Module) -> bool:
     return (
         (type(module) is nn.Linear or type(module).__module__ in _PARTS)
         and is_unmodified(module)
-        and not (module.training or module._compiled_call_impl)
+        and not (module.training or getattr(module, COMPILED_CALL))
     )
 
 
-def _suits(layer: Any) -> bool:
+def _is_supported(layer: Any) -> bool:
     return (
         type(layer).__name__.endswith("DecoderLayer")
         and all(map(_is_stock, layer.modules()))
-        and all(config._attn_implementation == "sdpa" for config in configs_of(layer))
+        and all(vars(config).get(ATTENTION) == "sdpa" for config in configs_of(layer))
         and all(
             type(p) in (nn.Parameter, QuantizedTensor) and p.is_cpu and p.layout is torch.strided
             for p in layer.parameters()
@@ -89,16 +91,19 @@ def _suits(layer: Any) -> bool:
     )
 
 
-def _agrees(layer: Any, step: Step, cache_name: str) -> bool:
+def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
     """Tries both ways, so that a release of transformers that changes the layer is left alone."""
     generator, form = torch.Generator().manual_seed(0), step.space.form
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(form.dtype)
 
-    past = random(1, form.keys // form.head, 3, form.head)
+    past = random(1, form.keys // form.head_dim, 3, form.head_dim)
     cache = SimpleNamespace(update=lambda k, v, *_, **__: [torch.cat([past, t], 2) for t in (k, v)])
-    x, angles = random(1, 1, form.hidden), (random(1, 1, form.head), random(1, 1, form.head))
+    x, angles = (
+        random(1, 1, form.hidden),
+        (random(1, 1, form.head_dim), random(1, 1, form.head_dim)),
+    )
     expected = layer.forward(x, position_embeddings=angles, **{cache_name: cache})
     return step.space.accept(x, angles) and torch.equal(step.run(x, None, cache), expected)
 
@@ -117,7 +122,7 @@ class _PlannedLayer:
             form = form_of(layer)
             if all(p.dtype == form.dtype for p in layer.parameters()):
                 step = Step(layer, workspace(form))
-                self.step = step if _agrees(layer, step, self._cache_name) else None
+                self.step = step if _matches_forward(layer, step, self._cache_name) else None
         except (AttributeError, RuntimeError, TypeError, ValueError):
             pass  # its parts do not fit together; the usual call either copes or says why
 
@@ -140,14 +145,14 @@ class Plan:
     def __init__(self, decoder: Any) -> None:
         self._decoder = decoder
         self._planned: dict[int, _PlannedLayer] = {}
-        self._whole: tuple[list[nn.Module], Snapshot] | None = None
+        self._all_layers: tuple[list[nn.Module], Snapshot] | None = None
         self._workspaces: dict[Form, Workspace] = {}
 
     def count_served(self) -> int:
         if _has_global_changes() or not is_unmodified(self._decoder):
             return 0
         layers = list(self._decoder.layers)
-        if self._is_whole(layers):
+        if self._serves_all(layers):
             return len(layers)
         return sum(planned is not None for planned in starmap(self._current, enumerate(layers)))
 
@@ -158,20 +163,24 @@ class Plan:
         may change the next layer, so each is checked when its turn comes.
         """
         layers = list(self._decoder.layers)
-        if self._may_start() and self._is_whole(layers):
+        if self._may_start() and self._serves_all(layers):
             return [self._planned[index].run for index in range(len(layers))]
         return [partial(self._check_and_call, *entry) for entry in enumerate(layers)]
 
-    def _is_whole(self, layers: list[nn.Module]) -> bool:
-        if self._whole is not None and layers == self._whole[0] and self._whole[1].is_current():
+    def _serves_all(self, layers: list[nn.Module]) -> bool:
+        if (
+            self._all_layers is not None
+            and layers == self._all_layers[0]
+            and self._all_layers[1].is_current()
+        ):
             return True
-        self._whole = None
+        self._all_layers = None
         if not layers or not all(starmap(self._current, enumerate(layers))):
             return False
         snapshot = Snapshot(*layers)
         if all(starmap(self._current, enumerate(layers))):  # nothing changed in the meantime
-            self._whole = layers, snapshot
-        return self._whole is not None
+            self._all_layers = layers, snapshot
+        return self._all_layers is not None
 
     def _check_and_call(self, index: int, layer: Any, /, *args: Any, **named: Any) -> Any:
         planned = self._current(index, layer) if self._may_start() else None
@@ -186,8 +195,8 @@ class Plan:
         planned = self._planned.get(index)
         if planned is None or planned.layer is not layer or not planned.snapshot.is_current():
             self._planned.pop(index, None)
-            self._whole = None  # or undoing the change would revive it
-            if not _suits(layer):
+            self._all_layers = None  # or undoing the change would revive it
+            if not _is_supported(layer):
                 return None
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 planned = self._planned[index] = _PlannedLayer(layer, self._workspace)

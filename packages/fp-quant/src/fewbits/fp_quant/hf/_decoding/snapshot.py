@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._internals import CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, own_parameters
 from ..._tensor.quantized import QuantizedTensor
+from .._internals import ATTENTION
 
 _ROTARY_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half"
-_ATTENTION = "_attn_implementation_internal"  # the one setting that a built layer still reads
 _is_training = itemgetter("training")
-_hooks_of, _pre_hooks_of = itemgetter("_forward_hooks"), itemgetter("_forward_pre_hooks")
+_hooks_of, _pre_hooks_of = itemgetter(FORWARD_HOOKS), itemgetter(FORWARD_PRE_HOOKS)
 _attributes_of, _forward_of = attrgetter("__dict__"), attrgetter("forward")
 _form_of = attrgetter("dtype", "shape")
 
@@ -27,7 +28,7 @@ def configs_of(layer: nn.Module) -> list[Any]:
 def _entries_of(module: nn.Module) -> list[tuple[Any, str]]:
     """Its children, parameters and settings, each as a dictionary and a key."""
     own, entries = vars(module), []
-    for table in "_modules", "_parameters":
+    for table in CHILDREN, PARAMETERS:
         if own[table]:
             entries += [(own, table), *((own[table], name) for name in own[table])]
     if type(module) is not nn.Linear:  # which has no setting that it reads
@@ -45,9 +46,9 @@ class Snapshot:
 
     def __init__(self, *layers: nn.Module) -> None:
         modules = [module for layer in layers for module in layer.modules()]
-        parameters = [p for m in modules for p in m._parameters.values() if p is not None]
+        parameters = [p for m in modules for p in own_parameters(m).values() if p is not None]
         quantized = [p for p in parameters if isinstance(p, QuantizedTensor)]
-        self._plain = [p for p in parameters if not isinstance(p, QuantizedTensor)]
+        self._unquantized = [p for p in parameters if not isinstance(p, QuantizedTensor)]
         self._attributes = [vars(module) for module in modules]
 
         entries = [entry for module in modules for entry in _entries_of(module)]
@@ -57,12 +58,13 @@ class Snapshot:
             entries.append((vars(weight), "_bound"))
         for layer in layers:
             entries += [(vars(sys.modules[type(layer).__module__]), n) for n in _ROTARY_FUNCTIONS]
-            entries += [(vars(config), _ATTENTION) for config in configs_of(layer)]
+            # The one setting of the config that a built layer still reads.
+            entries += [(vars(config), ATTENTION) for config in configs_of(layer)]
         distinct = {(id(table), key): (table, key) for table, key in entries}
         self._dicts, self._keys = zip(*distinct.values(), strict=True)
         self._classes = list({type(module) for module in modules})
         # swap_tensors keeps an object, and exchanges its class and its attributes.
-        self._typed, self._owners = [*modules, *self._plain], [*modules, *quantized]
+        self._typed, self._owners = [*modules, *self._unquantized], [*modules, *quantized]
         self._identities, self._values = list(self._read_identities()), self._read_values()
 
     def is_current(self) -> bool:
@@ -85,6 +87,6 @@ class Snapshot:
     def _read_values(self) -> list[object]:
         return [
             *map(len, self._attributes),  # a new attribute, such as a forward of its own
-            *map(_form_of, self._plain),
-            *map(Tensor.is_contiguous, self._plain),
+            *map(_form_of, self._unquantized),
+            *map(Tensor.is_contiguous, self._unquantized),
         ]

@@ -33,7 +33,7 @@ class Form(NamedTuple):
     intermediate: int
     queries: int
     keys: int
-    head: int
+    head_dim: int
 
 
 def form_of(layer: Any) -> Form:
@@ -52,7 +52,11 @@ class Workspace:
     """The buffers that the layers of one form share, in one thread."""
 
     def __init__(self, form: Form) -> None:
-        like, size, half = torch.empty(0, dtype=form.dtype, device="cpu"), form.head, form.head // 2
+        like, size, half = (
+            torch.empty(0, dtype=form.dtype, device="cpu"),
+            form.head_dim,
+            form.head_dim // 2,
+        )
         counts = form.queries // size, form.keys // size
         self.form = form
         self.normal = like.new_empty(1, 1, form.hidden)
@@ -89,7 +93,7 @@ class Workspace:
         """Whether these fit the buffers. If so, ``rotate`` uses these angles."""
         form = self.form
         if angles is not self.angles:
-            if not all(_is_row(table, form.head, form.dtype) for table in angles):
+            if not all(_is_row(table, form.head_dim, form.dtype) for table in angles):
                 return False
             (cos_low, cos_high), (sin_low, sin_high) = (table.view(2, -1) for table in angles)
             self._matrix = torch.stack([cos_low, -sin_low, sin_high, cos_high]).view(2, 2, -1)
@@ -121,7 +125,7 @@ class _AttentionRecorder(TorchFunctionMode):
 def _unmasked_attention(attention: Any, space: Workspace) -> dict[str, Any] | None:
     """The options with which transformers calls torch, if it passes the tensors on as they are."""
     queries = torch.zeros_like(space.rotated_queries)
-    keys, values = space.values.new_zeros(2, 1, space.values.shape[1], 2, space.form.head)
+    keys, values = space.values.new_zeros(2, 1, space.values.shape[1], 2, space.form.head_dim)
     with _AttentionRecorder() as recorder:
         sdpa_attention_forward(attention, queries, keys, values, None, scaling=attention.scaling)
     args, options = recorder.call

@@ -1,8 +1,9 @@
-"""Lets PEFT make, merge and save adapters on a quantized base."""
+"""Lets PEFT make, merge and save adapters on a quantized base model."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._frameworks.saving import shallow_copy
+from ..._internals import own_children
 from ..._slots import install_plain, slots_of, tied_groups
 from ..._tensor.quantized import QuantizedTensor
 from .base_record import check_base, record_base, silence_notice
@@ -18,6 +20,7 @@ from .initialization import adapted_weights, loftq_init, update_layer
 
 _TRAINED_COPY = ".modules_to_save."
 _WRAPPED = "base_layer", "base_model"
+_WATCHED = {*_WRAPPED, "model", "prompt_encoder"}
 
 
 def without_packed(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -30,10 +33,10 @@ def without_packed(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _save(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
-    save, twin = type(model).save_pretrained, shallow_copy(model)
+    save, stand_in = type(model).save_pretrained, shallow_copy(model)
     # Read late, because converting a PiSSA adapter loads another one during the save.
-    vars(twin)["state_dict"] = lambda: without_packed(model.state_dict())
-    save(twin, *args, state_dict=state_dict and without_packed(state_dict), **kwargs)
+    vars(stand_in)["state_dict"] = lambda: without_packed(model.state_dict())
+    save(stand_in, *args, state_dict=state_dict and without_packed(state_dict), **kwargs)
     options = inspect.signature(save).bind(model, *args, **kwargs).arguments
     if options.get("is_main_process", True):
         for name in options.get("selected_adapters") or model.peft_config:
@@ -41,7 +44,7 @@ def _save(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None
 
 
 def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
-    """Into plain weights, since rounding to the old grid would erase most of a small update."""
+    """Leaves the weights unquantized, since rounding again would erase most of a small update."""
     packed = adapted_weights(layer)
     try:
         # This unties the weight, as it must: the adapter never acted on its other uses.
@@ -62,8 +65,8 @@ def _unpack_trained_copies(model: nn.Module) -> None:
             group[0].tensor.requires_grad_(weight.requires_grad)
 
 
-def _equip(wrapper: nn.Module) -> None:
-    """Overrides methods of this one object if it is PEFT's wrapper of quantized weights."""
+def _override_methods(wrapper: nn.Module) -> None:
+    """On this one object, a PEFT layer or model that wraps quantized weights."""
     from peft import PeftModel
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -81,50 +84,54 @@ def _has_quantized(module: nn.Module | None) -> bool:
     return module is not None and any(isinstance(p, QuantizedTensor) for p in module.parameters())
 
 
-def equip_wrappers(model: nn.Module) -> None:
+def adapt_wrappers(model: nn.Module) -> None:
     """For a model that was quantized after it got its adapters."""
     if "peft" in sys.modules:
         for module in model.modules():
-            if any(_has_quantized(module._modules.get(name)) for name in _WRAPPED):
-                _equip(module)
+            if any(_has_quantized(own_children(module).get(name)) for name in _WRAPPED):
+                _override_methods(module)
 
 
-def _check_first_adapter(wrapper: Any, method: str, base: nn.Module) -> None:
-    """Its config is not known yet. The override removes itself, so the model keeps nothing."""
+def _check_first_injection(tuner: Any, base: nn.Module) -> None:
+    """A tuner gets its model before its config. The override removes itself when it is called."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        del vars(wrapper)[method]
-        for config in *args, *wrapper.peft_config.values():
+        del tuner.inject_adapter
+        for config in tuner.peft_config.values():
             check_base(config, base)
-        return getattr(wrapper, method)(*args, **kwargs)
+        return tuner.inject_adapter(*args, **kwargs)
 
-    vars(wrapper)[method] = checked
+    tuner.inject_adapter = checked
 
 
-def _on_wrapping(wrapper: nn.Module, name: str, wrapped: nn.Module | None) -> None:
-    if name not in (*_WRAPPED, "model") or wrapped is None or "peft" not in sys.modules:
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name not in _WATCHED or child is None or "peft" not in sys.modules:
         return
     from peft import PeftModel
-    from peft.tuners.tuners_utils import BaseTuner
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 
-    if name == "model":
-        if isinstance(wrapper, BaseTuner) and name not in wrapper._modules:
-            _check_first_adapter(wrapper, "inject_adapter", wrapped)
-        return
-    is_model = isinstance(wrapper, PeftModel)
-    if is_model and vars(wrapper).get("_peft_config") == {}:  # prompt learning has no tuner
-        _check_first_adapter(wrapper, "add_adapter", wrapped)
-    if _has_quantized(wrapped):
-        _equip(wrapper)
-        if is_model:
-            _unpack_trained_copies(wrapped)
+    if name == "model" and isinstance(parent, BaseTuner) and name not in own_children(parent):
+        _check_first_injection(parent, child)
+    elif name == "prompt_encoder" and isinstance(parent, PeftModel):  # which has no tuner
+        for config in parent.peft_config.values():
+            check_base(config, parent.base_model)
+    elif name == "base_layer" and isinstance(parent, BaseTunerLayer) and _has_quantized(child):
+        _override_methods(parent)
+    elif name == "base_model" and isinstance(parent, PeftModel) and _has_quantized(child):
+        _override_methods(parent)
+        _unpack_trained_copies(child)
 
 
 def register_with_peft() -> None:
-    # PEFT's own way, _register_custom_module, needs a call on each config, and is lost when an
-    # adapter is saved. This hook sees PEFT wrap a module, however the adapter was made or loaded.
-    nn.modules.module.register_module_module_registration_hook(_on_wrapping)
-    silence_notice()
+    """Installs torch's hook for new submodules, which sees PEFT wrap a module by any route.
+
+    PEFT's own way, _register_custom_module, needs a call on each config, and is lost when an
+    adapter is saved. A hook on our own modules would not do either: the check of an adapter's base
+    model matters most when that model is not quantized.
+    """
+    if importlib.util.find_spec("peft"):
+        nn.modules.module.register_module_module_registration_hook(_on_new_child)
+        silence_notice()
 
 
 def merge_adapters(model: Any) -> Any:
@@ -138,5 +145,5 @@ def merge_adapters(model: Any) -> Any:
     for name, parameter in model.named_parameters():
         if not (isinstance(parameter, QuantizedTensor) or parameter.isfinite().all()):
             raise ValueError(f"merge_adapters: {name!r} holds NaN or infinite values.")
-    equip_wrappers(model)
+    adapt_wrappers(model)
     return model.merge_and_unload()

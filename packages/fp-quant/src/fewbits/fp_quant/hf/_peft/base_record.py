@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 from ..._io.folder import files
 from ..._io.folder.manifest import METHOD
+from ..._io.folder.writer import write_json
+from ..._io.paths import replacing_file
 from ..._validation import prefix_errors
 from .._config import FewbitsConfig, config_of, schemes_of
 
@@ -27,11 +28,12 @@ def record_base(model: Any, folder: Path) -> None:
     settings["auto_mapping"] = (settings.get("auto_mapping") or {}) | {METHOD: record}
     if not getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False):
         settings[_NOTICE + "_and_".join(names)] = True
-    path.write_text(json.dumps(settings, indent=2, sort_keys=True), "utf-8")
+    with replacing_file(path) as temporary:
+        write_json(temporary, settings)
 
 
 def check_base(config: Any, model: Any) -> None:
-    """Takes the record out of the config, since a later save may be on another base."""
+    """Takes the record out of the config, since a later save may be on another base model."""
     mapping = getattr(config, "auto_mapping", None)
     if not (isinstance(mapping, dict) and METHOD in mapping):
         return
@@ -55,5 +57,5 @@ def check_base(config: Any, model: Any) -> None:
 
 
 def silence_notice() -> None:
-    """check_base takes over, and warns only if the base is wrong."""
+    """Hides PEFT's warning about our key. check_base warns only if the base model is wrong."""
     warnings.filterwarnings("ignore", rf"Unexpected keyword arguments \['{_NOTICE}[^']*'\]")

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._internals import own_parameters
 from ..._slots import Slot, slots_of
 from ..._tensor.quantize import quantize_weight
 from ..._tensor.quantized import QuantizedTensor
+from .._internals import move_adapter_to_base_layer
 
 
 def adapted_weights(layer: Any) -> list[tuple[Slot, QuantizedTensor]]:
@@ -28,7 +30,7 @@ def adapted_weights(layer: Any) -> list[tuple[Slot, QuantizedTensor]]:
 
 def _put(slot: Slot, parameter: Any) -> None:
     # Not setattr, which PEFT's low_cpu_mem_usage redirects to the meta device.
-    slot.module._parameters[slot.attribute] = parameter
+    own_parameters(slot.module)[slot.attribute] = parameter
 
 
 def _quantized_like(weight: QuantizedTensor, values: Tensor) -> Tensor:
@@ -42,8 +44,8 @@ def _writable_base(layer: Any, dtype: torch.dtype | None) -> Iterator[None]:
     """Unquantized weights for the block. Those that it changes are quantized again."""
 
     def values(weight: Any) -> Tensor:
-        plain: Tensor = weight.detach().to(dtype or weight.dtype).dequantize()
-        return plain.contiguous()
+        dense: Tensor = weight.detach().to(dtype or weight.dtype).dequantize()
+        return dense.contiguous()
 
     weights = [(slot, weight) for slot, weight in adapted_weights(layer) if not weight.is_meta]
     results: list[Tensor] = [weight for _, weight in weights]
@@ -91,7 +93,8 @@ def update_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
     seeding = _fixed_seed(weights[0][1].device) if is_random else contextlib.nullcontext()
     with seeding, _writable_base(layer, torch.float32):
         update(layer, *args, **kwargs)
-    return layer._move_adapter_to_device_of_base_layer(args[0] if args else kwargs["adapter_name"])
+    move_adapter_to_base_layer(layer, args[0] if args else kwargs["adapter_name"])
+    return None
 
 
 def loftq_init(layer: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
@@ -101,7 +104,7 @@ def loftq_init(layer: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None
         return
     warnings.warn(
         "LoftQ fits an adapter to the rounding error of the original weights, which a quantized "
-        "model no longer has. The base is kept, and the adapter starts at zero as by default.",
+        "model no longer has. The base model is kept, and the adapter starts at zero.",
         stacklevel=1,
     )
     layer.reset_lora_parameters(adapter_name, True)

@@ -1,0 +1,46 @@
+"""The private names of transformers and PEFT that we need, because they have no public equivalent.
+
+tests-integration/hf/test_hf_internals.py fails when one of them moves or changes its meaning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+# Keys of vars(config).
+ATTENTION = "_attn_implementation_internal"
+EXPERTS = "_experts_implementation_internal"
+IS_QUANTIZED = "_is_quantized"
+# A key of vars(model): how from_pretrained renamed and fused tensors, which saving reverses.
+WEIGHT_CONVERSIONS = "_weight_conversions"
+
+
+def build_model(kind: Any, config: Any) -> Any:
+    """What ``AutoModel.from_config`` does, for a class that is already chosen."""
+    return kind._from_config(config)
+
+
+def dtype_overrides(model: Any) -> dict[str, torch.dtype]:
+    """Patterns for the tensors that from_pretrained does not cast to the config's dtype."""
+    return dict(model._get_dtype_plan(model.config.dtype))
+
+
+def names_never_saved(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def patterns_that_may_be_missing(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_load_missing or ()
+
+
+def has_own_adapters(model: Any) -> bool:
+    """Whether transformers' ``add_adapter`` or ``load_adapter`` was called on the model."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def move_adapter_to_base_layer(layer: Any, adapter_name: str) -> None:
+    """Gives a PEFT layer's adapter the device and dtype of its base weight."""
+    layer._move_adapter_to_device_of_base_layer(adapter_name)
