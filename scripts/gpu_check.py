@@ -51,7 +51,7 @@ SANITIZERS = "memcheck", "racecheck", "synccheck"
 NO_FALLBACK = "error:fewbits is using its slow reference back end for each CUDA kernel"
 GRACE_SECONDS = 5  # for pytest to write its report once it is interrupted
 MOST_LOGGED_BYTES = 1 << 19  # of one command, from its end
-HEADER = "| Card | GPUs | Driver | Python | torch | Step | Result | Seconds |\n"
+HEADER = "| GPU | Count | Driver | Python | torch | Step | Result | Seconds |\n"
 HEADER += "| --- " * 8 + "|\n"
 NO_TESTS = 5  # pytest's status for an empty share
 
@@ -87,7 +87,7 @@ def outcomes_in(reports: Sequence[Path]) -> collections.Counter[str]:
 
 class Check:
     def __init__(self, options: argparse.Namespace, machine: Sequence[str], scratch: Path) -> None:
-        """``machine`` holds the card, and the versions of the driver, Python and torch."""
+        """``machine`` holds the GPU's name, and the versions of the driver, Python and torch."""
         self.options, self.machine, self.scratch = options, machine, scratch
         self.deadline = time.monotonic() + options.minutes * 60
         self.log, self.failed, self.lock = options.out / LOGS["quick"], False, threading.Lock()
@@ -126,10 +126,10 @@ class Check:
         return status, output
 
     def record(self, step: str, start: float, ok: bool, result: str, gpus: int = 1) -> None:
-        card, *versions = self.machine
+        gpu_name, *versions = self.machine
         result = result if ok else f"**failed**: {result}; see {self.log.name}"
         count, seconds = "0" if self.options.rehearse else str(gpus), time.monotonic() - start
-        row = f"| {' | '.join([card, count, *versions, step, result])} | {seconds:.0f} |\n"
+        row = f"| {' | '.join([gpu_name, count, *versions, step, result])} | {seconds:.0f} |\n"
         with self.lock, (self.options.out / "results.md").open("a", encoding="utf-8") as results:
             self.failed |= not ok
             results.write(row)
@@ -288,8 +288,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not options.rehearse and (unknown := set(options.gpus) - set(allowed)):
         parser.error(f"--gpus takes {', '.join(allowed)} here, not {', '.join(sorted(unknown))}.")
     gpu_counts = [0] if options.rehearse else sorted({allowed[count] for count in options.gpus})
-    card = "CPU rehearsal" if options.rehearse else torch.cuda.get_device_name()
-    machine = card, driver_version(), platform.python_version(), torch.__version__
+    gpu_name = "CPU rehearsal" if options.rehearse else torch.cuda.get_device_name()
+    machine = gpu_name, driver_version(), platform.python_version(), torch.__version__
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         check = Check(options, machine, Path(scratch))

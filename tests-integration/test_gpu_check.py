@@ -48,7 +48,7 @@ def commands(script, monkeypatch):
     monkeypatch.setattr(script, "driver_version", lambda: "580")
     monkeypatch.setattr(script.shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A pretended card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A pretended GPU")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return ran
 

@@ -134,7 +134,7 @@ def require_close(out: Tensor, x: Tensor, weight: Tensor) -> None:
     exact = x.double() @ weight.T
     summing = (x.shape[1] + 8) * 2.0**-24 * (x.double().abs() @ weight.abs().T)
     if not ((out - exact).abs() <= summing + 2.0**-8 * (exact.abs() + summing)).all():
-        raise SystemExit(f"The linear is wrong for {len(x)} rows, so it was not timed.")
+        raise SystemExit(f"The matmul is wrong for {len(x)} rows, so it was not timed.")
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ TARGETS = {
     "reference": [None],
     "installed": NATIVE_ISAS,
     "gpu": GPU_TARGETS,
-    "emulated": list(cuda_emulator.CARDS),
+    "emulated": list(cuda_emulator.EMULATED_GPUS),
     **{name: build.isas for name, build in BUILDS.items()},
     **dict.fromkeys(bochs.BUILDS, (Isa.AVX512,)),
 }
@@ -179,12 +179,12 @@ def gpu(request):
 
 @pytest.fixture
 def reroute(monkeypatch):
-    """Gives CPU tensors to the cuda back end, with this card and this way to run a launch."""
+    """Gives CPU tensors to the cuda back end, with this GPU and this way to run a launch."""
     monkeypatch.setattr(dispatch, "cpu", cuda)
     monkeypatch.setattr(extension, "load", lambda: None)
 
-    def reroute(card, run):
-        monkeypatch.setattr(cuda.driver, "card_of", lambda _: card)
+    def reroute(gpu, run):
+        monkeypatch.setattr(cuda.driver, "gpu_of", lambda _: gpu)
         monkeypatch.setattr(cuda.driver, "run", run)
 
     return reroute
@@ -207,13 +207,13 @@ def path(request, runners, monkeypatch):
     elif name == "gpu":
         request.getfixturevalue("poisoned_outputs")
         device = with_kernels(target.removesuffix("-tiny"))
-        card = cuda.driver.card_of(device)
-        card = card._replace(multiprocessors=1) if target.endswith("-tiny") else card
-        request.getfixturevalue("reroute")(card, cuda.driver.run)
+        gpu = cuda.driver.gpu_of(device)
+        gpu = gpu._replace(multiprocessors=1) if target.endswith("-tiny") else gpu
+        request.getfixturevalue("reroute")(gpu, cuda.driver.run)
         monkeypatch.setattr(dispatch, "cpu", GpuRelay(device))
     elif name == "emulated":
         request.getfixturevalue("poisoned_outputs")
-        request.getfixturevalue("reroute")(cuda_emulator.CARDS[target], runners(name).run)
+        request.getfixturevalue("reroute")(cuda_emulator.EMULATED_GPUS[target], runners(name).run)
     elif name != "reference":
         request.getfixturevalue("library")
         monkeypatch.setattr(cpu, "launch", functools.partial(runners(name).launch, target))

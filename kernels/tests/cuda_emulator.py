@@ -10,12 +10,12 @@ from cuda_tools import KERNELS, toolkit_file
 from runner import Program, build_with, memory_of
 
 from fewbits.kernels._backends.cuda import compiler
-from fewbits.kernels._backends.cuda.launch import Card
+from fewbits.kernels._backends.cuda.launch import Gpu
 
 HERE = Path(__file__).parent / "emulator"
-# One multiprocessor makes small tensors take the strided loops and the large tiles. The other card
+# One multiprocessor makes small tensors take the strided loops and the large tiles. The other GPU
 # has every hardware conversion.
-CARDS = {"sm_80": Card(80, 1), "sm_120": Card(120, 170)}
+EMULATED_GPUS = {"sm_80": Gpu(80, 1), "sm_120": Gpu(120, 170)}
 FLAGS = (
     *("-std=c++17", "-g1", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),

@@ -23,7 +23,7 @@ every_op = pytest.mark.parametrize("op", CHECKS)
 def _fp32_sums_for_cpu_tensors(request, monkeypatch):
     """Rerouted to the cuda back end, they would reach a matmul that torch has only on a GPU."""
     if "gpu" not in request.fixturenames:
-        monkeypatch.setattr(transposed, "_HAS_WIDE_SUMS", False)
+        monkeypatch.setattr(transposed, "_HAS_FP32_OUTPUT", False)
 
 
 def run_cases(op, every_combination):
@@ -89,7 +89,7 @@ def test_even_the_short_check_varies_every_argument_of_its_op(op):
 
 def test_the_short_check_reaches_every_cuda_kernel_in_few_compilations(reroute):
     launched = set()
-    h100 = launch.Card(90, 132)
+    h100 = launch.Gpu(90, 132)
     reroute(h100, lambda job, *_: launched.add((job.kernel, job.config)))
     for op in CHECKS:
         for run in run_cases(op, every_combination=False):

@@ -7,7 +7,7 @@
 namespace fewbits {
 namespace {
 
-// The linear's register tiles: weight rows for a few input rows; weight and input rows for more.
+// The matmul's register tiles: weight rows for a few input rows; weight and input rows for more.
 constexpr int kDirectRows = 1, kPanelRows = 4, kInputRows = 2;
 
 FEWBITS_INLINE F load(const BFloat16* from) { return as_float(u32(from->bits) << 16); }

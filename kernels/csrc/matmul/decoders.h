@@ -1,4 +1,4 @@
-// How the linear turns codes into vectors. A decoder takes kColumns columns a step and may permute
+// How the matmul turns codes into vectors. A decoder takes kColumns columns a step and may permute
 // them, since arrange permutes the input alike. Its scales must be read with its factor.
 #pragma once
 

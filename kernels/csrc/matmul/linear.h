@@ -1,4 +1,4 @@
-// The fused linear: chooses the kernel for a call.
+// The fused matmul: chooses the kernel for a call.
 #pragma once
 
 #include "matmul/linear_panels.h"

@@ -1,4 +1,4 @@
-// The linear for a few input rows, which multiplies weights straight from registers.
+// The matmul for a few input rows, which multiplies weights straight from registers.
 #pragma once
 
 #include "matmul/linear_io.h"
@@ -24,7 +24,7 @@ constexpr i64 kPrefetchBytes = 4096;
 constexpr i64 kRunBytes = 1 << 18;
 
 // Writes the sums of up to kTaskFeatures rows. The kernel adds a chunk's products to a vector of
-// sums for each of its inputs and weight rows.
+// accumulators for each of its inputs and weight rows.
 template <class Kernel>
 FEWBITS_INLINE void sum_rows(const Matrix& matrix, const ScaleReader& read_scales, Kernel& kernel,
                              i64 first, i64 count, TaskSums* sums) {

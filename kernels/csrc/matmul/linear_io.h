@@ -1,4 +1,4 @@
-// What the linear's kernels share: preparing the input and finishing the output.
+// What the matmul's kernels share: preparing the input and finishing the output.
 #pragma once
 
 #include <new>
@@ -59,7 +59,7 @@ void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) 
   }
 }
 
-// Applies the global scale and the bias to one row's sums, and rounds them once.
+// Applies the global scale and the bias to one row's accumulators, and rounds them once.
 void finish(const Call& call, const Matrix& matrix, i64 row, i64 feature, i64 length,
             const float* sums) {
   const float divisor = matrix.divisor();

@@ -1,4 +1,4 @@
-// The linear for many input rows, which share a panel of a few decoded weight rows that stays in
+// The matmul for many input rows, which share a panel of a few decoded weight rows that stays in
 // the first-level cache.
 #pragma once
 

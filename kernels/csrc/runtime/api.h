@@ -7,7 +7,7 @@
 
 namespace fewbits {
 
-// _cpu.py and _native_library.py mirror these enums.
+// _backends/cpu mirrors these enums.
 enum class Op : int {
   kEncode,
   kDecode,
@@ -33,7 +33,7 @@ struct Cast {
   u32 given_is_scale;  // and otherwise the largest magnitudes of whole rows or of the matrix
 };
 
-// What an op needs beyond its scheme. _cpu.py sends it after the scheme.
+// What an op needs beyond its scheme. _backends/cpu sends it after the scheme.
 union Options {
   Draw draw;
   Cast cast;
@@ -47,7 +47,7 @@ struct Call {
   Scheme scheme;  // encode and decode read only the element format
   DType dtype, bias_dtype;
   i64 rows, cols;  // of the packed matrix, or of the input to a cast
-  i64 batch;       // rows of the linear's input
+  i64 batch;       // rows of the matmul's input
   const void* input;
   void* output;
   u8* codes;

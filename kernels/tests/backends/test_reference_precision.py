@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from samples import NAMED, assert_within_bound, weights
 
 from fewbits.kernels import backend, dequantize_blocks, packed_linear, quantize_blocks
-from fewbits.kernels._backends import reference
+from fewbits.kernels._backends.reference.quantization import matmul_dtype
 
 
 def through_the_newer_setting():
@@ -48,12 +48,12 @@ def test_it_is_also_on_a_processor_that_pretends_to_have_tf32(lowered_precision,
 
 
 def test_a_gpu_notices_the_setting_too(lowered_precision):
-    assert reference.matmul_dtype(torch.device("cuda")) == torch.float64
+    assert matmul_dtype(torch.device("cuda")) == torch.float64
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "mps"])
 def test_by_default_it_stays_in_fp32(kind):
-    assert reference.matmul_dtype(torch.device(kind)) == torch.float32
+    assert matmul_dtype(torch.device(kind)) == torch.float32
 
 
 def test_the_input_gradient_is_summed_in_fp64_too(lowered_precision, monkeypatch):

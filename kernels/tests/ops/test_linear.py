@@ -163,7 +163,7 @@ def test_any_shape_and_stride(path):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_the_transposed_product_is_within_the_bound(scheme):
+def test_the_transposed_matmul_is_within_the_bound(scheme):
     packed, x, bias = pack(300, 5000, scheme), weights(2, 300), weights(5000)
     out = packed_linear(x, packed, bias, transposed=True)
     assert_within_bound(out, x, dequantize_blocks(packed).T, bias)

@@ -9,12 +9,12 @@ from fewbits.kernels import dequantize_blocks, quantize_blocks
 from fewbits.kernels._backends import reference
 from fewbits.kernels._ops import transposed
 
-pytestmark = pytest.mark.skipif(not transposed._HAS_WIDE_SUMS, reason="needs torch 2.8")
+pytestmark = pytest.mark.skipif(not transposed._HAS_FP32_OUTPUT, reason="needs torch 2.8")
 
 
 @pytest.mark.parametrize("scheme", NAMED, ids=str)
 def test_tensor_cores_get_only_weights_that_are_exact_in_bf16(scheme, monkeypatch):
-    products, mm = [], torch.mm
+    matmuls, mm = [], torch.mm
 
     def wide_sums(a, b, out_dtype):
         with FakeTensorMode():  # torch checks the call as it would for a GPU
@@ -23,13 +23,13 @@ def test_tensor_cores_get_only_weights_that_are_exact_in_bf16(scheme, monkeypatc
                 for t in (a, b)
             ]
             assert mm(*fakes, out_dtype=out_dtype).dtype == torch.float32
-        products.append((a.dtype, b.dtype))
+        matmuls.append((a.dtype, b.dtype))
         return a.to(out_dtype) @ b.to(out_dtype)
 
     monkeypatch.setattr(torch, "mm", wide_sums)
     monkeypatch.setattr(transposed, "cuda", reference)
     monkeypatch.setattr(transposed, "_CPU_PIECE", 30 * 96)
     (packed, _), x = quantize_blocks(weights(70, 96), scheme), weights(5, 70, dtype=torch.bfloat16)
-    sums = transposed.transposed_sums(reference, x, packed)
+    sums = transposed.transposed_matmul(reference, x, packed)
     assert_within_bound(sums, x.float(), dequantize_blocks(packed).T)
-    assert products == [(x.dtype, x.dtype)] * (0 if scheme.scale is torch.float32 else 3)
+    assert matmuls == [(x.dtype, x.dtype)] * (0 if scheme.scale is torch.float32 else 3)

@@ -5,15 +5,12 @@ from ._backends.dispatch import backend
 from ._bound_linear import BoundLinear
 from ._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, FloatFormat
 from ._key import Key
-from ._ops.functions import decode, dequantize_blocks, encode, packed_linear, quantize_blocks
-from ._ops.random_functions import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
-from ._ops.training_functions import (
-    adamw_moment,
-    adamw_step_,
-    cast_fp8,
-    encode_adamw_moment,
-    largest_magnitudes,
-)
+from ._ops.adamw import adamw_moment, adamw_step_, encode_adamw_moment
+from ._ops.casts import cast_fp8, largest_magnitudes
+from ._ops.codec import decode, encode
+from ._ops.linear import packed_linear
+from ._ops.quantization import dequantize_blocks, quantize_blocks
+from ._ops.random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
 from ._packed import PackedMatrix
 from ._scheme import Scheme
 from ._shared import old_names as _old

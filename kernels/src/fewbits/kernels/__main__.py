@@ -16,7 +16,7 @@ def _describe_gpu(device: torch.device) -> str:
         return f"reference back end, because {reason}"
     major, minor = compiler.version()
     return (
-        f"cuda back end, compiled for sm_{driver.card_of(device).arch} by NVRTC {major}.{minor}, "
+        f"cuda back end, compiled for sm_{driver.gpu_of(device).arch} by NVRTC {major}.{minor}, "
         f"cached in {cache.folder() or 'memory'}"
     )
 

@@ -1,4 +1,4 @@
-"""packed_linear with everything about the weight worked out ahead."""
+"""A fast path for packed_linear, which validates the weight once instead of on every call."""
 
 from __future__ import annotations
 
@@ -7,20 +7,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad, profiler
 
 from ._backends import cpu, cuda
 from ._backends.cpu import extension
 from ._backends.cuda import driver
-from ._backends.dispatch import forced_backend
+from ._backends.forced import forced_backend
 from ._backends.structs import DTYPE_IDS, describe_scheme
-from ._ops.functions import packed_linear
+from ._internals import is_intercepted
+from ._ops.linear import packed_linear
 from ._packed import PackedMatrix, require_form
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -32,7 +26,7 @@ _address_of, _backend = Tensor.data_ptr, forced_backend.get
 class _Binding:
     """A weight as it was validated. Threads share it, so it is replaced and never changed."""
 
-    place: tuple[int, ...] = ()
+    fingerprint: tuple[int, ...] = ()
     storages: tuple[torch.UntypedStorage, ...] = ()  # alive even if a tensor is pointed elsewhere
     gpu: torch.device | None = None
     call: tuple[Callable[..., None], int, bytes, int, int] | None = None
@@ -41,11 +35,11 @@ class _Binding:
 class BoundLinear:
     """A shortcut for ``packed_linear`` in eager inference, where it gives the same bits.
 
-    Between a model's layers the caches are cold, and the dispatcher and the checks on the weight
-    then cost more than a small product. A call returns None unless it is a valid one in which
-    autograd, autocast, tracers, transforms, dispatch modes and the profiler have no part. If the
-    weight's tensors have moved or changed in size, the call validates them again. Threads may
-    share one instance.
+    Between a model's layers the CPU's caches are cold, and torch's dispatcher and the checks on the
+    weight then cost more than a small matmul. A call returns None, and the caller should then use
+    ``packed_linear``, if its arguments are unusual or invalid, or if autograd, autocast, a tracer,
+    a transform, a dispatch mode or the profiler is involved. If the weight's tensors have moved or
+    changed in size, the call validates them again. Threads may share one instance.
     """
 
     __slots__ = ("_binding", "_parts", "_weight")
@@ -58,24 +52,16 @@ class BoundLinear:
         return type(self), (self._weight,)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if (
-            type(x) is not Tensor
-            or _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
-            or _is_tracing()
-            or _is_any_autocast_enabled()
-            or profiler._is_profiler_enabled
-        ):
+        if type(x) is not Tensor or is_intercepted():
             return None
         binding = self._binding
-        if _place_of(self._parts) != binding.place:
+        if _fingerprint(self._parts) != binding.fingerprint:
             binding = self._binding = _bind(self._weight)
         if binding.call is None:
             return None if binding.gpu is None else self._on_gpu(x, bias, binding.gpu)
         if _backend() not in (None, "cpu"):
             return None
-        (run, isa, scheme, rows, cols), place = binding.call, binding.place
+        (run, isa, scheme, rows, cols), parts = binding.call, binding.fingerprint
         # _dtype_of, written out for speed.
         if not (x.is_cpu and x.is_contiguous() and (address := x.data_ptr())) or x.is_neg():
             return None
@@ -94,7 +80,7 @@ class BoundLinear:
         # fmt: off
         run(
             cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
-            size // cols, address, out.data_ptr(), place[0], place[1], place[2],
+            size // cols, address, out.data_ptr(), parts[0], parts[1], parts[2],
             bias_address, 0, 0, 0,
         )
         # fmt: on
@@ -103,12 +89,13 @@ class BoundLinear:
     def between(
         self, x: Tensor, out: Tensor, bias: Tensor | None = None
     ) -> Callable[[], None] | None:
-        """A call that writes the product of what ``x`` then holds into ``out``.
+        """Returns a function that writes the matmul of the current values of ``x`` into ``out``.
 
-        None unless all three are plain, contiguous and on the CPU, and a call would be served now.
-        They and the weight must keep their shapes and dtypes, and ``out`` must not overlap the
-        others. The call follows tensors to other memory, the back end and the number of threads.
-        It checks nothing else, and takes no notice of autograd or tracers.
+        The result is None unless all three are ordinary contiguous CPU tensors that an ordinary
+        call would accept now. They and the weight must keep their shapes and dtypes, and ``out``
+        must not overlap the others. The function notices when a tensor moves to other memory, and
+        when the back end or the number of threads changes. It checks nothing else, and ignores
+        autograd and tracers.
         """
         tensors = [t for t in (x, out, bias, *self._parts) if t is not None]
         bound = self._bind_between(x, out, bias, tensors)
@@ -129,25 +116,25 @@ class BoundLinear:
     def _bind_between(
         self, x: Tensor, out: Tensor, bias: Tensor | None, tensors: list[Tensor]
     ) -> tuple[list[object], Callable[[], None] | None]:
-        """A call on raw addresses, after what must stay the same for it to hold."""
+        """The state that must not change, and a call on raw addresses that relies on it."""
         if not all(type(t) in _PLAIN and t.is_cpu and cpu.has_memory(t) for t in tensors):
             return [], None
         # Read first, so that a move in the meantime is noticed by the next call.
         key: list[object] = [_backend(), get_num_threads(), *map(_address_of, tensors)]
-        product = self(x, bias)
-        if product is None or type(out) is not Tensor:
+        result = self(x, bias)
+        if result is None or type(out) is not Tensor:
             return [], None
-        if (out.shape, out.dtype) != (product.shape, product.dtype) or _dtype_of(out) is None:
+        if (out.shape, out.dtype) != (result.shape, result.dtype) or _dtype_of(out) is None:
             return [], None
         return key, cpu.bind_linear(x, self._weight, bias, out)
 
     def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
-        """The usual way, for what can no longer be bound."""
+        """The slow path, for tensors that can no longer be passed by address."""
         cpu.require_memory("BoundLinear.between", (x, out, bias))
         with torch.no_grad():
-            product = packed_linear(x, self._weight, bias)
-            require_form("The output of between", out, product.shape, x.dtype, x.device)
-            out.copy_(product)
+            result = packed_linear(x, self._weight, bias)
+            require_form("The output of between", out, result.shape, x.dtype, x.device)
+            out.copy_(result)
 
     def _on_gpu(self, x: Tensor, bias: Tensor | None, gpu: torch.device) -> Tensor | None:
         weight = self._weight
@@ -165,8 +152,8 @@ class BoundLinear:
         return out
 
 
-def _place_of(parts: tuple[Tensor, Tensor, Tensor | None]) -> tuple[int, ...]:
-    """The three addresses, then what tells whether the same bytes are meant. Empty if none."""
+def _fingerprint(parts: tuple[Tensor, Tensor, Tensor | None]) -> tuple[int, ...]:
+    """The three addresses, then sizes and contiguity. Empty if a tensor has no storage."""
     codes, scales, global_scale = parts
     # fmt: off
     try:
@@ -192,14 +179,17 @@ def _bind(weight: PackedMatrix) -> _Binding:
         weight.validate()
     except ValueError:
         return _Binding()
-    place, storages = _place_of(weight[2:]), tuple(part.untyped_storage() for part in parts)
+    fingerprint, storages = (
+        _fingerprint(weight[2:]),
+        tuple(part.untyped_storage() for part in parts),
+    )
     if weight.codes.is_cuda and driver.obstacle(weight.codes.device) is None:
-        return _Binding(place, storages, gpu=weight.codes.device)
+        return _Binding(fingerprint, storages, gpu=weight.codes.device)
     if not weight.codes.is_cpu or isinstance(library := extension.load(), str):
-        return _Binding(place, storages)
+        return _Binding(fingerprint, storages)
     scheme = describe_scheme(weight.scheme._spec)
     call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols
-    return _Binding(place, storages, call=call)
+    return _Binding(fingerprint, storages, call=call)
 
 
 def _dtype_of(tensor: Tensor) -> int | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 WORD = (1 << 32) - 1
+Rounding = Literal["nearest", "stochastic"]
 
 
 class Key:

@@ -126,3 +126,8 @@ def test_sources_options_and_compiler_version_are_all_in_the_key(monkeypatch):
     assert is_built()
     monkeypatch.setattr(compiler, "version", lambda: (13, 1))
     assert is_built()
+
+
+def test_no_source_hides_another_of_the_same_name():
+    files = [path for folder in compiler.SOURCE_FOLDERS for path in folder.rglob("*.*")]
+    assert sorted(path.name for path in files) == sorted(compiler.sources())

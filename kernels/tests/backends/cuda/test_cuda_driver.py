@@ -15,7 +15,7 @@ from runner import build_with
 from fewbits.kernels import E4M3
 from fewbits.kernels._backends import cuda, dispatch, reference
 from fewbits.kernels._backends.cuda import compiler, driver
-from fewbits.kernels._backends.cuda.launch import Card, Config
+from fewbits.kernels._backends.cuda.launch import Config, Gpu
 from fewbits.kernels._backends.structs import describe_format
 
 LAUNCHES = """
@@ -24,7 +24,7 @@ ctypes.CDLL(sys.argv[1])
 import torch
 from fewbits.kernels import E4M3
 from fewbits.kernels._backends.cuda import driver
-from fewbits.kernels._backends.cuda.launch import DECODE_VALUES, Card, Config, Launch
+from fewbits.kernels._backends.cuda.launch import DECODE_VALUES, Gpu, Config, Launch
 from fewbits.kernels._backends.structs import describe_format
 
 def say(*words):
@@ -33,7 +33,7 @@ def say(*words):
 
 streams = {0: 0, 1: 1 << 45}
 torch._C._cuda_getCurrentRawStream = streams.get
-driver.card_of = lambda device: Card(90, 132)
+driver.gpu_of = lambda device: Gpu(90, 132)
 say(driver.obstacle(torch.device("cuda:0")))
 x = torch.ones(1)
 launch = Launch(DECODE_VALUES, Config(describe_format(E4M3), 90, x.dtype, True), 7, 64)
@@ -88,7 +88,7 @@ def machine(monkeypatch):
         return facts.nvrtc
 
     api = SimpleNamespace(cuDriverGetVersion=lambda: (0, facts.driver))
-    monkeypatch.setattr(driver, "card_of", lambda _: Card(facts.arch, 132))
+    monkeypatch.setattr(driver, "gpu_of", lambda _: Gpu(facts.arch, 132))
     monkeypatch.setattr(driver, "_api", lambda: api)
     monkeypatch.setattr(driver, "obstacle", driver.obstacle.__wrapped__)
     monkeypatch.setattr(compiler, "version", nvrtc)
@@ -100,7 +100,7 @@ def machine(monkeypatch):
     return facts
 
 
-def test_a_supported_card_gets_the_cuda_back_end(machine):
+def test_a_supported_gpu_gets_the_cuda_back_end(machine):
     assert dispatch.backend_for(ON_A_GPU) is cuda
     with pytest.raises(RuntimeError, match="tensor on cuda:0"), dispatch.backend("cpu"):
         dispatch.backend_for(ON_A_GPU)

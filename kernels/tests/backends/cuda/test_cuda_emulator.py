@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from cuda_emulator import CARDS, Emulator
+from cuda_emulator import EMULATED_GPUS, Emulator
 from samples import NAMED, SCHEMES, assert_within_bound, weights
 
 from fewbits.kernels import (
@@ -19,7 +19,7 @@ from fewbits.kernels import (
     quantize_blocks,
 )
 from fewbits.kernels._backends.cuda import compiler
-from fewbits.kernels._backends.cuda.launch import Card
+from fewbits.kernels._backends.cuda.launch import Gpu
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -60,9 +60,9 @@ def faulty(tmp_path_factory, runners):
 )
 def test_a_planted_fault_is_caught(faulty, runners, reroute, call, complaint):
     x, (packed, _) = weights(40, 256, dtype=torch.bfloat16), packed_on_the_reference(16, 256)
-    reroute(CARDS["sm_80"], runners("emulated").run)
+    reroute(EMULATED_GPUS["sm_80"], runners("emulated").run)
     call(x, packed)
-    reroute(CARDS["sm_80"], faulty.run)
+    reroute(EMULATED_GPUS["sm_80"], faulty.run)
     with pytest.raises(AssertionError, match=complaint):
         call(x, packed)
 
@@ -76,7 +76,7 @@ def test_every_tiling_is_within_the_bound(runners, reroute, scheme, dtype):
         tilings.add((launch.kernel.name, launch.config.row_tiles, launch.config.token_tiles))
         runners("emulated").run(launch, *arguments)
 
-    reroute(Card(89, 2), run)
+    reroute(Gpu(89, 2), run)
     for tokens, rows, cols in (
         (3, 70, 1184),
         (11, 70, 1184),
@@ -100,7 +100,7 @@ class TestIndexesPast2To32:
 
     @pytest.fixture
     def x(self, runners, reroute):
-        reroute(Card(90, 512), functools.partial(runners("emulated").run, tail=1 << 16))
+        reroute(Gpu(90, 512), functools.partial(runners("emulated").run, tail=1 << 16))
         x = torch.from_numpy(np.zeros((1 << 32) + (1 << 26), np.int16)).view(torch.bfloat16)
         x[-4:] = self.TAIL
         return x

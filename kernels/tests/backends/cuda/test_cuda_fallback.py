@@ -10,7 +10,7 @@ from fewbits import kernels
 from fewbits.kernels import E4M3, Key, Scheme, backend
 from fewbits.kernels._backends import cuda
 from fewbits.kernels._backends.cuda import compiler, fallback
-from fewbits.kernels._backends.cuda.launch import Card
+from fewbits.kernels._backends.cuda.launch import Gpu
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -25,7 +25,7 @@ def builds(reroute, monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "build", lambda *args: asked.append(args[0]) or build(*args))
     monkeypatch.setattr(compiler, "_failures", {})
     monkeypatch.setattr(fallback, "_has_warned", False)
-    reroute(Card(90, 132), lambda each, *_: compiler.cubin(each.kernel.file, each.config))
+    reroute(Gpu(90, 132), lambda each, *_: compiler.cubin(each.kernel.file, each.config))
     return asked
 
 

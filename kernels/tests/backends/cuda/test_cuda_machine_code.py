@@ -119,7 +119,7 @@ def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
         assert tuple(kinds) == each.kernel.parameter_types
         assert launches.setdefault(each[:2], each).shared_bytes == each.shared_bytes
 
-    reroute(launch.Card(arch, 132), record)
+    reroute(launch.Gpu(arch, 132), record)
     use_every_kernel()
     if pytestconfig.getoption("sweep"):
         use_every_named_scheme()
@@ -142,7 +142,7 @@ def test_every_source_compiles_with_the_named_nvrtc(reroute, pytestconfig):
         pytest.skip("needs --nvrtc, with which `nox -s cuda` runs it on the oldest supported one")
     assert "{}.{}".format(*compiler.version()) == pytestconfig.getoption("nvrtc")
     configs = {}
-    reroute(launch.Card(90, 132), lambda each, *_: configs.setdefault(each[0].file, each.config))
+    reroute(launch.Gpu(90, 132), lambda each, *_: configs.setdefault(each[0].file, each.config))
     use_every_kernel()
     assert set(configs) == {kernel.file for kernel in KERNELS}
     for file, config in configs.items():

@@ -225,15 +225,15 @@ def test_a_weight_that_two_blocks_share_sums_both_inputs():
 
 
 class Stack(nn.Module):
-    def __init__(self, product):
+    def __init__(self, matmul):
         super().__init__()
-        self.experts, self.product = nn.Parameter(torch.randn(3, 8, 8)), product
+        self.experts, self.matmul = nn.Parameter(torch.randn(3, 8, 8)), matmul
 
     def forward(self, x):
-        return self.product(x, self.experts)
+        return self.matmul(x, self.experts)
 
 
-PRODUCTS = {
+MATMULS = {
     "loop": lambda x, w: [F.linear(x[i], w[i]) for i in (2, 0, 1)],
     "bmm": lambda x, w: x @ w.mT,
     "from the left": lambda x, w: w @ x.mT,
@@ -244,15 +244,15 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
-def test_each_expert_gets_the_hessian_of_its_own_rows(product):
+@pytest.mark.parametrize("matmul", MATMULS)
+def test_each_expert_gets_the_hessian_of_its_own_rows(matmul):
     x = torch.randn(3, 5, 8)
-    found = hessians_of(Stack(PRODUCTS[product]), [x])
+    found = hessians_of(Stack(MATMULS[matmul]), [x])
     for expert in range(3):
         assert_is_gram_matrix(found["experts", expert], x[expert])
 
 
-def test_a_product_over_a_weights_outputs_is_not_taken_for_its_inputs():
+def test_a_matmul_over_a_weights_outputs_is_not_taken_for_its_inputs():
     assert not hessians_of(Stack(torch.matmul), [torch.randn(3, 5, 8)])
 
 

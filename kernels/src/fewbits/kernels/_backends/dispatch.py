@@ -14,12 +14,11 @@ from torch import Tensor
 from .._formats import FloatFormat
 from .._packed import PackedMatrix
 from . import cpu, cuda, reference
-from .adam_step import AdamStep
 from .cpu import extension
 from .cuda import driver
 from .draw import Draw
-from .forced import forced_backend as forced_backend
-from .training_args import Cast
+from .forced import forced_backend
+from .training_args import AdamStep, Cast
 
 
 class Backend(Protocol):
@@ -74,7 +73,7 @@ def backend(name: Literal["reference", "cpu", "cuda"]) -> Iterator[None]:
 
 
 def keeping_backend(name: str | None) -> contextlib.AbstractContextManager[None]:
-    """For a backward pass, which on a GPU runs on a thread that has not seen the choice."""
+    """Restores the forward pass's back end, since a GPU's backward pass runs on another thread."""
     return _forcing(forced_backend.get() or name)
 
 

@@ -1,4 +1,4 @@
-"""What is drawn from a stream: a distribution's constants, and where the tensor lies."""
+"""The arguments of a random op: a distribution's constants, the key, and row and column ids."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The inverse of the normal distribution is accurate as far as this leaves room for.
+# The normal quantile is accurate only for intervals with at least this probability.
 _LEAST_MASS = 2.0**-80
 
 
 class Purpose(enum.IntEnum):
-    """Part of each counter, so that one key gives unrelated bits for each. As in draw.h."""
+    """Goes into the Philox counter, so that each use of a key gets its own bits. As in draw.h."""
 
     DROPOUT = 0
     UNIFORM = 1

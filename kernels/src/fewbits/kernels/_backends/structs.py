@@ -49,7 +49,7 @@ NO_SCHEME = describe_format(E8M0)
 
 
 def describe_draw(draw: Draw | None) -> bytes:
-    """The struct of csrc/api.h, which follows the scheme's where a call has one."""
+    """The struct of csrc/runtime/api.h, which follows the scheme's where a call has one."""
     if draw is None:
         return b""
     return draw.constants.pack() + struct.pack("=qI4x", draw.col_offset, draw.purpose)

@@ -1,4 +1,4 @@
-"""Shields the reference back end from ``torch.set_flush_denormal``, as csrc/subnormals.h does."""
+"""Keeps subnormals on the reference back end, even after ``torch.set_flush_denormal(True)``."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .cpu import extension
-from .dispatch import forced_backend
+from .forced import forced_backend
 
 _SMALLEST_NORMAL = sys.float_info.min
 

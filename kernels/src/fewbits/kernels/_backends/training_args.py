@@ -1,7 +1,8 @@
-"""What a back end is asked to do by a cast of FP8 training."""
+"""The arguments that a back end gets for an FP8 cast and for an AdamW step."""
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,3 +25,24 @@ class Cast(NamedTuple):
     given_is_scale: bool
     straight: PackedMatrix | None
     transposed: PackedMatrix | None
+
+
+class AdamStep(NamedTuple):
+    """The struct of _include/adamw.h."""
+
+    l2: float  # the weight decay that is added to the gradient
+    decay: float  # the parameter's multiplier for decoupled weight decay
+    beta1: float
+    rest1: float  # 1 - beta1; it and l2 are negated to maximize
+    beta2: float
+    rest2: float  # 1 - beta2
+    correction2: float
+    eps: float
+    step_size: float
+    noise_start: int
+
+    def pack(self) -> bytes:
+        return struct.pack("=9fI", *self)
+
+    def in_fp32(self) -> AdamStep:
+        return AdamStep(*struct.unpack("=9fI", self.pack()))

@@ -14,9 +14,12 @@ from torch import Tensor
 
 from .._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, KERNEL_DTYPES, FloatFormat
 from .._key import Key
-from .._ops.functions import decode, dequantize_blocks, encode, packed_linear, quantize_blocks
-from .._ops.random_functions import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
-from .._ops.training_functions import adamw_step_, cast_fp8, largest_magnitudes
+from .._ops.adamw import adamw_step_
+from .._ops.casts import cast_fp8, largest_magnitudes
+from .._ops.codec import decode, encode
+from .._ops.linear import packed_linear
+from .._ops.quantization import dequantize_blocks, quantize_blocks
+from .._ops.random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
 from .._packed import PackedMatrix
 from .._scheme import Scheme
 
@@ -138,7 +141,7 @@ def _linear(
     summing = (len(weight) + 8) * 2.0**-24 * (x.double().abs() @ weight.abs() + added.abs())
 
     def bound(device: torch.device) -> Tensor:
-        """As in docs/formats.md. Tensor cores truncate their sums."""
+        """As in docs/formats.md. Tensor cores truncate as they accumulate."""
         error: Tensor = summing * (2 if device.type == "cuda" else 1)
         info = torch.finfo(dtype)
         return error + info.eps / 2 * (exact.abs() + error + info.smallest_normal)

@@ -5,7 +5,7 @@
 
 namespace fewbits {
 
-// _adam_step.py packs these fields in this order.
+// training_args.py packs these fields in this order.
 struct AdamStep {
   float l2, decay, beta1, rest1, beta2, rest2, correction2, eps, step_size;
   u32 noise_start;

@@ -1,4 +1,4 @@
-// The scales of FP8 training, for one lane or a whole vector. _reference_training.py is the
+// The scales of FP8 training, for one lane or a whole vector. reference/training.py is the
 // specification.
 #pragma once
 

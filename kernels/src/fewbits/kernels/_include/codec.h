@@ -9,7 +9,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
 
-// _descriptor.py packs these fields in this order.
+// _backends/structs.py packs these fields in this order.
 struct Format {
   u32 bits, exponent_bits, mantissa_bits, bias;
   u32 max_code;  // larger magnitudes are infinity or NaN

@@ -5,7 +5,7 @@
 
 namespace fewbits {
 
-// _draw.py mirrors these two.
+// _backends/draw.py mirrors these two.
 enum class Purpose : u32 { kDropout, kUniform, kNormal, kRounding };
 struct Constants {
   float shift, scale, low, high, below, above, mass, centre;

@@ -1,4 +1,4 @@
-// AdamW on an 8-bit and a 16-bit moment, for one lane or a whole vector. _reference_training.py is
+// AdamW on an 8-bit and a 16-bit moment, for one lane or a whole vector. reference/training.py is
 // the specification, operation for operation. A vector's square_root must be declared before this.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Keyed random numbers, for one lane or a whole vector. _reference_random.py is the specification,
+// Keyed random numbers, for one lane or a whole vector. reference/streams.py is the specification,
 // operation for operation. A vector's multiply_high must be declared before this file.
 #pragma once
 

@@ -1,12 +1,12 @@
-// A scheme, and the rules that choose its scales, for the CPU and the GPU alike. _reference.py is
-// the specification, operation for operation.
+// A scheme, and the rules that choose its scales, for the CPU and the GPU alike. The reference back
+// end is the specification, operation for operation.
 #pragma once
 
 #include "codec.h"
 
 namespace fewbits {
 
-// _descriptor.py mirrors these enums and the layout of Scheme.
+// _backends/structs.py mirrors these enums and the layout of Scheme.
 enum class DType : int { kFloat32, kBFloat16, kFloat16 };
 enum class ScaleKind : u32 { kPowerOfTwo, kSmallFloat, kFloat32 };
 constexpr int kMaxCandidates = 8;

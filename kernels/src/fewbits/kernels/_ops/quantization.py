@@ -1,107 +1,61 @@
-"""The ``torch.ops.fewbits`` operators.
-
-Each has an ``_allocate_*`` function, which validates and makes the outputs. It serves fake and real
-tensors alike, so tracing and execution cannot disagree and no back end sees a bad size.
-"""
+"""Block quantization of a matrix, and its inverse."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from .._backends.dispatch import backend_for
-from .._backends.draw import rounding_draw
-from .._backends.subnormals import keeping_subnormals
-from .._formats import KERNEL_DTYPES, parse_format
-from .._key import require_usable_key
+from .._backends.draw import (
+    rounding_draw,
+)
+from .._key import Key, Rounding, require_usable_key, rounding_key
 from .._packed import PackedMatrix
-from .._scheme import parse_scheme
-from .transposed import transposed_sums
-
-library = torch.library.Library("fewbits", "DEF")
-_PACKED = "str scheme, SymInt cols, Tensor codes, Tensor scales, Tensor? global_scale"
-
-
-def define(schema: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, keeping_subnormals(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fewbits::{name}", allocate, lib=library)
-    return getattr(torch.ops.fewbits, name).default
-
-
-def require_kernel_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
-    if dtype not in KERNEL_DTYPES:
-        raise TypeError(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
-
-
-def require_matrix(operation: str, x: Tensor) -> None:
-    require_kernel_dtype(operation, "the input", x.dtype)
-    if x.ndim != 2:
-        raise ValueError(f"{operation}: the input must be a matrix, not of shape {tuple(x.shape)}.")
-
-
-def _fails(condition: Tensor, rule: str) -> bool:
-    """A GPU checks for itself, as it does torch's indexes, because asking it would synchronise."""
-    if condition.is_cuda:
-        torch._assert_async(condition, rule)
-        return False
-    return not condition
-
-
-def _checked(
-    scheme: str, cols: int, codes: Tensor, scales: Tensor, global_scale: Tensor | None
-) -> PackedMatrix:
-    packed = PackedMatrix(
-        parse_scheme(scheme), cols, codes.contiguous(), scales.contiguous(), global_scale
-    )
-    packed.validate()
-    return packed
-
-
-def _allocate_encode(x: Tensor, fmt: str, key: Tensor | None = None) -> Tensor:
-    if key is not None:
-        require_usable_key("encode", key, x.device)
-    require_kernel_dtype("encode", "the input", x.dtype)
-    return x.new_empty(x.shape, dtype=parse_format(fmt)._code_dtype)
-
-
-def _encode(x: Tensor, fmt: str, key: Tensor | None = None) -> Tensor:
-    out, parsed = _allocate_encode(x, fmt, key), parse_format(fmt)
-    largest = x.new_zeros((), dtype=torch.float32)
-    if out.numel():
-        backend_for(x).encode(x.contiguous(), parsed, out, largest, rounding_draw(key))
-    if parsed.specials == "none" and _fails(~largest.isnan(), f"encode: {fmt} has no NaN"):
-        raise ValueError(
-            f"encode: the input holds {int(x.isnan().sum())} NaN values, and {fmt} has no NaN."
-        )
-    return out
-
-
-def _allocate_decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
-    require_kernel_dtype("decode", "dtype", dtype)
-    if codes.dtype != (expected := parse_format(fmt)._code_dtype):
-        raise TypeError(f"decode: {fmt} codes must be {expected}, not {codes.dtype}.")
-    return codes.new_empty(codes.shape, dtype=dtype)
-
-
-def _decode(codes: Tensor, fmt: str, dtype: torch.dtype) -> Tensor:
-    out, parsed = _allocate_decode(codes, fmt, dtype), parse_format(fmt)
-    largest = codes.new_zeros((), dtype=torch.int32)
-    if out.numel():
-        backend_for(codes).decode(codes.contiguous(), parsed, out, largest)
-    rule = f"decode: {fmt} codes are below {1 << parsed.bits}"
-    if parsed.bits % 8 and _fails(largest < 1 << parsed.bits, rule):
-        raise ValueError(
-            f"{rule}, but the input holds {int(largest)}. Pass one code to an element, not packed "
-            "bytes."
-        )
-    return out
-
+from .._scheme import Scheme, parse_scheme
+from .registry import (
+    PACKED_SCHEMA,
+    define,
+    from_arguments,
+    require_kernel_dtype,
+    require_matrix,
+    to_arguments,
+)
 
 Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def quantize_blocks(
+    x: Tensor,
+    scheme: Scheme,
+    *,
+    scales: Literal["absmax", "search"] = "absmax",
+    rounding: Rounding = "nearest",
+    key: Key | None = None,
+) -> tuple[PackedMatrix, Tensor]:
+    """The packed matrix, and the input's largest magnitude as an fp32 scalar.
+
+    A block that holds NaN or infinity gets a NaN scale and dequantizes to NaN; under a global scale
+    every block does. The largest magnitude then is not finite, which is the cheap way to find out.
+    ``absmax`` is the format's published rule; ``search`` takes the neighbouring scale with the
+    least squared error. ``rounding="stochastic"`` keeps those scales and rounds the elements
+    without bias, by the key, row and column; those beyond their block's range still saturate.
+    """
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"quantize: scheme must be a Scheme (see Scheme.parse), not {scheme!r}.")
+    if scales not in ("absmax", "search"):
+        raise ValueError(f"quantize: scales must be 'absmax' or 'search', not {scales!r}.")
+    options = scheme._spec, scales == "search", rounding_key("quantize", rounding, key)
+    codes, block_scales, divisor, amax = _quantize_op(x.detach(), *options)
+    global_scale = divisor if scheme.has_global_scale else None
+    return PackedMatrix(scheme, x.shape[1], codes, block_scales, global_scale), amax
+
+
+def dequantize_blocks(packed: PackedMatrix, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix, computed in fp32 and rounded to ``dtype``."""
+    values: Tensor = _dequantize_op(dtype, *to_arguments(packed))
+    return values
 
 
 def _allocate_quantize(
@@ -141,58 +95,14 @@ def _dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
     return out
 
 
-def _allocate_linear(
-    x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix
-) -> Tensor:
-    require_kernel_dtype("linear", "the input", x.dtype)
-    inner, outer = (packed.rows, packed.cols) if transposed else (packed.cols, packed.rows)
-    shape, device = x.shape, packed.codes.device
-    if not shape or shape[-1] != inner or x.device != device:
-        raise ValueError(
-            f"linear: the weight takes {inner} features on {device}, but the input has shape "
-            f"{tuple(shape)} on {x.device}."
-        )
-    if bias is not None:
-        require_kernel_dtype("linear", "the bias", bias.dtype)
-        if bias.shape != (outer,) or bias.device != device:
-            raise ValueError(
-                f"linear: the bias must have shape ({outer},) on {device}, not "
-                f"{tuple(bias.shape)} on {bias.device}."
-            )
-    return x.new_empty(*shape[:-1], outer)
-
-
-def _linear(x: Tensor, bias: Tensor | None, transposed: bool, packed: PackedMatrix) -> Tensor:
-    out = _allocate_linear(x, bias, transposed, packed)
-    if not (x.numel() and out.numel()):
-        return out.zero_() if bias is None else out.copy_(bias)
-    if not transposed:
-        bias = None if bias is None else bias.contiguous()
-        backend_for(x).linear(x.contiguous(), packed, bias, out)
-        return out
-    sums = transposed_sums(backend_for(x), x.reshape(-1, packed.rows), packed)
-    return out.copy_((sums if bias is None else sums.add_(bias)).view(out.shape))
-
-
-encode = define(
-    "encode(Tensor x, str format, Tensor? key=None) -> Tensor", _allocate_encode, _encode
-)
-decode = define(
-    "decode(Tensor codes, str format, ScalarType dtype) -> Tensor", _allocate_decode, _decode
-)
-quantize = define(
+_quantize_op = define(
     "quantize(Tensor x, str scheme, bool search, Tensor? key=None)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_quantize,
     _quantize,
 )
-dequantize = define(
-    f"dequantize(ScalarType dtype, {_PACKED}) -> Tensor",
-    lambda dtype, *packed: _allocate_dequantize(dtype, _checked(*packed)),
-    lambda dtype, *packed: _dequantize(dtype, _checked(*packed)),
-)
-linear = define(
-    f"linear(Tensor x, Tensor? bias, bool transposed, {_PACKED}) -> Tensor",
-    lambda x, bias, transposed, *packed: _allocate_linear(x, bias, transposed, _checked(*packed)),
-    lambda x, bias, transposed, *packed: _linear(x, bias, transposed, _checked(*packed)),
+_dequantize_op = define(
+    f"dequantize(ScalarType dtype, {PACKED_SCHEMA}) -> Tensor",
+    lambda dtype, *packed: _allocate_dequantize(dtype, from_arguments(*packed)),
+    lambda dtype, *packed: _dequantize(dtype, from_arguments(*packed)),
 )

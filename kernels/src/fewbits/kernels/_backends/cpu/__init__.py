@@ -10,13 +10,12 @@ from torch import Tensor
 
 from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
-from ..adam_step import AdamStep
 from ..draw import Constants, Draw, Purpose
 from ..structs import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
-from ..training_args import Cast
+from ..training_args import AdamStep, Cast
 from . import extension
 
-# As in csrc/api.h.
+# As in csrc/runtime/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
 
 Buffers = tuple[Tensor | None, ...]
@@ -40,7 +39,7 @@ def launch(
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether a tensor is one run of bytes that exist. Offloading frees a storage in place."""
+    """Whether a tensor is contiguous and its storage holds it. Offloading frees storages."""
     if tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
         return False
     end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes

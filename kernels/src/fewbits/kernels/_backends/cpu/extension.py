@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
-import torch
+from ..._internals import TORCH_LIBRARY
 
 ISA_VARIABLE = "FEWBITS_CPU_ISA"
 
 
 class Isa(enum.IntEnum):
-    """As in csrc/api.h."""
+    """As in csrc/runtime/api.h."""
 
     SCALAR = 0
     NEON = 1
@@ -54,7 +54,7 @@ def choose_isa(supported: tuple[Isa, ...], cap: str) -> Isa:
 def _torch_team_launcher() -> int | None:
     """The address of GOMP_parallel in the OpenMP runtime that torch itself has loaded."""
     try:
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        function = ctypes.CDLL(TORCH_LIBRARY).GOMP_parallel
     except (OSError, AttributeError):
         return None
     return ctypes.cast(function, ctypes.c_void_p).value

@@ -22,7 +22,7 @@ def folder() -> Path | None:
         return None
 
 
-def _seal(name: str, binary: bytes) -> bytes:
+def _checksum(name: str, binary: bytes) -> bytes:
     return hashlib.sha256(name.encode() + binary).digest()
 
 
@@ -33,15 +33,15 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     entry = root / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
-        if stored[:_DIGEST_SIZE] == _seal(entry.name, stored[_DIGEST_SIZE:]):
+        if stored[:_DIGEST_SIZE] == _checksum(entry.name, stored[_DIGEST_SIZE:]):
             return stored[_DIGEST_SIZE:]
     binary = build()
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    temporary = entry.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         root.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_seal(entry.name, binary) + binary)
-        draft.replace(entry)
+        temporary.write_bytes(_checksum(entry.name, binary) + binary)
+        temporary.replace(entry)
     except OSError:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
     return binary

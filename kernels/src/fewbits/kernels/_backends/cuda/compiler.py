@@ -40,6 +40,7 @@ def call(function: Any, *arguments: Any) -> Any:
 
 @functools.cache
 def sources() -> dict[str, str]:
+    """By file name, without the folder, which is also how the sources include each other."""
     paths = sorted(path for folder in SOURCE_FOLDERS for path in folder.rglob("*"))
     return {path.name: path.read_text("utf-8") for path in paths if path.suffix in _SUFFIXES}
 

@@ -1,4 +1,4 @@
-"""Philox itself, the fills and dropout."""
+"""Launches raw Philox, the uniform and normal fills, and dropout."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ _KERNELS = {
 
 
 def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
-    card, count = driver.card_of(out.device), out.numel() // 4
-    config = Config(NO_SCHEME, card.arch, torch.float32, is_aligned(0, counter, out))
-    launch = Launch(PHILOX_COUNTERS, config, card.grid(count))
+    gpu, count = driver.gpu_of(out.device), out.numel() // 4
+    config = Config(NO_SCHEME, gpu.arch, torch.float32, is_aligned(0, counter, out))
+    launch = Launch(PHILOX_COUNTERS, config, gpu.grid(count))
     driver.run(launch, out.device, counter, out, *key_arguments(key), count)
 
 
 def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:
-    card, (rows, cols) = driver.card_of(out.device), out.shape
+    gpu, (rows, cols) = driver.gpu_of(out.device), out.shape
     aligned = is_aligned(cols, out, out if x is None else x) and draw.col_offset % 4 == 0
-    config = Config(NO_SCHEME, card.arch, out.dtype, aligned)
-    launch = Launch(_KERNELS[draw.purpose], config, card.grid(rows * ceil_div(cols, 8)))
+    config = Config(NO_SCHEME, gpu.arch, out.dtype, aligned)
+    launch = Launch(_KERNELS[draw.purpose], config, gpu.grid(rows * ceil_div(cols, 8)))
     numbers = rows, cols, draw.col_offset, *struct.unpack("=5q", draw.constants.pack())
     driver.run(launch, out.device, x, out, draw.row_ids, *key_arguments(draw.key), *numbers)

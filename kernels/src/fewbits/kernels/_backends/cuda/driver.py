@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._internals import current_cuda_stream
 from . import compiler
 from .compiler import bindings, call
-from .launch import THREADS, Argument, Card, Config, Kernel, Launch
+from .launch import THREADS, Argument, Config, Gpu, Kernel, Launch
 
 OLDEST_ARCH = 80
 _OLDEST_NVRTC = 12, 6
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, or None."""
     if torch.version.hip:
         return "it has no kernels for ROCm"
-    arch = card_of(device).arch
+    arch = gpu_of(device).arch
     if arch < OLDEST_ARCH:
         return f"its kernels need sm_{OLDEST_ARCH} or later, and {device} is sm_{arch}"
     extra = f"install fewbits-kernels with its cuda{str(torch.version.cuda).split('.')[0]} extra"
@@ -82,8 +83,7 @@ def _function(index: int, kernel: Kernel, config: Config, shared_bytes: int) -> 
 def run(launch: Launch, device: torch.device, *arguments: Argument) -> None:
     api, (kernel, config, grid, shared_bytes) = _api(), launch
     values = tuple(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
-    # torch.cuda.current_stream would take as long as the launch.
-    stream = api.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
+    stream = api.CUstream(current_cuda_stream(device.index))
     # The tensors' device need not be the current one, and a new thread has no context at all.
     call(api.cuCtxPushCurrent, _context(device.index))
     try:

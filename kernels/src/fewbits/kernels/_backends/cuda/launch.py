@@ -1,4 +1,4 @@
-"""What a launch is made of: a kernel, what it is specialised for, a grid and arguments."""
+"""The list of CUDA kernels, and the compile-time config, grid and arguments of a launch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._key import words_of
 from ..structs import DTYPE_IDS
 
-# As in device/config.cuh.
+# As in device/common/config.cuh.
 WARP, WARPS = 32, 8
 THREADS = WARP * WARPS
 REDUCTION_BYTES = WARPS * 8
@@ -23,7 +23,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 32
 Argument = Tensor | int | None
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     arch: int  # 90 for sm_90
     multiprocessors: int
 
@@ -33,13 +33,15 @@ class Card(NamedTuple):
 
 
 class Scaling(enum.IntEnum):
+    """Where the matmul applies block scales: to the weight operand, or to the accumulators."""
+
     OPERAND = 0
     EACH_STEP = 1
     EACH_ROW = 2
 
 
 class Config(NamedTuple):
-    """The struct of device/config.cuh. Each distinct one is compiled on its own."""
+    """The struct of device/common/config.cuh. Each distinct one is compiled on its own."""
 
     scheme: bytes
     arch: int
@@ -58,7 +60,7 @@ class Config(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Its parameters are so many pointers and then so many 64-bit integers."""
+    """A kernel takes ``pointers`` pointers, followed by ``integers`` 64-bit integers."""
 
     name: str
     file: str
@@ -107,7 +109,7 @@ def is_aligned(cols: int, *tensors: Tensor) -> bool:
 
 
 def key_arguments(key: Tensor | None) -> tuple[Tensor | None, int]:
-    """A key on the card goes by its address, and one on the host by its value."""
+    """A key on the GPU goes by its address, and one on the host by its value."""
     if key is None or not key.is_cpu:
         return key, 0
     return None, struct.unpack("=q", struct.pack("=2I", *words_of(key)))[0]

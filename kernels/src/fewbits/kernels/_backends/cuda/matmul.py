@@ -1,4 +1,4 @@
-"""Chooses the linear's kernel and tiles."""
+"""Chooses the matmul's kernel and tiles."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .launch import (
     LINEAR_FP32,
     LINEAR_MANY,
     WARPS,
-    Card,
     Config,
+    Gpu,
     Launch,
     Scaling,
     ceil_div,
@@ -27,10 +27,10 @@ from .launch import (
 )
 from .streaming import dequantize
 
-# As in device/warp_matmul.cuh.
+# As in device/matmul/warp_matmul.cuh.
 _RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
 _MAX_FP32_TOKENS = 16
-# Weights that are expanded at once where torch's product is used.
+# Elements of the weight that are dequantized at once where torch's matmul is used.
 PIECE = 1 << 23
 _SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11}
 
@@ -39,7 +39,7 @@ def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) ->
     scheme, cols, codes, scales, global_scale = packed
     rows, tokens, device = packed.rows, x.numel() // cols, x.device
     aligned = is_aligned(cols, codes) and scales.data_ptr() % 2 == 0
-    launch = _plan(driver.card_of(device), scheme._spec, x.dtype, aligned, tokens, rows, cols)
+    launch = _plan(driver.gpu_of(device), scheme._spec, x.dtype, aligned, tokens, rows, cols)
     if launch is None:
         return _linear_in_pieces(x.view(tokens, cols), packed, bias, out.view(tokens, rows))
     if launch.kernel != LINEAR_FP32 and cols % _RUN:
@@ -78,7 +78,7 @@ def holds_scaled_weights(operand: torch.dtype, scheme: Scheme) -> bool:
 def _exact_operand(
     scheme: Scheme, dtype: torch.dtype, cols: int
 ) -> tuple[torch.dtype, Scaling] | None:
-    """How tensor cores can take this product with no weight and no input rounded, if they can."""
+    """How tensor cores can take this matmul with no weight and no input rounded, if they can."""
     width = scheme._sides[1]
     for operand in () if dtype == torch.float32 else (dtype, torch.bfloat16):
         if scheme.element.mantissa_bits >= _SIGNIFICANT_BITS[operand]:
@@ -94,14 +94,14 @@ def _exact_operand(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    card: Card, spec: str, dtype: torch.dtype, aligned: bool, tokens: int, rows: int, cols: int
+    gpu: Gpu, spec: str, dtype: torch.dtype, aligned: bool, tokens: int, rows: int, cols: int
 ) -> Launch | None:
-    """None where torch's fp32 product is the better one."""
-    scheme, config = parse_scheme(spec), Config(describe_scheme(spec), card.arch, dtype, aligned)
+    """The kernel to launch, or None where torch's fp32 matmul is the better choice."""
+    scheme, config = parse_scheme(spec), Config(describe_scheme(spec), gpu.arch, dtype, aligned)
     if exact := _exact_operand(scheme, dtype, cols):
         config = config._replace(operand=exact[0], scaling=exact[1])
-        many = _plan_many(card, config, scheme._bits, tokens, rows)
-        return many or _plan_few(card, config, scheme._bits, tokens, rows)
+        many = _plan_many(gpu, config, scheme._bits, tokens, rows)
+        return many or _plan_few(gpu, config, scheme._bits, tokens, rows)
     if tokens > _MAX_FP32_TOKENS:
         return None
     held = 1 if tokens == 1 else 4
@@ -109,35 +109,36 @@ def _plan(
     return Launch(LINEAR_FP32, config._replace(token_tiles=held), grid)
 
 
-def _plan_many(card: Card, config: Config, bits: int, tokens: int, rows: int) -> Launch | None:
-    """None unless its large tiles would keep half of the card busy."""
+def _plan_many(gpu: Gpu, config: Config, bits: int, tokens: int, rows: int) -> Launch | None:
+    """The kernel for many tokens, or None if its large tiles would leave half of the GPU idle."""
     # These are the largest tiles that spill no registers. Scaling each step takes a second set of
-    # sums, a split input a second set of pairs, and 6-bit codes straddle words.
+    # accumulators, an input that is split in two takes a second set of operands, and 6-bit codes
+    # straddle words.
     row_tiles = 2 if bits <= 8 and config.aligned else 1
     choices = (12, 8) if config.dtype == config.operand and bits != 6 else (8,)
     launches = []
     for token_tiles in (6,) if config.scaling == Scaling.EACH_STEP else choices:
         block_tokens = token_tiles * _TILE_TOKENS
         grid = ceil_div(rows, WARPS * row_tiles * _TILE_ROWS) * ceil_div(tokens, block_tokens)
-        if tokens > 4 * _TILE_TOKENS and 2 * grid >= card.multiprocessors:
+        if tokens > 4 * _TILE_TOKENS and 2 * grid >= gpu.multiprocessors:
             tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
             launches.append(Launch(LINEAR_MANY, tiled, grid, 2 * block_tokens * _STEP * 2))
 
     def duration(launch: Launch) -> int:
         # Expanding a step's weights takes about as many instructions as four tiles of tokens.
-        return ceil_div(launch.grid, card.multiprocessors) * (launch.config.token_tiles + 4)
+        return ceil_div(launch.grid, gpu.multiprocessors) * (launch.config.token_tiles + 4)
 
     return min(launches, key=duration, default=None)
 
 
-def _plan_few(card: Card, config: Config, bits: int, tokens: int, rows: int) -> Launch:
+def _plan_few(gpu: Gpu, config: Config, bits: int, tokens: int, rows: int) -> Launch:
     """More rows to a thread block mean fewer reads of the input, until multiprocessors idle."""
     token_tiles = next(n for n in (1, 2, 4) if tokens <= n * _TILE_TOKENS or n == 4)
     block_tokens = token_tiles * _TILE_TOKENS
     most = min(16 // bits, 2 * token_tiles, 8 // token_tiles) if config.aligned else 1
     for row_tiles in 4, 2, 1:
         grid = ceil_div(rows, row_tiles * _TILE_ROWS) * ceil_div(tokens, block_tokens)
-        if row_tiles <= most and grid >= 0.9 * card.multiprocessors:
+        if row_tiles <= most and grid >= 0.9 * gpu.multiprocessors:
             break
     tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
     return Launch(LINEAR_FEW, tiled, grid, WARPS * block_tokens * (row_tiles * _TILE_ROWS + 4) * 4)

@@ -26,15 +26,15 @@ from .launch import (
 def _elementwise(
     kernel: Kernel, fmt: FloatFormat, values: Tensor, codes: Tensor, stochastic: bool = False
 ) -> Launch:
-    card, count = driver.card_of(values.device), values.numel()
+    gpu, count = driver.gpu_of(values.device), values.numel()
     config = Config(
         describe_format(fmt),
-        card.arch,
+        gpu.arch,
         values.dtype,
         is_aligned(count, values, codes),
         stochastic=stochastic,
     )
-    return Launch(kernel, config, card.grid(ceil_div(count, 16)), REDUCTION_BYTES)
+    return Launch(kernel, config, gpu.grid(ceil_div(count, 16)), REDUCTION_BYTES)
 
 
 def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
@@ -50,8 +50,8 @@ def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> Non
 
 def dequantize(packed: PackedMatrix, out: Tensor) -> None:
     scheme, cols, codes, scales, global_scale = packed
-    card, aligned = driver.card_of(out.device), is_aligned(cols, codes, out)
-    config = Config(describe_scheme(scheme._spec), card.arch, out.dtype, aligned)
+    gpu, aligned = driver.gpu_of(out.device), is_aligned(cols, codes, out)
+    config = Config(describe_scheme(scheme._spec), gpu.arch, out.dtype, aligned)
     # A thread takes four runs of eight elements at a time.
-    launch = Launch(DEQUANTIZE_MATRIX, config, card.grid(ceil_div(out.numel(), 32)))
+    launch = Launch(DEQUANTIZE_MATRIX, config, gpu.grid(ceil_div(out.numel(), 32)))
     driver.run(launch, out.device, codes, scales, global_scale, out, packed.rows, cols)

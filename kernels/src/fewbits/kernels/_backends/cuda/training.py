@@ -6,9 +6,8 @@ import struct
 
 from torch import Tensor
 
-from ..adam_step import AdamStep
 from ..structs import NO_SCHEME, describe_scheme
-from ..training_args import TILE, Cast
+from ..training_args import TILE, AdamStep, Cast
 from . import driver
 from .launch import (
     ADAMW_STEP,
@@ -24,9 +23,9 @@ from .launch import (
 
 
 def _tiled(kernel: Kernel, scheme: bytes, x: Tensor, aligned: bool) -> Launch:
-    card, (rows, cols) = driver.card_of(x.device), x.shape
-    grid = card.grid(ceil_div(rows, TILE) * ceil_div(cols, TILE) * THREADS)
-    return Launch(kernel, Config(scheme, card.arch, x.dtype, aligned), grid, TILE * TILE)
+    gpu, (rows, cols) = driver.gpu_of(x.device), x.shape
+    grid = gpu.grid(ceil_div(rows, TILE) * ceil_div(cols, TILE) * THREADS)
+    return Launch(kernel, Config(scheme, gpu.arch, x.dtype, aligned), grid, TILE * TILE)
 
 
 def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
@@ -45,8 +44,8 @@ def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
 
 
 def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
-    card, count = driver.card_of(param.device), param.numel()
+    gpu, count = driver.gpu_of(param.device), param.numel()
     tensors = param, grad, codes, squares
-    config = Config(NO_SCHEME, card.arch, param.dtype, is_aligned(count, *tensors))
-    launch = Launch(ADAMW_STEP, config, card.grid(ceil_div(count, 8)))
+    config = Config(NO_SCHEME, gpu.arch, param.dtype, is_aligned(count, *tensors))
+    launch = Launch(ADAMW_STEP, config, gpu.grid(ceil_div(count, 8)))
     driver.run(launch, param.device, *tensors, count, *struct.unpack("=5q", step.pack()))

@@ -13,7 +13,8 @@ from torch import Tensor
 from ..._key import WORD, words_of
 from ..draw import Constants, Draw, Purpose
 
-_PIECE = 1 << 18
+# Elements that the reference works on at once, which bounds its temporary memory.
+PIECE = 1 << 18
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 # log2(1 + t) / t on [0, 1), and z / (2p - 1) as a ratio in w = -log2(4p(1 - p)) on [0, 120], where
@@ -45,7 +46,7 @@ def _rounds(counter: Sequence[Tensor], key: Tensor) -> Tensor:
 
 
 def philox(counter: Tensor, key: Tensor, out: Tensor) -> None:
-    pieces = (tensor.view(-1, 4).split(_PIECE) for tensor in (counter, out))
+    pieces = (tensor.view(-1, 4).split(PIECE) for tensor in (counter, out))
     for piece, target in zip(*pieces, strict=True):
         target.copy_(_rounds(piece.unbind(-1), key))
 
@@ -85,10 +86,10 @@ def _standard_normal(bits: Tensor, constants: Constants) -> Tensor:
 
 
 def _pieces(rows: int, cols: int) -> Iterator[tuple[range, range]]:
-    height = max(_PIECE // cols, 1)
+    height = max(PIECE // cols, 1)
     for row in range(0, rows, height):
-        for col in range(0, cols, _PIECE):
-            yield range(rows)[row : row + height], range(cols)[col : col + _PIECE]
+        for col in range(0, cols, PIECE):
+            yield range(rows)[row : row + height], range(cols)[col : col + PIECE]
 
 
 def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:

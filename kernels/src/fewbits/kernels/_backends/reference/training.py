@@ -9,12 +9,10 @@ from torch import Tensor
 from ..._formats import E4M3, FloatFormat
 from ..._key import WORD
 from ..._packed import PackedMatrix
-from ..adam_step import AdamStep
-from ..training_args import EACH_ROW, Cast
+from ..training_args import EACH_ROW, AdamStep, Cast
 from . import codec
-from .streams import multiply
+from .streams import PIECE, multiply
 
-_PIECE = 1 << 18
 _HALF = FloatFormat(5, 10, "ieee")
 _LARGEST_GRADIENT = 2.0**63
 
@@ -94,8 +92,8 @@ def _stochastic_value(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tenso
 
 def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
     step = step.in_fp32()
-    for start in range(0, param.numel(), _PIECE):
-        p, g, m, v = (t.view(-1)[start : start + _PIECE] for t in (param, grad, codes, squares))
+    for start in range(0, param.numel(), PIECE):
+        p, g, m, v = (t.view(-1)[start : start + PIECE] for t in (param, grad, codes, squares))
         g = g.float()
         if step.l2:
             g = g + p.float() * step.l2

@@ -48,7 +48,7 @@ class _Reached(BaseException):
     """Not an Exception, which a model might catch."""
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _nan_placeholder(tensor: Tensor) -> Tensor:
     """Takes no memory, and shows if a later block needed the values after all."""
     if not tensor.is_floating_point():
         return tensor
@@ -92,5 +92,5 @@ class Replay:
     def _remember(self, index: int, block: nn.Module, output: Any) -> None:
         outputs, latest = self._outputs[index], self._latest[index]
         if (previous := latest.get(self._lists[block])) is not None:
-            outputs[previous] = tree_map_only(Tensor, _stand_in, outputs[previous])
+            outputs[previous] = tree_map_only(Tensor, _nan_placeholder, outputs[previous])
         outputs[block], latest[self._lists[block]] = output, block

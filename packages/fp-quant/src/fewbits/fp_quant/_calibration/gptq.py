@@ -1,4 +1,4 @@
-"""Improves a model's plainly rounded weights with the Hessians of their inputs."""
+"""Improves a model's round-to-nearest weights with the Hessians of their inputs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would ove
 
 
 class _Target(NamedTuple):
-    """A view of the model's weight with its inputs last, and that weight plainly rounded."""
+    """A view of the model's weight with its inputs last, and that weight rounded to nearest."""
 
     weight: Tensor
     packed: PackedMatrix
@@ -38,7 +38,7 @@ class _Target(NamedTuple):
 
 
 def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[Reader, str | None]:
-    """For each reader, None or why it keeps its plain rounding."""
+    """For each reader, None or why it stays rounded to nearest."""
     if not hessian.matrix.diagonal().any():
         return dict.fromkeys(hessian.readers, _ONLY_ZEROS)
     by_scheme: dict[Scheme, list[Reader]] = {}

@@ -1,4 +1,4 @@
-"""Sums XᵀX over the rows X that each weight meets."""
+"""Accumulates each weight's Hessian, XᵀX, where the rows of X are its input activations."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .watcher import Reader
 
-# torch has no symmetric product, so the lower triangle is summed in bands, at half the work.
+# torch has no symmetric matmul (syrk), so bands of the lower triangle do it in half the work.
 _BANDS, _NARROWEST_BAND = 16, 96
 
 
 class Hessian(NamedTuple):
-    """The sum, in fp32, and the readers that met exactly these rows."""
+    """XᵀX in fp32, and the weights or experts whose inputs were exactly these rows."""
 
     readers: list[Reader]
     matrix: Tensor
@@ -27,8 +27,8 @@ def _bands(size: int) -> list[slice]:
     return [slice(start, start + height) for start in range(0, size, height)]
 
 
-class _Sum:
-    """Keeps the rows themselves while they are the smaller, as most experts' are."""
+class _Accumulator:
+    """Keeps the activations themselves while they are smaller than XᵀX, as most experts' are."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -71,37 +71,39 @@ def _same(kept: Tensor, rows: Tensor) -> bool:
 
 
 class Hessians:
-    """Weights that read the same rows one after another, such as q, k and v, share one sum."""
+    """Consecutive weights with the same input, such as q, k and v, share one accumulator."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[Reader, ...], _Sum] = {}
+        self._accumulators: dict[tuple[Reader, ...], _Accumulator] = {}
         self._latest: Tensor | None = None
         self._readers: list[Reader] = []
 
     def add(self, reader: Reader, rows: Tensor) -> None:
         latest = self._latest
         if latest is None or reader in self._readers or not _same(latest, rows):
-            self._settle()
+            self._flush()
             self._latest = rows.to(torch.float32, copy=True)  # the model may overwrite its own
         self._readers.append(reader)
 
-    def _settle(self) -> None:
+    def _flush(self) -> None:
         if self._latest is not None:
-            self._sums.setdefault(tuple(self._readers), _Sum()).add(self._latest)
+            self._accumulators.setdefault(tuple(self._readers), _Accumulator()).add(self._latest)
         self._latest, self._readers = None, []
 
     def first_not_finite(self) -> str | None:
-        self._settle()
-        return next((key[0].name for key, sum_ in self._sums.items() if not sum_.is_finite()), None)
+        self._flush()
+        return next(
+            (key[0].name for key, sum_ in self._accumulators.items() if not sum_.is_finite()), None
+        )
 
     def __iter__(self) -> Iterator[Hessian]:
         """Each reader appears once. Only one whole matrix is built at a time."""
-        self._settle()
-        shares: dict[Reader, list[_Sum]] = {}
-        for readers, share in self._sums.items():
+        self._flush()
+        shares: dict[Reader, list[_Accumulator]] = {}
+        for readers, share in self._accumulators.items():
             for reader in readers:
                 shares.setdefault(reader, []).append(share)
-        alike: dict[tuple[_Sum, ...], list[Reader]] = {}
+        alike: dict[tuple[_Accumulator, ...], list[Reader]] = {}
         for reader, sums in shares.items():
             alike.setdefault(tuple(sums), []).append(reader)
         for (first, *others), group in alike.items():

@@ -71,7 +71,7 @@ def run(model: nn.Module, inputs: list[Input], index: int) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with every product an operator of its own and in the precision it was given."""
+    """Eval mode, with every matmul an operator of its own and in the precision it was given."""
     with ExitStack() as stack:
         for module in model.modules():  # not eval(), which some modules override to merge weights
             stack.callback(setattr, module, "training", module.training)

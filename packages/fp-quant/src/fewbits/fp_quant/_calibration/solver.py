@@ -20,7 +20,7 @@ from .._tensor.rows import multipliers, scales_by_row
 from .grid import CACHED_ELEMENTS, Rounder, best_scales, packed_codes
 from .hessians import Hessian
 
-# Errors reach later columns in two steps, so that nearly all the work is large products.
+# Errors reach later columns in two steps, so that nearly all the work is large matmuls.
 _RUN, _PANEL = 16, 128
 
 
@@ -33,7 +33,7 @@ def _factors(hessian: Tensor, tokens: int, order: Tensor) -> tuple[Tensor, Tenso
     # The fewer tokens there are for each column, the less their correlations are trusted.
     matrix.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
     lower, failed = torch.linalg.cholesky_ex(matrix.T)
-    if failed:  # only rounding in the sums can do this, and it is far below the diagonal
+    if failed:  # only rounding error in the Hessian can do this, and it is far below the diagonal
         matrix.diagonal().mul_(2)
         lower = torch.linalg.cholesky(matrix.T)
     del matrix
@@ -71,11 +71,11 @@ class _Problem:
         self.late = search and scheme.scale != E8M0
         self.run = self.width if self.late else _RUN
         columns = torch.cat([matrix.T for matrix in matrices], 1).float().contiguous()
-        sums = hessian.matrix
+        gram = hessian.matrix
         if padding := -cols % self.width:
-            columns, sums = F.pad(columns, (0, 0, 0, padding)), F.pad(sums, (0, padding) * 2)
-        self.order = _column_order(sums.diagonal(), self.width if self.late else 1)
-        self.feedback, self.costs = _factors(sums, hessian.tokens, self.order)
+            columns, gram = F.pad(columns, (0, 0, 0, padding)), F.pad(gram, (0, padding) * 2)
+        self.order = _column_order(gram.diagonal(), self.width if self.late else 1)
+        self.feedback, self.costs = _factors(gram, hessian.tokens, self.order)
         if search and not self.late:
             self._choose_early(columns)
         self.columns = columns.index_select(0, self.order)
@@ -125,7 +125,7 @@ class _Problem:
 
 
 def can_search(scheme: Scheme) -> bool:
-    """A scale that many rows share, or a very long block, is left as plain rounding chose it."""
+    """A scale that many rows share, or a very long block, is left as round-to-nearest chose it."""
     height, width = scheme.block
     return height == 1 and width is not None and width <= _PANEL
 
@@ -134,7 +134,7 @@ def can_search(scheme: Scheme) -> bool:
 def refine(
     matrices: Sequence[Tensor], rounded: Sequence[PackedMatrix], hessian: Hessian, search: bool
 ) -> list[bool]:
-    """Overwrites the codes of each plainly rounded matrix, and with ``search`` its block scales.
+    """Overwrites the codes of each round-to-nearest matrix, and with ``search`` its block scales.
 
     A matrix whose result would overflow its dtype is left as it was, and gets False.
     """

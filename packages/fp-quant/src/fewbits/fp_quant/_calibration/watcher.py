@@ -1,6 +1,6 @@
-"""Sees what each weight is multiplied by, without changing the model.
+"""Captures the input activations of each weight, without changing the model.
 
-It watches the matrix products themselves and knows a weight by its address. Module hooks would miss
+It intercepts the matmul ops and recognises a weight by its address. Module hooks would miss
 every weight that a parent reads directly, as stacked experts and nn.MultiheadAttention do.
 """
 
@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
-# Where each product has its left factor. The right one follows it.
-_PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
+# The position of each op's left operand. The right one follows it.
+_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
 _GROUPED = "_grouped_mm", "grouped_mm_fallback"  # torch's, and transformers' for older torch
 _COPIES = aten._to_copy, aten.clone, aten.index
 
@@ -43,8 +43,8 @@ class _Watched(NamedTuple):
         last = sum((size - 1) * weight.stride(dim) for dim, size in enumerate(weight.shape))
         return offset if offset <= last else None
 
-    def is_summed_in(self, right: Tensor) -> bool:
-        """Whether a product with this right factor sums over all of the weight's inputs."""
+    def is_contracted_in(self, right: Tensor) -> bool:
+        """Whether a matmul with this right operand contracts all of the weight's input channels."""
         inputs, step = self.weight.shape[-1], self.weight.stride(-1)
         return right.shape[-2] == inputs and (inputs == 1 or right.stride(-2) == step)
 
@@ -59,7 +59,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 class Watcher(TorchDispatchMode):
-    """Calls ``see(reader, rows)`` with the [tokens, inputs] rows that meet one of the weights."""
+    """Calls ``see(reader, rows)`` with the [tokens, inputs] activations of each weight."""
 
     def __init__(self, weights: dict[str, Tensor], see: Callable[[Reader, Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -74,18 +74,18 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, getattr(func, "overloadpacket", None)
         result = func(*args, **kwargs)
-        if op in _PRODUCTS:
-            left, right = args[_PRODUCTS[op] :][:2]
+        if op in _MATMULS:
+            left, right = args[_MATMULS[op] :][:2]
             if _is_plain(left) and _is_plain(right):
                 right = right[:, None] if right.ndim == 1 else right
-                self._product(left, right)
-                self._product(right.mT, left.mT)
+                self._matmul(left, right)
+                self._matmul(right.mT, left.mT)
         elif op in _COPIES:
             self._follow(args[0], args[1] if op is aten.index else [], result)
         elif getattr(op, "__name__", None) in _GROUPED:
             ends = args[2] if len(args) > 2 else kwargs.get("offs")
             if _is_plain(args[0]) and _is_plain(args[1]) and args[1].ndim == 3:
-                self._product(args[0], args[1], ends)
+                self._matmul(args[0], args[1], ends)
         return result
 
     def _owners(self, view: Tensor) -> Iterator[tuple[_Watched, int]]:
@@ -93,9 +93,9 @@ class Watcher(TorchDispatchMode):
             if (offset := watched.offset_of(view)) is not None:
                 yield watched, offset
 
-    def _product(self, left: Tensor, right: Tensor, ends: Tensor | None = None) -> None:
+    def _matmul(self, left: Tensor, right: Tensor, ends: Tensor | None = None) -> None:
         for watched, offset in self._owners(right):
-            if not (left.numel() and watched.is_summed_in(right)):
+            if not (left.numel() and watched.is_contracted_in(right)):
                 continue
             parts: Sequence[Tensor] = [left.reshape(-1, left.shape[-1])]
             if ends is not None and left.ndim == 2:
@@ -123,8 +123,8 @@ class Watcher(TorchDispatchMode):
                 if source.ndim != 3 or len(indices) != 1 or ids is None:
                     continue
                 experts = torch.tensor(experts)[ids.cpu()].tolist()
-            if watched.is_summed_in(source.mT):
+            if watched.is_contracted_in(source.mT):
                 copies.append(_Watched(watched.name, copy, experts))
-            elif watched.is_summed_in(source):
+            elif watched.is_contracted_in(source):
                 copies.append(_Watched(watched.name, copy.mT, experts))
         self._copies = copies or self._copies

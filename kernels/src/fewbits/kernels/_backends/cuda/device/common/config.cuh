@@ -20,7 +20,7 @@ struct Config {
   int team;       // threads that share a scale block
   DType operand;  // what the tensor cores multiply
   Scaling scaling;
-  int row_tiles, token_tiles;  // a warp's share of the linear's output
+  int row_tiles, token_tiles;  // a warp's share of the matmul's output
   int stochastic;              // rounding
 };
 

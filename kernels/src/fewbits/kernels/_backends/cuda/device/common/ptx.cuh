@@ -38,7 +38,7 @@ FEWBITS_INLINE u32 multiply_pairs(u32 a, u32 b, DType dtype) {
   return pair;
 }
 
-// Two saturated codes, a byte apart, where the card has the instruction for E<exponent>M<mantissa>.
+// Two saturated codes, a byte apart, where the GPU has the instruction for E<exponent>M<mantissa>.
 FEWBITS_INLINE u32 hardware_codes(float low, float high, u32 exponent, u32 mantissa) {
   u16 codes = 0;
 #define FEWBITS_CONVERT(e, m)         \

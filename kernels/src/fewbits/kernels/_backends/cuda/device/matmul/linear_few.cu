@@ -1,5 +1,6 @@
-// The linear for a few tokens, where reading the weights is the cost. The warps of a thread block
-// take turns along the same rows, so that together they read long runs, and then add up their sums.
+// The matmul for a few tokens, where reading the weights is the cost. The warps of a thread block
+// take turns along the same rows, so that together they read long runs, and then add up their
+// accumulators.
 #include "warp_matmul.cuh"
 
 namespace fewbits {

@@ -1,4 +1,4 @@
-// The linear in fp32 arithmetic, for a few tokens: for fp32 inputs, and for schemes whose weights
+// The matmul in fp32 arithmetic, for a few tokens: for fp32 inputs, and for schemes whose weights
 // no 16-bit float holds exactly. A warp takes four weight rows, which share its loads of the input.
 #include "matmul.cuh"
 

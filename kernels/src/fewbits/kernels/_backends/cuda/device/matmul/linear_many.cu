@@ -1,4 +1,4 @@
-// The linear for many tokens, where the tensor cores are the cost. Each warp has weight rows of its
+// The matmul for many tokens, where the tensor cores are the cost. Each warp has weight rows of its
 // own, and all share the tokens, which are copied to shared memory one step ahead.
 #include "warp_matmul.cuh"
 

@@ -1,4 +1,4 @@
-// The arguments of the linear's kernels, and how a finished sum is stored.
+// The arguments of the matmul's kernels, and how a finished accumulator is stored.
 #pragma once
 
 #include "matrix.cuh"

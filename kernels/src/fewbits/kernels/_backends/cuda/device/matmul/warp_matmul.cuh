@@ -1,4 +1,4 @@
-// A warp's share of the linear on tensor cores: tiles of 16 weight rows by tiles of 8 tokens.
+// A warp's share of the matmul on tensor cores: tiles of 16 weight rows by tiles of 8 tokens.
 //
 // A sum does not care which column sits at which depth of a tile. So in each step of 128 columns a
 // thread takes a run of 32 codes from each of its rows, exactly as they are stored, and expands
@@ -163,7 +163,7 @@ struct TileSums {
   float values[kMaxRowTiles][kMaxTokenTiles][4];
 };
 
-// What a row's sums still have to be multiplied by.
+// What a row's accumulators still have to be multiplied by.
 FEWBITS_INLINE float row_factor(const Matrix& matrix, i64 row) {
   if (kConfig.scaling != Scaling::kEachRow) return 1 / matrix.global_scale;
   return multiplier(matrix.scale_code(row, 0), matrix.global_scale);

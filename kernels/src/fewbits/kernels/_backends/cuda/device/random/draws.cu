@@ -1,4 +1,4 @@
-// Philox itself, the fills and dropout.
+// Raw Philox, the uniform and normal fills, and dropout.
 #include "stream.cuh"
 #include "threads.cuh"
 

@@ -9,7 +9,7 @@ namespace {
 
 class Stream {
  public:
-  // A key on the card is read now, and one on the host comes as a number.
+  // A key on the GPU is read now, and one on the host comes as a number.
   FEWBITS_INLINE Stream(Purpose purpose, const i64* key, i64 host_key)
       : purpose_(purpose), key0_(key ? key[0] : host_key), key1_(key ? key[1] : host_key >> 32) {}
 

@@ -1,20 +1,59 @@
-"""The operators of FP8 training. As in _ops.py, one function validates for all."""
+"""The FP8 casts of training, and the amax reductions that their scales come from."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.adam_step import AdamStep
 from .._backends.dispatch import backend_for
 from .._backends.training_args import EACH_ROW, MEASURED_BLOCKS, WHOLE, Cast
 from .._formats import E4M3, E5M2
-from .._key import WORD
 from .._packed import PackedMatrix, require_form
-from .._scheme import parse_scheme
-from .quantization import define, require_kernel_dtype, require_matrix
+from .._scheme import Scheme, parse_scheme
+from .registry import (
+    define,
+    require_matrix,
+)
+
+
+def largest_magnitudes(x: Tensor, *, lines: bool = False) -> Tensor:
+    """The matrix's amax in fp32, or with ``lines`` that of each row and then of each column.
+
+    It is NaN where a NaN is among the values, and zero where there are none.
+    """
+    amax: Tensor = _maxima_op(x.detach(), lines)
+    return amax
+
+
+def cast_fp8(
+    x: Tensor,
+    scheme: Scheme,
+    *,
+    scale: Tensor | None = None,
+    amax: Tensor | None = None,
+    straight: bool = True,
+    transposed: bool = False,
+) -> tuple[PackedMatrix | None, PackedMatrix | None, Tensor]:
+    """The casts of ``x`` and of ``x.T``, each if asked for, and the largest magnitude of ``x``.
+
+    A block is multiplied by the largest power of two, up to 2^126, that keeps it in range, and the
+    inverse is stored. A block that is not finite becomes NaN. ``amax`` replaces what
+    ``largest_magnitudes`` would find for a scale per row or per matrix. ``scale``, a positive
+    scalar, replaces the matrix's scale: then finite values may saturate, and the others become NaN.
+    """
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"cast_fp8: scheme must be a Scheme, not {scheme!r}.")
+    if scale is not None and amax is not None:
+        raise ValueError("cast_fp8: give scale= or amax=, not both.")
+    given = amax if scale is None else scale
+    if given is None and scheme.block not in MEASURED_BLOCKS:
+        given = largest_magnitudes(x, lines=scheme.block == EACH_ROW)
+    out = _cast_op(x.detach(), scheme._spec, given, scale is not None, straight, transposed)
+    return (
+        PackedMatrix(scheme, x.shape[1], out[0], out[1]) if straight else None,
+        PackedMatrix(scheme, x.shape[0], out[2], out[3]) if transposed else None,
+        out[4],
+    )
 
 
 def _allocate_maxima(x: Tensor, lines: bool) -> Tensor:
@@ -77,40 +116,10 @@ def _cast(
     return outputs
 
 
-def _check_adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, *_: Any) -> None:
-    require_kernel_dtype("adamw_step_", "the parameter", param.dtype)
-    require_form("adamw_step_: the gradient", grad, param.shape, param.dtype, param.device)
-    require_form("adamw_step_: the first moment", codes, param.shape, torch.uint8, param.device)
-    require_form(
-        "adamw_step_: the second moment", squares, param.shape, torch.bfloat16, param.device
-    )
-
-
-def _adamw(
-    param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, numbers: list[float], noise: int
-) -> None:
-    _check_adamw(param, grad, codes, squares)
-    if not param.numel():
-        return
-    step, written = AdamStep._make((*numbers, noise & WORD)), (param, codes, squares)
-    dense = [tensor.detach().contiguous() for tensor in written]
-    backend_for(param).adamw(dense[0], grad.contiguous(), dense[1], dense[2], step)
-    for tensor, result in zip(written, dense, strict=True):
-        if not tensor.is_contiguous():
-            tensor.detach().copy_(result)
-        torch.autograd.graph.increment_version(tensor)
-
-
-maxima = define("maxima(Tensor x, bool lines) -> Tensor", _allocate_maxima, _maxima)
-cast = define(
+_maxima_op = define("maxima(Tensor x, bool lines) -> Tensor", _allocate_maxima, _maxima)
+_cast_op = define(
     "cast_fp8(Tensor x, str scheme, Tensor? given, bool is_scale, bool straight, bool transposed)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_cast,
     _cast,
-)
-adamw_ = define(
-    "adamw_step(Tensor(a!) param, Tensor grad, Tensor(b!) codes, Tensor(c!) squares,"
-    " float[] numbers, SymInt noise) -> ()",
-    _check_adamw,
-    _adamw,
 )
