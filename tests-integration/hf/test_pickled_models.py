@@ -14,6 +14,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "transformers-models-v1.pt"
 
 @pytest.fixture
 def stored():
+    pytest.importorskip("kernels", reason="transformers 5.27 put objects of it into the pickle")
     return torch.load(FIXTURE, weights_only=False)
 
 
