@@ -18,7 +18,7 @@ from fewbits.fp_quant import quantize_model
 from fewbits.fp_quant._cli.measures import qualities
 from fewbits.fp_quant._cli.text import read_text, windows_of
 
-PEER_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
+BASELINE_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
 
 
 def rounded(model: Any, scheme: str, windows: torch.Tensor) -> None:
@@ -39,7 +39,7 @@ def llm_compressor(model: Any, scheme: str, windows: torch.Tensor) -> None:
     oneshot(
         model=model,
         dataset=Dataset.from_dict(data),
-        recipe=GPTQModifier(targets="Linear", scheme=PEER_SCHEMES[scheme], ignore=["lm_head"]),
+        recipe=GPTQModifier(targets="Linear", scheme=BASELINE_SCHEMES[scheme], ignore=["lm_head"]),
         num_calibration_samples=len(windows),
         max_seq_length=windows.shape[1],
     )
@@ -60,13 +60,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--text", **text, help="another text, for perplexity on 16 windows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
-    parser.add_argument("--schemes", nargs="+", default=[*PEER_SCHEMES])
+    parser.add_argument("--schemes", nargs="+", default=[*BASELINE_SCHEMES])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS][:3])
     options = parser.parse_args()
     if options.windows < 1:
         parser.error("--windows must be 1 or more")
-    if "llm-compressor" in options.methods and set(options.schemes) - set(PEER_SCHEMES):
-        parser.error(f"llm-compressor is compared in {' and '.join(PEER_SCHEMES)} only")
+    if "llm-compressor" in options.methods and set(options.schemes) - set(BASELINE_SCHEMES):
+        parser.error(f"llm-compressor is compared in {' and '.join(BASELINE_SCHEMES)} only")
     return options
 
 

@@ -1,4 +1,4 @@
-"""The races on one bf16 weight, which is 4096 x 4096 unless a shape is given."""
+"""Benchmarks of single ops on one bf16 weight, which is 4096 x 4096 unless a shape is given."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import ggml
 import torch
 import torch.nn.functional as F
 from limits import limit
-from timing import Times, Work, cold_copies, cycling, race
+from timing import Times, Work, cold_copies, cycling, time_in_turns
 from torch import Tensor
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 from torchao.float8.float8_training_tensor import LinearMMConfig
@@ -38,7 +38,7 @@ def _weight(shape: tuple[int, int] = (SIZE, SIZE)) -> Tensor:
     return (torch.randn(shape, generator=torch.Generator().manual_seed(0)) / 64).bfloat16()
 
 
-def _product_limit(x: Tensor, weight: Tensor) -> Times:
+def _matmul_limit(x: Tensor, weight: Tensor) -> Times:
     return limit(quantize(weight, "nvfp4").packed_nbytes, 2 * len(x) * weight.numel())
 
 
@@ -47,7 +47,7 @@ def _conversion_limit(scheme: str) -> Times:
 
 
 def _compiled(name: str, function: Callable[..., Any], *arguments: Any) -> dict[str, Work]:
-    """The compiled contender, or none where torch cannot compile it for a CPU."""
+    """The compiled candidate, or none where torch cannot compile it for a CPU."""
     work = functools.partial(torch.compile(function, dynamic=False), *arguments)
     try:
         work()
@@ -57,13 +57,13 @@ def _compiled(name: str, function: Callable[..., Any], *arguments: Any) -> dict[
     return {name: work}
 
 
-def _checked(contenders: dict[str, Work], expected: Tensor) -> dict[str, Work]:
-    """A contender that is called wrongly could be fast for nothing."""
-    for name, work in contenders.items():
+def _checked(candidates: dict[str, Work], expected: Tensor) -> dict[str, Work]:
+    """A candidate that is called wrongly could be fast because it does less work."""
+    for name, work in candidates.items():
         error = float((work().float() - expected).norm() / expected.norm())
         if not error < 0.25:
             raise RuntimeError(f"{name} is off by {error:.0%}, more than 4 bits explain.")
-    return contenders
+    return candidates
 
 
 def bitsandbytes_layer(weight: Tensor) -> torch.nn.Module:
@@ -96,32 +96,34 @@ def linear(rows: int) -> Times:
     def cold_linear(x: Tensor, weight: Tensor, nbytes: int) -> Work:
         return cycling(functools.partial(F.linear, x), cold_copies(weight.clone, nbytes))
 
-    contenders = {
+    candidates = {
         "torch bf16": cold_linear(x, weight, weight.nbytes),
         "torch fp32": cold_linear(x.float(), weight.float(), 2 * weight.nbytes),
         "torch int4": _torch_int4(x, weight),
     }
     for scheme in FOUR_BITS + (("mxfp6", "mxfp8", "fp8") if rows == 1 else ()):
         ours = quantize(weight, scheme)
-        contenders[f"fewbits {scheme}"] = cold_linear(x, ours, ours.packed_nbytes)
+        candidates[f"fewbits {scheme}"] = cold_linear(x, ours, ours.packed_nbytes)
     for scheme in FOUR_BITS:
-        contenders[f"ggml {scheme}"] = ggml.linear(x, weight, scheme)
+        candidates[f"ggml {scheme}"] = ggml.linear(x, weight, scheme)
     if ggml.can_repack():
-        contenders["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
+        candidates["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
     layer = bitsandbytes_layer(weight)
     layers = cold_copies(lambda: copy.deepcopy(layer), weight.nbytes / 4)
     for each in layers:  # its first call may repack the weight
         each(x[:1])
-    contenders["bitsandbytes nf4"] = cycling(lambda layer: layer(x), layers)
+    candidates["bitsandbytes nf4"] = cycling(lambda layer: layer(x), layers)
     theirs = torchao_nvfp4(weight)
-    contenders["torchao nvfp4"] = lambda: F.linear(x, theirs)
-    contenders |= _compiled("torchao nvfp4 compiled", lambda x: F.linear(x, theirs), x)
-    times = race(_checked(contenders, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41)
-    return times | _product_limit(x, weight)
+    candidates["torchao nvfp4"] = lambda: F.linear(x, theirs)
+    candidates |= _compiled("torchao nvfp4 compiled", lambda x: F.linear(x, theirs), x)
+    times = time_in_turns(
+        _checked(candidates, x.float() @ weight.float().T), rounds=9 if rows > 8 else 41
+    )
+    return times | _matmul_limit(x, weight)
 
 
 def linear_by_rows(shape: tuple[int, int]) -> dict[int, Times]:
-    """nvfp4 with inputs of each dtype. All three dense dtypes race, and the fastest is kept."""
+    """nvfp4 with inputs of each dtype. The dense baseline is the fastest of the three dtypes."""
     weight, results = _weight(shape), {}
     ours = quantize(weight, "nvfp4")
     copies = {}
@@ -130,17 +132,17 @@ def linear_by_rows(shape: tuple[int, int]) -> dict[int, Times]:
         copies[f"torch {name}"] = dtype, cold_copies(dense.clone, dense.nbytes)
         copies[f"fewbits {name}"] = dtype, cold_copies(ours.to(dtype).clone, ours.packed_nbytes)
     for rows in ROW_COUNTS:
-        x, contenders = torch.randn(rows, shape[1]).bfloat16(), {}
+        x, candidates = torch.randn(rows, shape[1]).bfloat16(), {}
         for name, (dtype, weights) in copies.items():
             for each in weights:  # a quantized weight's first call prepares the later ones
                 F.linear(x[:1].to(dtype), each)
-            contenders[name] = cycling(functools.partial(F.linear, x.to(dtype)), weights)
-        contenders["ggml nvfp4"] = ggml.linear(x, weight, "nvfp4")
+            candidates[name] = cycling(functools.partial(F.linear, x.to(dtype)), weights)
+        candidates["ggml nvfp4"] = ggml.linear(x, weight, "nvfp4")
         if ggml.can_repack():
-            contenders["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
-        times = race(_checked(contenders, x.float() @ weight.float().T), rounds=9)
+            candidates["ggml mxfp4 repacked"] = ggml.linear(x, weight, "mxfp4", repack=True)
+        times = time_in_turns(_checked(candidates, x.float() @ weight.float().T), rounds=9)
         times["dense"] = min(times.pop(f"torch {name}") for name in DTYPES)
-        results[rows] = times | _product_limit(x, weight)
+        results[rows] = times | _matmul_limit(x, weight)
     return results
 
 
@@ -151,17 +153,17 @@ def quantize_four_bits() -> Times:
         # As bytes, because Inductor has no E8M0 type on a CPU.
         "mxfp4": lambda w: [t.view(torch.uint8) for t in to_mx(w, torch.float4_e2m1fn_x2, 32)],
     }
-    contenders: dict[str, Work] = {}
+    candidates: dict[str, Work] = {}
     for scheme in FOUR_BITS:
-        contenders[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
-        contenders[f"fewbits {scheme} search"] = functools.partial(
+        candidates[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
+        candidates[f"fewbits {scheme} search"] = functools.partial(
             quantize, weight, scheme, scales="search"
         )
-        contenders[f"ggml {scheme}"] = functools.partial(ggml.quantize, wide, scheme)
-        contenders[f"torchao {scheme}"] = functools.partial(torchao[scheme], weight)
-        contenders |= _compiled(f"torchao {scheme} compiled", torchao[scheme], weight)
-    contenders["bitsandbytes nf4"] = lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
-    return race(contenders, rounds=15) | _conversion_limit("nvfp4")
+        candidates[f"ggml {scheme}"] = functools.partial(ggml.quantize, wide, scheme)
+        candidates[f"torchao {scheme}"] = functools.partial(torchao[scheme], weight)
+        candidates |= _compiled(f"torchao {scheme} compiled", torchao[scheme], weight)
+    candidates["bitsandbytes nf4"] = lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    return time_in_turns(candidates, rounds=15) | _conversion_limit("nvfp4")
 
 
 def _torch_fp8(weight: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -171,25 +173,25 @@ def _torch_fp8(weight: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 def quantize_fp8() -> Times:
     weight = _weight()
-    contenders: dict[str, Work] = {
+    candidates: dict[str, Work] = {
         "torchao fp8-tensor": lambda: hp_tensor_to_float8_dynamic(
             weight, torch.float8_e4m3fn, LinearMMConfig()
         )
     }
     for scheme, dims in ("fp8", (1,)), ("fp8-tensor", (0, 1)):
-        contenders[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
-        contenders[f"fewbits {scheme} search"] = functools.partial(
+        candidates[f"fewbits {scheme}"] = functools.partial(quantize, weight, scheme)
+        candidates[f"fewbits {scheme} search"] = functools.partial(
             quantize, weight, scheme, scales="search"
         )
-        contenders |= _compiled(f"torch {scheme} compiled", _torch_fp8, weight, dims)
-    return race(contenders, rounds=21) | _conversion_limit("fp8")
+        candidates |= _compiled(f"torch {scheme} compiled", _torch_fp8, weight, dims)
+    return time_in_turns(candidates, rounds=21) | _conversion_limit("fp8")
 
 
 def dequantize() -> Times:
     weight, out = _weight(), torch.empty_like(_weight())
     packed, state = bnb.functional.quantize_4bit(weight, quant_type="nf4")
     theirs = torchao_nvfp4(weight)
-    contenders: dict[str, Work] = {
+    candidates: dict[str, Work] = {
         **{f"fewbits {scheme}": quantize(weight, scheme).dequantize for scheme in FOUR_BITS},
         "bitsandbytes nf4": lambda: bnb.functional.dequantize_4bit(packed, state),
         "torchao nvfp4": theirs.dequantize,
@@ -199,13 +201,15 @@ def dequantize() -> Times:
         **_compiled("torchao nvfp4 compiled", lambda: theirs.dequantize()),
         "torch copy_": lambda: out.copy_(weight),
     }
-    return race(_checked(contenders, weight.float()), rounds=21) | _conversion_limit("nvfp4")
+    return time_in_turns(_checked(candidates, weight.float()), rounds=21) | _conversion_limit(
+        "nvfp4"
+    )
 
 
 def growth() -> Times:
     """Each op at the usual size and at ten times the rows, both too large to stay in the cache."""
     x = torch.randn(1, SIZE).bfloat16()
-    contenders: dict[str, Work] = {}
+    candidates: dict[str, Work] = {}
     for factor in 1, 10:
         weight = _weight().repeat(factor, 1)
         ours = quantize(weight, "nvfp4")
@@ -213,7 +217,7 @@ def growth() -> Times:
             cold_copies(weight.clone, weight.nbytes),
             cold_copies(ours.clone, ours.packed_nbytes),
         )
-        contenders[f"quantize {factor}x"] = cycling(lambda w: quantize(w, "nvfp4"), weights)
-        contenders[f"dequantize {factor}x"] = cycling(lambda w: w.dequantize(), copies)
-        contenders[f"linear {factor}x"] = cycling(functools.partial(F.linear, x), copies)
-    return race(contenders, rounds=11)
+        candidates[f"quantize {factor}x"] = cycling(lambda w: quantize(w, "nvfp4"), weights)
+        candidates[f"dequantize {factor}x"] = cycling(lambda w: w.dequantize(), copies)
+        candidates[f"linear {factor}x"] = cycling(functools.partial(F.linear, x), copies)
+    return time_in_turns(candidates, rounds=11)

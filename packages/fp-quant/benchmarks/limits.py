@@ -35,7 +35,7 @@ class Hardware:
     bandwidth = arithmetic = 0.0
 
     def measure(self) -> None:
-        """Called between races, since a single trial could meet a noisy moment."""
+        """Called between benchmarks, since a single trial could meet a noisy moment."""
         source = torch.ones(COLD_BYTES // 4)
         copy = functools.partial(torch.empty_like(source).copy_, source)
         moving = min(_least(copy) / 2, _least(source.sum))

@@ -22,7 +22,7 @@ from fewbits.fp_quant.hf import fast_decoding, load_pretrained, save_pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 WINDOWS, TOKENS = 16, 16
-WITH_HEAD = {"lm_head": "nvfp4", "*": "nvfp4"}
+WITH_LM_HEAD = {"lm_head": "nvfp4", "*": "nvfp4"}
 # The shapes of Llama 3.2 1B.
 BILLION = transformers.LlamaConfig(
     vocab_size=128256,
@@ -46,7 +46,7 @@ def _quantized(model: Any, scheme: Any, **options: Any) -> Any:
 
 
 def _layer_names(model: Any) -> list[str]:
-    """The layers that we quantize, so that peers get the same ones."""
+    """The layers that we quantize, so that baselines get the same ones."""
     modules = _quantized(model, "fp8", scales="absmax").named_modules()
     return [n for n, m in modules if isinstance(getattr(m, "weight", None), QuantizedTensor)]
 
@@ -66,7 +66,7 @@ def _generation(dense: Any, others: dict[str, Any], rounds: int) -> Times:
     """Milliseconds for each token."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = torch.tensor([tokenizer("Gravity is the force that").input_ids])
-    ours = _as_the_command_loads_it(_quantized(dense, WITH_HEAD))
+    ours = _as_the_command_loads_it(_quantized(dense, WITH_LM_HEAD))
     models = {"torch bf16": dense, "fewbits nvfp4, usual decoding": ours, **others}
     clocks = {name: functools.partial(demo.seconds_per_token, m) for name, m in models.items()}
     clocks["fewbits nvfp4"] = functools.partial(_decoding_fast, ours)
@@ -74,11 +74,13 @@ def _generation(dense: Any, others: dict[str, Any], rounds: int) -> Times:
     with contextlib.ExitStack() as stack:
         expected = dense(prompt).logits[0, -1].float()
         for scheme in "nvfp4", "q4_0":
-            peer = stack.enter_context(contextlib.closing(Llama(dense, scheme)))
-            likeness = torch.stack([expected, torch.tensor(peer.logits(prompt))]).corrcoef()[0, 1]
+            baseline = stack.enter_context(contextlib.closing(Llama(dense, scheme)))
+            likeness = torch.stack([expected, torch.tensor(baseline.logits(prompt))]).corrcoef()[
+                0, 1
+            ]
             if not likeness > 0.5:
                 raise RuntimeError(f"llama.cpp's {scheme} logits correlate by only {likeness:.2f}.")
-            clocks[f"llama.cpp {scheme}"] = peer.seconds_per_token
+            clocks[f"llama.cpp {scheme}"] = baseline.seconds_per_token
         with torch.inference_mode():
             turns = [
                 {n: clock(prompt, TOKENS) for n, clock in clocks.items()} for _ in range(rounds)
@@ -89,10 +91,10 @@ def _generation(dense: Any, others: dict[str, Any], rounds: int) -> Times:
 
 def small_generation() -> Times:
     dense = _load(torch.bfloat16)
-    peer = copy.deepcopy(dense)
+    baseline = copy.deepcopy(dense)
     for name in _layer_names(dense):
-        peer.set_submodule(name, bitsandbytes_layer(peer.get_submodule(name).weight.data))
-    others = {"torch fp32": _load(torch.float32), "bitsandbytes nf4": peer}
+        baseline.set_submodule(name, bitsandbytes_layer(baseline.get_submodule(name).weight.data))
+    others = {"torch fp32": _load(torch.float32), "bitsandbytes nf4": baseline}
     return _generation(dense, others, rounds=7)
 
 
@@ -108,9 +110,9 @@ def perplexities(text: str) -> dict[str, float]:
     results = {"unquantized": demo.perplexity(dense, windows)}
     for scheme in "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8":
         results[f"fewbits {scheme}"] = demo.perplexity(_quantized(dense, scheme), windows)
-    for head in "nvfp4", "mxfp6":
-        model = _quantized(dense, WITH_HEAD | {"lm_head": head})
-        results[f"fewbits nvfp4, head in {head}"] = demo.perplexity(model, windows)
+    for scheme in "nvfp4", "mxfp6":
+        model = _quantized(dense, WITH_LM_HEAD | {"lm_head": scheme})
+        results[f"fewbits nvfp4, lm_head in {scheme}"] = demo.perplexity(model, windows)
     for scheme in "nvfp4", "mxfp4":
         model = _quantized(dense, scheme, scales="absmax")
         results[f"fewbits {scheme} absmax"] = demo.perplexity(model, windows)

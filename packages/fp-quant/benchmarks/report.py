@@ -22,24 +22,24 @@ _NVFP4_PERPLEXITY = 24.1
 
 
 class Target(NamedTuple):
-    """Our scheme must be ``ratio`` times as fast as the fastest of the peers."""
+    """Our scheme must be ``ratio`` times as fast as the fastest of the baselines."""
 
     work: str
     scheme: str
-    peers: tuple[str, ...]
+    baselines: tuple[str, ...]
     ratio: float
 
 
 def _targets(avx512: bool) -> Iterator[Target]:
     for scheme in "nvfp4", "mxfp4":
         yield Target(ONE_ROW, scheme, _DENSE, 5 if avx512 else 2.8)
-        for peer in f"ggml {scheme}", f"ggml {scheme} repacked":
-            yield Target(ONE_ROW, scheme, (peer,), 1.5 if avx512 else 1)
+        for baseline in f"ggml {scheme}", f"ggml {scheme} repacked":
+            yield Target(ONE_ROW, scheme, (baseline,), 1.5 if avx512 else 1)
         yield Target(ONE_ROW, scheme, ("torch int4", "bitsandbytes nf4"), 1)
         yield Target(FEW_ROWS, scheme, _DENSE, 2)
         yield Target(MANY_ROWS, scheme, _DENSE, 0.9)
-        peers = f"ggml {scheme}", f"torchao {scheme}", f"torchao {scheme} compiled"
-        yield Target(QUANTIZE_4, scheme, (*peers, "bitsandbytes nf4"), 10)
+        baselines = f"ggml {scheme}", f"torchao {scheme}", f"torchao {scheme} compiled"
+        yield Target(QUANTIZE_4, scheme, (*baselines, "bitsandbytes nf4"), 10)
         yield Target(DEQUANTIZE, scheme, ("bitsandbytes nf4",), 1)
     for scheme, ratio in ("mxfp6", 2), ("mxfp8", 1.6), ("fp8", 1.6):
         yield Target(ONE_ROW, scheme, _DENSE, ratio if avx512 else 1.5)
@@ -59,29 +59,34 @@ def _ranking(work: str, values: dict[str, float]) -> str:
     return _table(["", _UNITS.get(work, "ms")], [[name, f"{values[name]:.2f}"] for name in names])
 
 
-def _by_rows(races: dict[int, dict[str, float]]) -> str:
-    cells = [[str(rows), *(f"{t:.3g}" for t in times.values())] for rows, times in races.items()]
-    return _table(["Rows; ms", *next(iter(races.values()))], cells)
+def _by_rows(results: dict[int, dict[str, float]]) -> str:
+    cells = [[str(rows), *(f"{t:.3g}" for t in times.values())] for rows, times in results.items()]
+    return _table(["Rows; ms", *next(iter(results.values()))], cells)
 
 
-def markdown(results: Results, machine: str, avx512: bool) -> str:
+def verdicts(results: Results, avx512: bool) -> str:
+    """For the developer who runs the benchmarks. They are not published."""
     rows = []
     for work, times in results.items():
         for target in _targets(avx512):
-            peers = [peer for peer in target.peers if peer in times]
-            if target.work == work and peers:
-                peer = min(peers, key=times.__getitem__)
-                ratio = times[peer] / times[f"fewbits {target.scheme}"]
+            baselines = [baseline for baseline in target.baselines if baseline in times]
+            if target.work == work and baselines:
+                baseline = min(baselines, key=times.__getitem__)
+                ratio = times[baseline] / times[f"fewbits {target.scheme}"]
                 verdict = "met" if ratio >= target.ratio else "**missed**"
                 rows.append(
-                    [work, target.scheme, peer, f"{ratio:.2f}", f"{target.ratio:g}", verdict]
+                    [work, target.scheme, baseline, f"{ratio:.2f}", f"{target.ratio:g}", verdict]
                 )
     if PERPLEXITY in results:
         value = results[PERPLEXITY]["fewbits nvfp4"]
         verdict = "met" if value <= _NVFP4_PERPLEXITY else "**missed**"
-        rows.append([PERPLEXITY, "nvfp4", "", "see below", f"at most {_NVFP4_PERPLEXITY}", verdict])
-    header = ["Work", "Scheme", "Peer", "Times as fast", "Target", ""]
-    sections = [machine, "### Targets", _table(header, rows)]
+        rows.append([PERPLEXITY, "nvfp4", "", "see above", f"at most {_NVFP4_PERPLEXITY}", verdict])
+    header = ["Work", "Scheme", "Baseline", "Times as fast", "Target", ""]
+    return _table(header, rows)
+
+
+def markdown(results: Results, machine: str) -> str:
+    sections = [machine]
     for work, values in results.items():
         table = _by_rows(values) if work.startswith(BY_ROWS) else _ranking(work, values)
         sections += [f"### {work}", table]
@@ -97,7 +102,7 @@ def draw_chart(results: Results, machine: str, path: Path) -> None:
         hidden = "search", "copy_", "mxfp6", "fp8", "decoding", LIMIT
         shown = {n: t for n, t in results.get(work, {}).items() if not n.endswith(hidden)}
         names = sorted(shown, key=shown.__getitem__)
-        # The slowest peers would flatten every other bar, so theirs are cut off and hatched.
+        # The slowest baselines would flatten every other bar, so theirs are cut off and hatched.
         limit = min(
             max(shown.values(), default=1), 2.2 * shown[names[len(names) // 2]] if names else 1
         )

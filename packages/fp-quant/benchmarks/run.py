@@ -1,4 +1,4 @@
-"""Measures fp-quant beside its peers, and writes the tables and the chart."""
+"""Measures fp-quant beside its baselines, and writes the tables and the chart."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def main() -> None:
     if not chosen:
         parser.error(f"--only {options.only!r} matches none of: {'; '.join(work)}")
 
-    logging.disable()  # Inductor logs whole graphs when a peer does not compile
+    logging.disable()  # Inductor logs whole graphs when a baseline does not compile
     timing.reuse_freed_memory()
     torch.set_grad_enabled(False)
     results, hardware = {}, limits.Hardware()
@@ -91,12 +91,13 @@ def main() -> None:
         f"{', '.join(f'{name} {version(name)}' for name in packages)}. The limits are "
         f"{hardware.bandwidth / 1e6:.0f} GB/s and {hardware.arithmetic / 1e6:.0f} GFLOPS."
     )
-    tables = report.markdown(results, machine, library.isa >= _native_library.Isa.AVX512)
+    tables = report.markdown(results, machine)
+    verdicts = report.verdicts(results, library.isa >= _native_library.Isa.AVX512)
     out = ROOT / "build" / "bench"
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text(tables)
     report.draw_chart(results, machine, out / "speed.png")
-    print(f"\n{tables}\nThe tables and the chart are in {out}.")
+    print(f"\n{tables}\n{verdicts}\n\nThe tables and the chart are in {out}.")
     if options.publish:
         page = ROOT / "docs" / "benchmarks.md"
         page.write_text(page.read_text().partition(RESULTS_HEADING)[0] + RESULTS_HEADING + tables)

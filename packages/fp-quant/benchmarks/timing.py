@@ -1,4 +1,4 @@
-"""Times contenders against each other."""
+"""Times candidates, which are our implementation and its baselines, under equal conditions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TURN_SECONDS = 0.03
 
 
 def reuse_freed_memory() -> None:
-    """Otherwise page faults on fresh outputs would be most of every contender's time."""
+    """Otherwise page faults on fresh outputs would be most of every candidate's time."""
     if sys.platform == "linux":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
@@ -44,13 +44,13 @@ def _seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def race(contenders: dict[str, Work], rounds: int) -> Times:
-    """Median milliseconds. Contenders take short turns, so that a noisy moment hits them all."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for work in contenders.values():
+def time_in_turns(candidates: dict[str, Work], rounds: int) -> Times:
+    """Median milliseconds. Candidates take short turns, so that a noisy moment hits them all."""
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    for work in candidates.values():
         work()
     for index in range(rounds):
-        for name, work in contenders.items():
+        for name, work in candidates.items():
             if index >= 3 and samples[name][0] > 10 * _TURN_SECONDS:
                 continue
             turn = [_seconds(work)]

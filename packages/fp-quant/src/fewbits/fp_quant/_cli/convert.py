@@ -39,7 +39,7 @@ def _config(options: argparse.Namespace) -> FewbitsConfig:
 def _shared_maxima(
     source: Source, incoming: Incoming, choices: dict[str, Choice], quiet: bool
 ) -> dict[str, float]:
-    """For weights that vLLM joins, the largest magnitude of all, which sets their global scale."""
+    """The amax of each group of weights that vLLM fuses, which sets their one global scale."""
     maxima: dict[str, float] = {}
     names = [name for name, choice in choices.items() if choice.scheme.has_global_scale]
     for name in tqdm(names, "Finding global scales", unit="tensor", disable=quiet or not names):

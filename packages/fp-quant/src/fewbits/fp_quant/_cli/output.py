@@ -18,7 +18,7 @@ class Result(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Names and generated text come from strangers' files, and must not steer the terminal."""
+    """Escapes control characters, since names and generated text come from untrusted files."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

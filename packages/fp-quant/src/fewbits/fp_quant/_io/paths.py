@@ -40,7 +40,7 @@ def real(path: Path) -> Path:
 
 
 def contents(folder: Path) -> list[Path]:
-    """Without our own temporary folders, and the one that a new file system comes with."""
+    """The folder's entries, except our temporary ones and a new file system's lost+found."""
     paths = sorted(folder.iterdir()) if exists(folder) else []
     return [p for p in paths if p.name != "lost+found" and not _TEMPORARY.fullmatch(p.name)]
 
@@ -105,7 +105,7 @@ def adding_files(folder: Path) -> Iterator[Path]:
 
 
 def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
+    """If one rename fails or is interrupted, the earlier ones are undone."""
     started = []
     try:
         for source, target in moves:

@@ -1,1 +1,1 @@
-"""Whole models: choosing weights, quantizing, saving and loading them."""
+"""The entry points for whole models: quantizing, saving and loading them."""

@@ -1,4 +1,4 @@
-"""save and load: between a model's tensors and a checkpoint file."""
+"""save and load, which keep all of a model's tensors in one safetensors file."""
 
 from __future__ import annotations
 
@@ -95,7 +95,10 @@ def _mismatches(model: nn.Module, slots: list[Slot], contents: tensor_file.Conte
 
 
 def _is_filled(slot: Slot, contents: tensor_file.Contents) -> bool:
-    """A non-persistent buffer may be a cache that has grown, but after to_empty() it is garbage."""
+    """Whether to load the slot. A non-persistent buffer is loaded only if its shape fits.
+
+    It may be a cache that has grown since. But it cannot always be left, as to_empty() clears it.
+    """
     stored = contents.tensors.get(contents.aliases.get(slot.name, slot.name))
     fits = stored is not None and stored.shape == slot.tensor.shape
     return slot.is_persistent or slot.tensor.is_meta or fits

@@ -85,7 +85,7 @@ def plan(model: Any, config: FewbitsConfig) -> Plan:
     return result
 
 
-def describing(schemes: Iterable[Scheme]) -> FewbitsConfig:
+def config_for_schemes(schemes: Iterable[Scheme]) -> FewbitsConfig:
     """A config for weights that are quantized already, which names their commonest scheme."""
     return FewbitsConfig(collections.Counter(schemes).most_common(1)[0][0])
 
@@ -103,7 +103,7 @@ def schemes_of(tensors: Iterable[Any]) -> list[Scheme]:
 def config_of(model: Any, schemes: list[Scheme]) -> FewbitsConfig:
     """The config that the model was loaded with, or else one that describes these schemes."""
     config = getattr(getattr(model, "config", None), "quantization_config", None)
-    return config if isinstance(config, FewbitsConfig) else describing(schemes)
+    return config if isinstance(config, FewbitsConfig) else config_for_schemes(schemes)
 
 
 def is_ours(quantization: object) -> bool:

@@ -13,7 +13,7 @@ import transformers
 from fewbits.kernels import Scheme
 
 from .._tensor.quantized import QuantizedTensor
-from ._config import describing
+from ._config import config_for_schemes
 from ._names import Incoming
 from ._own_methods import restore_model
 from ._source import Source
@@ -24,7 +24,7 @@ def load_source(source: Source, dtype: torch.dtype | None = None) -> Any:
     state = dict(source.checked(Incoming(checkpoint, source.skeleton)))
     schemes = [tensor.scheme for tensor in state.values() if isinstance(tensor, QuantizedTensor)]
     # The plug-in also keeps transformers from converting the names a second time.
-    config.quantization_config = describing(schemes or [Scheme.parse("nvfp4")]).to_dict()
+    config.quantization_config = config_for_schemes(schemes or [Scheme.parse("nvfp4")]).to_dict()
     # Given tensors and not a folder, transformers finds nothing else to unpickle or import.
     model, notes = type(source.skeleton).from_pretrained(
         None,

@@ -18,7 +18,7 @@ from .._io.folder.compressed_tensors import Encoder
 from .._io.folder.writer import ShardWriter, staging, write_json
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from ._config import describing
+from ._config import config_for_schemes
 from ._names import Outgoing
 from ._own_methods import stored_state
 
@@ -89,7 +89,7 @@ def write_weights(
     if format == "fewbits":
         for name, tensor in noted():
             shards.add({name: tensor})
-        config = describing(schemes).to_dict()
+        config = config_for_schemes(schemes).to_dict()
     else:
         config = _write_compressed_tensors(model, noted(), shards)
     shards.finish()

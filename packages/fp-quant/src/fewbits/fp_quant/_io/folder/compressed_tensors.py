@@ -30,7 +30,7 @@ _FUSED = (
 
 
 def fused_with(name: str) -> list[str]:
-    """The weights, this one included, that a server joins into one matrix if they exist."""
+    """The weights, this one included, that vLLM fuses into one matrix if they exist."""
     parent, dot, layer = name.removesuffix(".weight").rpartition(".")
     group = next((group for group in _FUSED if layer in group), None)
     return [f"{parent}{dot}{other}.weight" for other in group] if group else [name]

@@ -93,10 +93,10 @@ def _routing(decoder: nn.Module) -> Iterator[int]:
 def fast_decoding(model: nn.Module) -> Iterator[int]:
     """Speeds up ``model.generate`` for one sequence on a CPU, without changing a bit of its logits.
 
-    Yields the number of layers that it serves on entry: those of Llama, Mistral, Qwen2 and Qwen3
-    without hooks or adapters. All others run as usual. The model may be changed, copied or saved
-    inside the block, and the next token follows the change. Only the thread that enters is
-    affected; several may enter at once, and blocks may be nested.
+    Yields the number of layers that can take the fast path: those of Llama, Mistral, Qwen2 and
+    Qwen3 without hooks or adapters. All others run as usual. The model may be changed, copied or
+    saved inside the block, and a change takes effect at the next token. Only the thread that enters
+    is affected; several may enter at once, and blocks may be nested.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

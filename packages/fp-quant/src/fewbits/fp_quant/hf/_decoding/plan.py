@@ -92,7 +92,7 @@ def _is_supported(layer: Any) -> bool:
 
 
 def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
-    """Tries both ways, so that a release of transformers that changes the layer is left alone."""
+    """Runs both paths on random data, in case a release of transformers changes the layer."""
     generator, form = torch.Generator().manual_seed(0), step.space.form
 
     def random(*shape: int) -> Tensor:
@@ -109,7 +109,7 @@ def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
 
 
 class _PlannedLayer:
-    """A layer's step, or None if it has none, and the state of the layer that this holds for."""
+    """A layer's fast step, or None, and a snapshot of the layer that says when to plan again."""
 
     def __init__(self, layer: Any, workspace: Callable[[Form], Workspace]) -> None:
         # The snapshot comes first, so that a change in the meantime is noticed.
@@ -140,7 +140,7 @@ class _PlannedLayer:
 
 
 class Plan:
-    """Owns its buffers, and holds whatever of the model its steps read."""
+    """Owns the steps' buffers, and keeps alive every part of the model that they read."""
 
     def __init__(self, decoder: Any) -> None:
         self._decoder = decoder

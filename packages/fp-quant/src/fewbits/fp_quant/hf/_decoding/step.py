@@ -1,4 +1,4 @@
-"""One token through a Llama-like layer, rounding wherever transformers does.
+"""One token through a Llama-like layer, with the same roundings as in transformers.
 
 The weights evict everything else from the caches, so each torch call costs several microseconds.
 Hence the fixed buffers, the views made ahead, and the matmuls that are bound to both.
@@ -80,17 +80,17 @@ class Workspace:
         self._width = np.float32(form.hidden)
 
     def normalize(self, x: Tensor, weight: Tensor, epsilon: np.float32) -> None:
-        """NumPy's calls are cheaper and round alike. Only the order of torch's sum is its own."""
+        """NumPy's calls are cheaper and round alike. The sum is torch's, to keep its order."""
         wide, squares, total = self._arrays
         self._wide.copy_(x)
         np.square(wide, squares)
         torch.sum(self._squares, -1, out=self._sum)
-        # A root in fp64 rounds to the one in fp32.
+        # A square root in fp64, rounded to fp32, equals the one computed in fp32.
         wide *= _ONE / np.float32(math.sqrt(total[0, 0] / self._width + epsilon))
         self.normal.copy_(self._wide).mul_(weight)
 
     def accept(self, x: Tensor, angles: Angles) -> bool:
-        """Whether these fit the buffers. If so, ``rotate`` uses these angles."""
+        """Whether the input and the rotary angles fit the buffers. If so, it keeps the angles."""
         form = self.form
         if angles is not self.angles:
             if not all(_is_row(table, form.head_dim, form.dtype) for table in angles):
