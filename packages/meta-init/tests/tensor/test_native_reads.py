@@ -100,6 +100,35 @@ def test_torchscript_runs_and_is_saved_only_once_materialized(script, tmp_path):
     assert torch.equal(torch.jit.load(path)(X), expected)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "save_jit_module_to_flatbuffer"), reason="this torch has no flatbuffers"
+)
+@pytest.mark.parametrize("script", ["script", "trace", "freeze"])
+def test_a_flatbuffer_is_written_only_once_materialized(script, tmp_path):
+    model, path = deferred(mlp), tmp_path / "model.ff"
+    scripted = SCRIPTS[script](model)
+    for write in (
+        lambda: torch.jit.save_jit_module_to_flatbuffer(scripted, str(path)),
+        lambda: torch.jit.save_jit_module_to_flatbuffer(scripted, io.BytesIO()),
+        lambda: scripted._save_for_lite_interpreter(str(path), _use_flatbuffer=True),
+        lambda: scripted._save_to_buffer_for_lite_interpreter(_use_flatbuffer=True),
+    ):
+        with pytest.raises(RuntimeError, match="materialize_module"):
+            write()
+    assert not path.exists()
+    scripted = SCRIPTS[script](materialize_module(model))
+    torch.jit.save_jit_module_to_flatbuffer(scripted, str(path))
+    assert torch.equal(torch.jit.jit_module_from_flatbuffer(str(path))(X), eager(mlp)(X))
+
+
+@needs_torchscript
+@pytest.mark.parametrize("call", ["save(path)", "save_to_buffer()"])
+def test_a_traced_function_is_not_saved_by_code_without_a_source_file(call, tmp_path):
+    names = {"traced": SCRIPTS["function"](deferred(mlp)), "path": str(tmp_path / "model.pt")}
+    with pytest.raises(RuntimeError, match="materialize_module"):
+        exec(f"traced.{call}", names)
+
+
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no distributed package")
 def test_collectives_read_the_eager_values():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -1,4 +1,4 @@
-"""Storages, the layouts that make tensors of them, and a way to touch both unobserved."""
+"""Helpers for raw storages, and Layout, which says how a tensor views one."""
 
 from __future__ import annotations
 
@@ -10,31 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-_C: Any = torch._C
-_Key = _C.DispatchKey
+from .._internals import TensorBase, set_conj, set_neg
 
 CPU = torch.device("cpu")
 META = torch.device("meta")
 _ALIGNMENT = 64
-
-_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect)
-_EXCLUDED = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
-for _kept in _Key.Conjugate, _Key.Negative, _Key.ZeroTensor:
-    _EXCLUDED = _EXCLUDED.remove(_kept)
-
-
-class BareKernels:
-    """Inside, ops go straight to their kernels: no modes, subclasses, autograd or autocast."""
-
-    def __enter__(self) -> None:
-        self._keys = _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
-        self._functions = _C.DisableTorchFunction()
-        self._keys.__enter__()
-        self._functions.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._functions.__exit__(*error)
-        self._keys.__exit__(*error)
 
 
 class Layout(NamedTuple):
@@ -82,20 +62,20 @@ class Layout(NamedTuple):
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.strides)
         if self.conjugated:
-            _C._set_conj(tensor, True)
+            set_conj(tensor, True)
         if self.negated:
-            _C._set_neg(tensor, True)
+            set_neg(tensor, True)
         return tensor
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:
-    storage: UntypedStorage = _C.TensorBase.untyped_storage(tensor)
+    storage: UntypedStorage = TensorBase.untyped_storage(tensor)
     return storage
 
 
 def device_of(tensor: Tensor) -> torch.device:
     """The device that kernels see, whatever the tensor's class reports."""
-    device: torch.device = _C.TensorBase.device.__get__(tensor)
+    device: torch.device = TensorBase.device.__get__(tensor)
     return device
 
 

@@ -14,7 +14,7 @@ _RECENT_COUNT, _RECENT_BYTES, _RECENT_LARGEST = 64, 8 << 20, 6
 
 
 class RecentValues(dict[Version, UntypedStorage]):
-    """The last few values computed, so that a loop that looks at its results stays linear."""
+    """An LRU cache, which keeps a loop that reads its own results from taking quadratic time."""
 
     def offer(self, version: Version, storage: UntypedStorage) -> None:
         self.pop(version, None)
@@ -29,7 +29,7 @@ class RecentValues(dict[Version, UntypedStorage]):
 
 
 class Replay:
-    """A plan to deliver each target once for each time that it is listed."""
+    """Counts the uses of each version behind the targets, to free it after the last one."""
 
     def __init__(self, targets: Iterable[Version], recent: RecentValues | None = None) -> None:
         self._recent = recent
@@ -50,12 +50,12 @@ class Replay:
             self._wanted.setdefault(version.step, []).append(version.output)
 
     def take(self, version: Version) -> UntypedStorage:
-        """Memory that is the caller's alone."""
+        """Returns memory that the caller owns."""
         self._compute([version])
         return self._use(version, to_edit=True)
 
     def read(self, version: Version) -> UntypedStorage:
-        """Memory on loan: the next value to be computed may be made in it."""
+        """Returns borrowed memory, which the next computation may overwrite."""
         self._compute([version])
         return self._use(version, to_edit=False)
 

@@ -1,7 +1,7 @@
-"""The record: a graph of immutable steps, and for each deferred storage its latest version.
+"""The graph: immutable steps, and for each deferred storage a cell with its latest version.
 
-Nothing holds the whole graph. A step lives while a storage or a later step needs it, so values
-that were overwritten or dropped leave no trace.
+Nothing holds the whole graph. A step lives while a cell or a later step refers to it, so the steps
+behind overwritten or dropped values are garbage collected.
 """
 
 from __future__ import annotations
@@ -87,15 +87,15 @@ def constant(storage: UntypedStorage) -> Version:
     return Version(Source(lambda: copy_of(storage)))
 
 
-class RefusedError(RuntimeError):
+class UnavailableError(RuntimeError):
     pass
 
 
-def refusal(reason: str) -> Version:
+def unavailable(reason: str) -> Version:
     """A value that would differ from the eager one. Only an attempt to compute it is an error."""
 
     def refuse() -> UntypedStorage:
-        raise RefusedError(f"init_meta_context: {reason}")
+        raise UnavailableError(f"init_meta_context: {reason}")
 
     return Version(Source(refuse))
 

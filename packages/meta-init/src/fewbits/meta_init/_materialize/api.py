@@ -10,15 +10,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _context
-from .._graph.memory import META, BareKernels, device_of
+from .._graph.memory import META, device_of
 from .._graph.steps import Unwritten, Version
+from .._internals import BareKernels, DisableTorchFunction
 from .._record.meta_kernels import result_device
+from .._record.session import suspended
 from .._rng import reservations
-from .._tensor.deferred import regain_record
+from .._tensor.deferred import reattach_cell
 from .building import Builder, Transform
 from .checkpoint import open_checkpoint
-from .discovery import Holding, Inventory, leaves_of
+from .discovery import HeldTensor, Inventory, leaves_of
 from .installing import SUCCESSOR, install, replace, require_swappable
 from .loading import Loading, listed
 
@@ -60,29 +61,26 @@ def materialize_module(
         raise TypeError(
             f"materialize_module: checkpoint must be a path, not {type(checkpoint).__name__}."
         )
-    with _context.suspended(), torch.inference_mode(False), contextlib.ExitStack() as stack:
+    with suspended(), torch.inference_mode(False), contextlib.ExitStack() as stack:
         target = _target_device(device)
         inventory = Inventory(module)
-        _refuse_plain_meta(inventory.holdings)
+        _reject_plain_meta(inventory.holdings)
         for holding in inventory.holdings:
-            regain_record(holding.tensor)  # in case its class's own ``data`` setter bypassed ours
+            reattach_cell(holding.tensor)  # in case its class's own ``data`` setter bypassed ours
         deferred = [holding for holding in inventory.holdings if holding.cells]
         replaced = [holding for holding in deferred if SUCCESSOR in vars(holding.tensor)]
         deferred = [holding for holding in deferred if SUCCESSOR not in vars(holding.tensor)]
-        _refuse_foreign_mesh(deferred, target)
+        if target is not None:
+            _check_mesh_device(deferred, target)
         require_swappable(deferred)
-        notes = []
+        # All warnings come before the module changes, since a filter may turn them into errors.
         if checkpoint is not None:
             loading = Loading(module, deferred, open_checkpoint(checkpoint, stack))
             stack.enter_context(loading.applied())
-            notes.append(loading.report)
-        notes.append(_report_unwritten(deferred))
-        # Before anything changes, because a warnings filter may turn these into errors.
-        for note in filter(None, notes):
-            warnings.warn(f"materialize_module: {note}", stacklevel=2)
+            _warn(loading.report)
+        _warn(_report_unwritten(deferred))
         built = Builder(deferred, target, transform)
-        if note := _report_cast_guarded(built.results):
-            warnings.warn(f"materialize_module: {note}", stacklevel=2)
+        _warn(_report_cast_guarded(built.results))
 
         for cell, storage in built.kept.items():
             cell.contents = storage
@@ -93,6 +91,11 @@ def materialize_module(
             for generator in inventory.generators:  # one may have been set to a stand-in
                 reservations.settle(generator)
     return module
+
+
+def _warn(note: str) -> None:
+    if note:
+        warnings.warn(f"materialize_module: {note}", stacklevel=3)
 
 
 def _require_module(function: str, module: object) -> None:
@@ -114,12 +117,12 @@ def _target_device(device: torch.device | str | int | None) -> torch.device | No
     return target
 
 
-def _has_no_record(holding: Holding) -> bool:
-    with torch._C.DisableTorchFunction():
+def _has_no_record(holding: HeldTensor) -> bool:
+    with DisableTorchFunction():
         return bool(holding.places) and META in map(device_of, leaves_of(holding.tensor))
 
 
-def _refuse_plain_meta(holdings: list[Holding]) -> None:
+def _reject_plain_meta(holdings: list[HeldTensor]) -> None:
     if names := [holding.name for holding in holdings if _has_no_record(holding)]:
         raise ValueError(
             f"materialize_module: nothing is known of the values of {listed(names, 3)}, made on "
@@ -127,29 +130,29 @@ def _refuse_plain_meta(holdings: list[Holding]) -> None:
         )
 
 
-def _refuse_foreign_mesh(holdings: list[Holding], target: torch.device | None) -> None:
-    for holding in holdings if target is not None else ():
+def _check_mesh_device(holdings: list[HeldTensor], target: torch.device) -> None:
+    for holding in holdings:
         mesh = getattr(holding.tensor, "device_mesh", None)
-        if mesh is not None and target is not None and mesh.device_type != target.type:
+        if mesh is not None and mesh.device_type != target.type:
             raise ValueError(
                 f"materialize_module: {holding.name!r} is sharded over {mesh.device_type} devices, "
                 f"so it cannot go to {target}. Leave device= out."
             )
 
 
-def _is_unwritten(holding: Holding) -> bool:
+def _is_unwritten(holding: HeldTensor) -> bool:
     return any(
         cell.nbytes and isinstance(cell.contents, Version) and type(cell.contents.step) is Unwritten
         for cell in holding.cells
     )
 
 
-def _report_unwritten(holdings: list[Holding]) -> str:
+def _report_unwritten(holdings: list[HeldTensor]) -> str:
     names = [held.name for held in holdings if held.places and _is_unwritten(held)]
     return f"Never initialised, and so filled with zeros: {listed(names)}." if names else ""
 
 
-def _report_cast_guarded(results: list[tuple[Holding, Tensor]]) -> str:
+def _report_cast_guarded(results: list[tuple[HeldTensor, Tensor]]) -> str:
     names = [it.name for it, real in results if real.dtype != it.tensor.dtype and it.is_guarded]
     advice = "Cast the model before materializing it, which spares them."
     return f"Guarded, but cast by transform: {listed(names)}. {advice}" if names else ""

@@ -9,33 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._graph.memory import BareKernels, Layout, as_bytes, return_freed_memory, storage_of
+from .._graph.memory import Layout, as_bytes, return_freed_memory, storage_of
+from .._graph.placeholders import cell_of
 from .._graph.replay import Replay
 from .._graph.steps import Cell, Source, Version
-from .._tensor.base import cell_of, has_own_dispatch, set_class, slots_of
-from .._tensor.deferred import eager_class
-from .discovery import Holding, cells_of, inner_names, is_dtensor, leaves_of
+from .._internals import DTENSOR_SHARD, IS_PARAM, BareKernels, make_subclass
+from .._tensor.base import eager_class, has_own_dispatch, set_class, slots_of
+from .discovery import HeldTensor, cells_of, inner_names, is_dtensor, leaves_of
 
 Transform = Callable[[str, Tensor], Tensor]
-_BASE: Any = torch._C.TensorBase
-_WORTH_RETURNING = 1 << 20
+_TRIM_AFTER_BYTES = 1 << 20
 
 
-def _age(holding: Holding) -> tuple[int, int]:
+def _replay_order(holding: HeldTensor) -> tuple[int, int]:
     """Tensors with a common source come together, so that it is computed once and freed soon."""
     steps = [c.contents.step for c in holding.cells if isinstance(c.contents, Version)]
     return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
 
 
 def _needs_temporaries(cell: Cell) -> bool:
-    """True after a cast or a load, among others."""
+    """Whether computing it allocates more than the result, as a cast or a load does."""
     step = cell.contents.step if isinstance(cell.contents, Version) else None
     return step is not None and (bool(step.reads) or type(step) is Source)
 
 
 class Builder:
+    """Constructing it does the work. It leaves ``results``, and ``kept`` for aliases."""
+
     def __init__(
-        self, holdings: list[Holding], device: torch.device | None, transform: Transform | None
+        self, holdings: list[HeldTensor], device: torch.device | None, transform: Transform | None
     ) -> None:
         self._device, self._transform = device, transform
         self._uses = Counter(cell for holding in holdings for cell in holding.cells)
@@ -44,17 +46,17 @@ class Builder:
         self._transformed: dict[tuple[Cell, Layout], Tensor] = {}
         # The memory that results still use. Deferred aliases elsewhere must come to share it.
         self.kept: dict[Cell, UntypedStorage] = {}
-        self.results: list[tuple[Holding, Tensor]] = []
+        self.results: list[tuple[HeldTensor, Tensor]] = []
         freed = 0
-        for holding in sorted(holdings, key=_age):
+        for holding in sorted(holdings, key=_replay_order):
             self.results.append((holding, self._build(holding)))
             if transform or device or any(map(_needs_temporaries, holding.cells)):
                 freed += sum(cell.nbytes for cell in holding.cells)
-            if freed >= _WORTH_RETURNING:
+            if freed >= _TRIM_AFTER_BYTES:
                 return_freed_memory()
                 freed = 0
 
-    def _build(self, holding: Holding) -> Tensor:
+    def _build(self, holding: HeldTensor) -> Tensor:
         cells = holding.cells
         result = self._real(holding.tensor)
         if self._transform and holding.is_parameter and not nn.parameter.is_lazy(result):
@@ -94,9 +96,9 @@ class Builder:
             return tensor if self._device is None else tensor.to(self._device)  # type: ignore[no-any-return]
         with BareKernels():
             real = Layout.of(tensor).over(self._storage(cell))
-            return dressed_as(tensor, real, tensor.requires_grad and tensor.is_leaf)
+            return leaf_like(tensor, real, tensor.requires_grad and tensor.is_leaf)
 
-    def _transformed_once(self, transform: Transform, holding: Holding, real: Tensor) -> Tensor:
+    def _transformed_once(self, transform: Transform, holding: HeldTensor, real: Tensor) -> Tensor:
         """Two parameters over the same bytes are one tensor: a write must not hit it twice."""
         cell = cell_of(holding.tensor)
         if cell is None:
@@ -109,12 +111,12 @@ class Builder:
         return result
 
 
-def dressed_as(model: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
-    """A new leaf with the model's eager class and attributes."""
-    tensor: Tensor = _BASE._make_subclass(eager_class(type(model)), values, requires_grad)
-    vars(tensor).update(vars(model))
-    for slot in slots_of(model):
-        setattr(tensor, slot, getattr(model, slot))
+def leaf_like(template: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
+    """A new leaf over ``values``, with the template's eager class and attributes."""
+    tensor: Tensor = make_subclass(eager_class(type(template)), values, requires_grad)
+    vars(tensor).update(vars(template))
+    for slot in slots_of(template):
+        setattr(tensor, slot, getattr(template, slot))
     return tensor
 
 
@@ -135,16 +137,16 @@ def _call(transform: Transform, name: str, real: Tensor) -> Tensor:
 
 
 def _compact(values: Tensor) -> Tensor:
-    """A slice would keep the whole tensor alive."""
+    """Copies a slice, which would otherwise keep its whole storage alive."""
     is_plain = values.layout == torch.strided and not has_own_dispatch(type(values))
     return values.clone() if is_plain and values.nbytes < storage_of(values).nbytes() else values
 
 
 def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
-    """Always a new object, since installing empties it and transform may keep what it saw."""
+    """Always a new object: installing takes its storage, and transform may have kept ``result``."""
     if result is real:
         with BareKernels():
-            return dressed_as(real, real, real.requires_grad)
+            return leaf_like(real, real, real.requires_grad)
     was_chosen = isinstance(result, nn.Parameter)
     is_opaque = has_own_dispatch(type(result))
     trainable = (result.is_floating_point() or result.is_complex()) and (
@@ -154,16 +156,16 @@ def _as_parameter(real: Tensor, result: Tensor) -> Tensor:
     if is_opaque:
         parameter: Tensor = nn.Parameter(result, requires_grad)
         if is_dtensor(result):
-            parameter._local_tensor = _compact(parameter._local_tensor)  # type: ignore[attr-defined]
+            setattr(parameter, DTENSOR_SHARD, _compact(getattr(parameter, DTENSOR_SHARD)))
     else:
         with BareKernels():
             values = _compact(result.detach())
             is_plain = type(result) is Tensor and not has_own_dispatch(type(real))
-            parameter = dressed_as(real if is_plain else result, values, requires_grad)
+            parameter = leaf_like(real if is_plain else result, values, requires_grad)
         if type(parameter) is Tensor:
             set_class(parameter, nn.Parameter)
         elif not isinstance(parameter, nn.Parameter):
-            vars(parameter)["_is_param"] = True
+            vars(parameter)[IS_PARAM] = True
     for source in result, *([] if has_own_dispatch(type(real)) else [real]):
         vars(parameter).update({k: v for k, v in vars(source).items() if k not in vars(parameter)})
     return parameter

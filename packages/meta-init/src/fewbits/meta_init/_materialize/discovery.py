@@ -6,16 +6,24 @@ import functools
 import gc
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .._graph.placeholders import cell_of
 from .._graph.steps import Cell
-from .._tensor.base import cell_of, has_own_dispatch
+from .._internals import (
+    MODULE_REGISTRIES,
+    DisableTorchFunction,
+    buffers_of,
+    is_wrapper_subclass,
+    non_persistent_buffers_of,
+    parameters_of,
+)
+from .._tensor.base import has_own_dispatch
 
 # How many objects that are neither modules nor containers may lie between a module and a tensor.
 # Without a limit, a logger or a trainer would lead to every model in the process.
@@ -23,11 +31,11 @@ _MAX_OBJECTS = 3
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType, functools.partial)
 _DEAD_ENDS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FrameType)
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_EMPTIABLE = {OrderedDict, dict, set, list, tuple}
 
 
 @dataclass
-class Holding:
+class HeldTensor:
     """One tensor, under the first name that leads to it."""
 
     name: str
@@ -41,11 +49,11 @@ class Holding:
 
     @property
     def is_parameter(self) -> bool:
-        return any(name in module._parameters for module, name in self.places)
+        return any(name in parameters_of(module) for module, name in self.places)
 
     @property
     def is_persistent(self) -> bool:
-        return any(name not in module._non_persistent_buffers_set for module, name in self.places)
+        return any(name not in non_persistent_buffers_of(module) for module, name in self.places)
 
     @property
     def is_guarded(self) -> bool:
@@ -56,14 +64,14 @@ class Holding:
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    """Importing the class takes a second, and whoever has such a tensor has done so."""
+    """Avoids the slow import of DTensor: if the module is not imported, there is none."""
     distributed: Any = sys.modules.get("torch.distributed.tensor")
     return distributed is not None and isinstance(tensor, distributed.DTensor)
 
 
 def inner_names(tensor: Tensor) -> list[str]:
     """The attributes in which a wrapper, such as DTensor, keeps its tensors."""
-    if not has_own_dispatch(type(tensor)) or not is_traceable_wrapper_subclass(tensor):
+    if not has_own_dispatch(type(tensor)) or not is_wrapper_subclass(tensor):
         return []
     return [
         name for name in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, name), Tensor)
@@ -81,11 +89,11 @@ def cells_of(tensor: Tensor) -> list[Cell]:
 
 
 class Inventory:
-    """Breadth first, and the registered tensors before the rest, so that names are the usual."""
+    """Searches breadth first, and registered tensors first, to get the names of ``state_dict``."""
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._holdings: dict[int, Holding] = {}
+        self._holdings: dict[int, HeldTensor] = {}
         self._seen: dict[int, tuple[object, int]] = {}
         self._pending: deque[tuple[str, Any, int]] = deque()
         self.generators: list[torch.Generator] = []
@@ -99,20 +107,20 @@ class Inventory:
             if not self._is_new(module, 0):
                 continue
             path = f"{path}." if path else ""
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
                 if tensor is not None:
                     self._add_tensor(path + name, tensor).places.append((module, name))
             self._pending.extend(
                 (path + name, value, 0)
                 for name, value in vars(module).items()
-                if name not in _REGISTRIES and not _is_dead_end(value)
+                if name not in MODULE_REGISTRIES and not _is_dead_end(value)
             )
 
-    def _add_tensor(self, name: str, tensor: Tensor) -> Holding:
+    def _add_tensor(self, name: str, tensor: Tensor) -> HeldTensor:
         if id(tensor) not in self._holdings:
-            self._holdings[id(tensor)] = Holding(name, tensor)
+            self._holdings[id(tensor)] = HeldTensor(name, tensor)
             inner = inner_names(tensor)
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 attached = {**vars(tensor), "grad": tensor.grad if tensor.is_leaf else None}
             self._pending.extend(
                 (f"{name}.{key}", value, 1) for key, value in attached.items() if key not in inner
@@ -149,11 +157,8 @@ def _is_dead_end(value: object) -> bool:
     return issubclass(kind, _DEAD_ENDS) or (kind in _EMPTIABLE and not value)
 
 
-_EMPTIABLE = {type(nn.Module()._forward_hooks), dict, set, list, tuple}
-
-
 def _is_fsdp_state(kind: type) -> bool:
-    """It leads to the other layers, and it picks up its own parameters when it first runs."""
+    """FSDP's state leads to all other layers, and finds its new parameters when it first runs."""
     return str(kind.__module__).startswith("torch.distributed.")
 
 

@@ -9,20 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._graph.memory import BareKernels, Layout, storage_of
+from .._graph.memory import Layout, storage_of
+from .._internals import (
+    TENSOR_HOOKS,
+    BareKernels,
+    DisableTorchFunction,
+    swap_tensor_impl,
+    use_count,
+    view_base_of,
+)
 from .._tensor.base import set_class, slots_of
-from .building import dressed_as
-from .discovery import Holding
+from .building import leaf_like
+from .discovery import HeldTensor
 
-_C: Any = torch._C
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-
-# On a parameter that could not take its result's class: the object that replaced it.
+# An attribute of a parameter whose class could not be changed: the object that replaced it.
 SUCCESSOR = "_fewbits_successor"
 
 
 class _LostGraph(torch.autograd.Function):
-    """Stands for a graph that the constructor built. Dropping it quietly would drop gradients."""
+    """Raises on a backward pass through the constructor's autograd graph, which is not recorded."""
 
     @staticmethod
     def forward(context: Any, anchor: Tensor, values: list[Tensor], name: str) -> Tensor:
@@ -39,14 +44,14 @@ class _LostGraph(torch.autograd.Function):
 
 def _is_swappable(tensor: Tensor) -> bool:
     try:
-        _C._swap_tensor_impl(tensor, tensor)
+        swap_tensor_impl(tensor, tensor)
     except RuntimeError:
         return False
     return True
 
 
-def require_swappable(holdings: list[Holding]) -> None:
-    torch.clear_autocast_cache()  # which watches weights as the profiler does
+def require_swappable(holdings: list[HeldTensor]) -> None:
+    torch.clear_autocast_cache()  # it holds weak references to weights, as the profiler does
     for holding in holdings:
         if not _is_swappable(holding.tensor):
             raise RuntimeError(
@@ -62,16 +67,12 @@ def require_swappable(holdings: list[Holding]) -> None:
             )
 
 
-def _held_by_ddp(holdings: list[Holding]) -> list[str]:
-    """Nothing leads from a parameter to the wrapper, which native code's references give away."""
+def _held_by_ddp(holdings: list[HeldTensor]) -> list[str]:
+    """A parameter has no link to its wrapper, so one with native references starts a search."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
-    with _C.DisableTorchFunction():
-        held = [
-            it
-            for it in holdings
-            if it.tensor.requires_grad and _C.TensorBase._use_count(it.tensor) > 1
-        ]
+    with DisableTorchFunction():
+        held = [it for it in holdings if it.tensor.requires_grad and use_count(it.tensor) > 1]
     kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
     wrappers = [
         found for found in (gc.get_referrers(*kinds) if held else ()) if type(found) in kinds
@@ -80,16 +81,16 @@ def _held_by_ddp(holdings: list[Holding]) -> list[str]:
     return [holding.name for holding in held if id(holding.tensor) in reduced]
 
 
-def install(results: list[tuple[Holding, Tensor]]) -> None:
-    with _C.DisableTorchFunction():
+def install(results: list[tuple[HeldTensor, Tensor]]) -> None:
+    with DisableTorchFunction():
         leaves = [pair for pair in results if pair[0].tensor.is_leaf]
         derived = [pair for pair in results if not pair[0].tensor.is_leaf]
         bases = {id(holding): _parameter_behind(holding.tensor) for holding, _ in derived}
         gradients = [(holding.tensor, holding.tensor.grad) for holding, _ in leaves]
         for holding, real in leaves:
-            _become(holding, real)
+            _swap_in(holding, real)
         for holding, real in derived:
-            _become(holding, _with_graph(holding.name, real, bases[id(holding)]))
+            _swap_in(holding, _with_graph(holding.name, real, bases[id(holding)]))
         for tensor, gradient in gradients:
             if gradient is not None and tensor.requires_grad and gradient.shape == tensor.shape:
                 tensor.grad = gradient.to(tensor)
@@ -100,7 +101,7 @@ def install(results: list[tuple[Holding, Tensor]]) -> None:
 
 def _parameter_behind(view: Tensor) -> Tensor | None:
     """The leaf that a tensor is a view of, if it is one."""
-    base = view._base
+    base: Tensor | None = view_base_of(view)
     return base if base is not None and base.is_leaf and base.requires_grad else None
 
 
@@ -119,12 +120,12 @@ def _with_graph(name: str, real: Tensor, base: Tensor | None) -> Tensor:
     return tracked
 
 
-def _become(holding: Holding, real: Tensor) -> None:
+def _swap_in(holding: HeldTensor, real: Tensor) -> None:
     tensor, kind = holding.tensor, type(holding.tensor)
     if not _is_swappable(real):  # a profiler saw transform make it
         with BareKernels():
-            real = dressed_as(real, real, real.requires_grad)
-    hooks = {name: getattr(tensor, name) for name in _HOOKS}
+            real = leaf_like(real, real, real.requires_grad)
+    hooks = {name: getattr(tensor, name) for name in TENSOR_HOOKS}
     try:
         set_class(tensor, type(real))
     except TypeError:  # the classes have different slots, as DTensor and Parameter do
@@ -136,13 +137,13 @@ def _become(holding: Holding, real: Tensor) -> None:
             setattr(tensor, slot, getattr(real, slot))
         tensor.__dict__ = vars(real).copy()
         # Unlike swap_tensors, this accepts weak references and views, and LSTM has both.
-        _C._swap_tensor_impl(tensor, real)
+        swap_tensor_impl(tensor, real)
         set_class(real, kind)  # old views keep it as their base
     for name, registered in hooks.items():
         if registered and tensor.requires_grad:
             setattr(tensor, name, registered)
 
 
-def replace(holding: Holding, successor: Tensor) -> None:
+def replace(holding: HeldTensor, successor: Tensor) -> None:
     for module, name in holding.places:
         setattr(module, name, successor)

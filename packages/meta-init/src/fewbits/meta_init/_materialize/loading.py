@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._graph.memory import CPU, BareKernels, Layout, as_bytes, copy_of, device_of, storage_of
+from .._graph.memory import CPU, Layout, as_bytes, copy_of, device_of, storage_of
+from .._graph.placeholders import cell_of, placeholder
 from .._graph.steps import Cell, Source, Version
-from .._tensor.base import cell_of, defer
+from .._internals import BareKernels
+from .._tensor.deferred import as_deferred
 from .checkpoint import Entry
-from .discovery import Holding, cells_of, is_dtensor
+from .discovery import HeldTensor, cells_of, is_dtensor
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHERS = {
@@ -42,7 +44,7 @@ def listed(names: Iterable[str], most: int = 20) -> str:
 class Loading:
     """Matches a checkpoint to a module. Nothing changes until ``applied`` is entered."""
 
-    def __init__(self, module: nn.Module, deferred: list[Holding], entries: dict[str, Entry]):
+    def __init__(self, module: nn.Module, deferred: list[HeldTensor], entries: dict[str, Entry]):
         state = module.state_dict(keep_vars=True)
         loadable = {id(holding.tensor) for holding in deferred}
         matched = [name for name in state if name in entries]
@@ -80,7 +82,7 @@ class Loading:
                 for holding in deferred
                 if id(holding.tensor) in self._pairs
                 and holding.is_guarded
-                and _is_coarser(*self._pairs[id(holding.tensor)])
+                and _has_lower_precision(*self._pairs[id(holding.tensor)])
             ],
             "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),
         }
@@ -126,7 +128,7 @@ def _check(tensor: Tensor, entry: Entry) -> None:
         )
 
 
-def _is_coarser(tensor: Tensor, entry: Entry) -> bool:
+def _has_lower_precision(tensor: Tensor, entry: Entry) -> bool:
     stored = _FLOATS.get(entry.dtype)
     return stored is not None and torch.finfo(stored).eps > torch.finfo(tensor.dtype).eps
 
@@ -167,7 +169,7 @@ def _load(tensor: Any, entry: Entry) -> None:
         if cell and is_whole and not cell.is_resident and device_of(tensor) == CPU:
             cell.contents = version
             return
-        stored = defer(version, layout, layout.end, CPU)
+        stored = as_deferred(placeholder(version, layout, layout.end, CPU))
     with torch.no_grad():
         if is_dtensor(tensor):
             from torch.distributed.tensor import distribute_tensor

@@ -1,7 +1,7 @@
 """Proves, without drawing, that ``trunc_normal_`` with wide limits rejects no sample.
 
-It looks at its samples to decide whether to draw again, which would make us draw them while
-recording. Usually its limits are dozens of deviations away, where no sample can fall.
+It compares its samples with the limits to decide whether to draw again, which would force the draw
+while recording. The limits are usually dozens of standard deviations away, beyond any sample.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._graph.placeholders import cell_of
 from .._graph.steps import Bounds, Version
-from .._tensor.base import cell_of
-from .operators import Op, aten
+from .._internals import Op
+from .operators import aten
 
 ALL_FALSE = Bounds(torch.bool, 0, 0)
 

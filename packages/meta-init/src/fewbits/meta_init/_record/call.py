@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._graph.memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
-from .._graph.steps import Cell, RefusedError, Step, Version, constant
+from .._graph.placeholders import Wrap, cell_of, placeholder
+from .._graph.steps import Cell, Step, UnavailableError, Version, constant
+from .._internals import Op
 from .._rng.reservations import SavedState
-from .._tensor.base import cell_of, defer
 from .aliasing import adopt_layout
-from .operators import Kwargs, Op, facts_of, substitute, tensors_in
+from .operators import Kwargs, substitute, tensors_in, traits_of
 
 
 class Operand(NamedTuple):
@@ -32,7 +33,7 @@ class Written(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """torch's own state, where it decides a result's dtype or the order of a sum."""
+    """The global settings that decide a result's dtype or its order of accumulation."""
 
     default_dtype: torch.dtype
     threads: int
@@ -58,12 +59,12 @@ class Call(Step):
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, cells: list[Cell]) -> None:
         """``cells`` are those that the op writes to. None may be resident."""
-        facts = facts_of(op)
+        traits = traits_of(op)
         edits: list[Version] = []
         reads: list[Version] = []
         self.written: list[Written] = []
         for cell in cells:
-            if facts.overwrites and _is_replaced(cell, args):
+            if traits.overwrites and _is_replaced(cell, args):
                 self.written.append(Written(None, cell.nbytes, cell.device))
             else:
                 self.written.append(Written(len(edits), cell.nbytes, cell.device))
@@ -80,14 +81,14 @@ class Call(Step):
             reads.append(contents)
             return Operand(len(self.written) + len(reads) - 1, layout)
 
-        if facts.is_templated:
+        if traits.reads_only_layout:
             layout = Layout.of(args[0])
             self.written.append(Written(None, layout.end, device_of(args[0])))
             args = (Operand(len(cells), layout), *args[1:])
         self.arguments: tuple[Any, Kwargs] = substitute(Tensor, capture, (args, kwargs))
         super().__init__(edits, reads)
         self.op = op
-        self.settings = None if facts.overwrites else Settings.current()
+        self.settings = None if traits.overwrites else Settings.current()
         self.draw: SavedState | None = None
         self.results: list[Layout] = []
 
@@ -133,7 +134,7 @@ class Call(Step):
         ):
             if output in wanted:
                 if not layout.reads_like(Layout.of(tensor)):
-                    raise RefusedError(
+                    raise UnavailableError(
                         f"init_meta_context: {self.op} was expected to give {layout}, not "
                         f"{Layout.of(tensor)}. Compute this value outside the context."
                     )
@@ -158,12 +159,13 @@ def unshared(storage: UntypedStorage, taken: list[UntypedStorage]) -> UntypedSto
     return storage
 
 
-def publish(
+def record_results(
     call: Call,
     arguments: Any,
     cells: list[Cell],
     returned: Any,
     given: list[Tensor],
+    wrap: Wrap,
     device: torch.device | None,
     versions: list[Version] | None = None,
 ) -> Any:
@@ -179,12 +181,12 @@ def publish(
         if cell_of(originals[id(value)]) in cells:
             adopt_layout(originals[id(value)], value)
 
-    def wrap(value: Tensor) -> Tensor:
+    def defer(value: Tensor) -> Tensor:
         if id(value) in originals:
             return originals[id(value)]
         layout, output = Layout.of(value), len(call.written) + len(call.results)
         call.results.append(layout)
         nbytes = layout.end if device else storage_of(value).nbytes()
-        return defer(version(output), layout, nbytes, device or value.device)
+        return wrap(placeholder(version(output), layout, nbytes, device or value.device))
 
-    return substitute(Tensor, wrap, returned)
+    return substitute(Tensor, defer, returned)

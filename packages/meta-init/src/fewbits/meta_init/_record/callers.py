@@ -1,7 +1,7 @@
 """Tells the code that builds a model from the code that looks at one.
 
-Initialisers skip tensors that look meta, so the first must see the device that an eager build
-would show. The second must see ``meta``. Only the call stack tells them apart.
+Initialisers skip tensors that look meta, so model code must see the device of an eager build.
+Other code must see ``meta``. Only the call stack tells them apart.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import threading
 from types import FrameType
 
 from torch import nn
+
+from .._internals import IMPORTLIB_FRAME
 
 
 class _Thread(threading.local):
@@ -35,7 +37,7 @@ def is_importing() -> bool:
     """Whether this is the top level of a lazy import, whose constants outlive the context."""
     frames = _stack(sys._getframe(1))
     for depth, frame in enumerate(frames):
-        if frame.f_code.co_name == "_call_with_frames_removed":  # importlib's
+        if frame.f_code.co_name == IMPORTLIB_FRAME:
             return not any(map(_is_module_method, frames[:depth]))
     return False
 

@@ -1,4 +1,4 @@
-"""``uniform_`` and ``normal_``: the draws whose length is known without making them."""
+"""Records ``uniform_`` and ``normal_``, whose use of random numbers is known in advance."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._graph.memory import CPU, Layout, allocate
-from .._graph.steps import Cell, RefusedError, Step, Version
+from .._graph.placeholders import cell_of
+from .._graph.steps import Cell, Step, UnavailableError, Version
+from .._internals import Op
 from .._rng import mersenne
 from .._rng.mersenne import STATE_BYTES, WORDS
-from .._rng.reservations import Ledger, Reservation
-from .._tensor.base import cell_of
+from .._rng.reservations import Reservation, RngReserver
 from .bounds import bounds_of_normal
-from .operators import Kwargs, Op, aten
+from .operators import Kwargs, aten
 
 _UNIFORM, _NORMAL = aten.uniform_.default, aten.normal_.default
 
@@ -41,14 +42,14 @@ class Fill(Step):
         generator = self._numbers.generator()
         self._op(self._layout.over(storage), *self._parameters, generator=generator)
         if not self._numbers.was_used_up(generator):
-            raise RefusedError(
+            raise UnavailableError(
                 f"init_meta_context: {self._op} drew more or fewer random numbers than were set "
                 f"aside for it. This release does not know how torch {torch.__version__} draws."
             )
         return {0: storage}
 
 
-def record_fill(ledger: Ledger, op: Op, args: Any, kwargs: Kwargs) -> bool:
+def record_fill(reserver: RngReserver, op: Op, args: Any, kwargs: Kwargs) -> bool:
     """Records the op if it is such a draw, and says whether it was."""
     cell = cell_of(args[0]) if op is _UNIFORM or op is _NORMAL else None
     generator = kwargs.get("generator") or torch.default_generator
@@ -56,7 +57,7 @@ def record_fill(ledger: Ledger, op: Op, args: Any, kwargs: Kwargs) -> bool:
         return False
     words = _words_drawn(op, *args)
     if words is not None:
-        cell.contents = Version(Fill(op, args, cell, ledger.reserve(generator, words)))
+        cell.contents = Version(Fill(op, args, cell, reserver.reserve(generator, words)))
     return words is not None
 
 

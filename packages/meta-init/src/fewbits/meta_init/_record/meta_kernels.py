@@ -1,4 +1,4 @@
-"""Predicts an op's results from its meta kernel."""
+"""Predicts the shapes, strides and dtypes of an op's results without running it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._graph.memory import CPU, META, Layout, allocate, device_of
-from .operators import Kwargs, Op, aten, facts_of, substitute, tensors_in
+from .._internals import Op, call_kernel
+from .operators import Kwargs, aten, substitute, tensors_in, traits_of
 
-_GENERIC_KERNEL: Any = torch._C.DispatchKey.CompositeExplicitAutograd
 _SHORT_RANGE = 1 << 18
 
 
@@ -30,19 +30,19 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 
 def is_predictable(op: Op, args: Any) -> bool:
-    """Whether the meta kernel gives the real strides. Later draws and sums depend on them."""
-    facts = facts_of(op)
-    if facts.is_pointwise and _has_obvious_strides(op, args):
+    """Whether the meta kernel gives the real strides. Draws and reductions depend on them."""
+    traits = traits_of(op)
+    if traits.is_pointwise and _has_obvious_strides(op, args):
         return True
-    return facts.is_predictable and not _is_short_range(op, args)
+    return traits.is_predictable and not _is_short_range(op, args)
 
 
 def _has_obvious_strides(op: Op, args: Any) -> bool:
-    return bool(facts_of(op).written) or all(map(_is_row_major, tensors_in(args)))
+    return bool(traits_of(op).written) or all(map(_is_row_major, tensors_in(args)))
 
 
 def _is_short_range(op: Op, args: Any) -> bool:
-    """Making one takes microseconds, and its meta kernel first imports sympy."""
+    """A short range takes microseconds to compute, while its meta kernel imports sympy."""
     if op is aten.linspace.default:
         return bool(args[2] <= _SHORT_RANGE)
     if op.overloadpacket is not aten.arange:
@@ -61,29 +61,29 @@ def predict(op: Op, args: Any, kwargs: Kwargs) -> tuple[Any, list[Tensor]]:
     """Returns what the op gave on meta tensors, and those tensors."""
     args, kwargs = substitute(Tensor, on_meta, (args, kwargs))
     given = list(tensors_in((args, kwargs)))
-    if facts_of(op).is_pointwise and _has_obvious_strides(op, args):
+    if traits_of(op).is_pointwise and _has_obvious_strides(op, args):
         return _predict_pointwise(op, args, kwargs, given), given
-    if facts_of(op).takes_device:
+    if traits_of(op).takes_device:
         kwargs["device"] = META
         kwargs.pop("pin_memory", None)
     if op is aten.empty_like.default:  # its meta kernel, in Python, orders strides differently
-        return op._op_dk(_GENERIC_KERNEL, *args, **kwargs), given
+        return call_kernel(op, "CompositeExplicitAutograd", *args, **kwargs), given
     return op(*args, **kwargs), given
 
 
 def _predict_pointwise(op: Op, args: Any, kwargs: Kwargs, given: list[Tensor]) -> Any:
     """Asks the real kernel about one element. The meta kernels first import torch's compiler."""
 
-    def miniature(tensor: Tensor) -> Tensor:
+    def one_element(tensor: Tensor) -> Tensor:
         return torch.ones([1] * tensor.ndim, dtype=tensor.dtype, device=CPU)
 
     shape = torch.broadcast_tensors(*given)[0].shape
-    small_args, small_kwargs = substitute(Tensor, miniature, (args, kwargs))
+    small_args, small_kwargs = substitute(Tensor, one_element, (args, kwargs))
     small = op(*small_args, **small_kwargs)
-    if not facts_of(op).written:
+    if not traits_of(op).written:
         return substitute(Tensor, lambda t: torch.empty(shape, dtype=t.dtype, device=META), small)
     if shape != given[0].shape:
-        raise ValueError("the result does not fit")  # the real kernel will say it better
+        raise ValueError("the result does not fit")  # the caller lets the real kernel raise
     return given[0]
 
 

@@ -8,25 +8,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-Op = OpOverload
+from .._internals import Op, has_kernel, schema_of
+
 Kwargs = dict[str, Any]
 aten: Any = torch.ops.aten
-_C: Any = torch._C
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Others' operators may draw, communicate or keep pointers without saying so.
+# Operators of other libraries may draw, communicate or keep pointers without saying so.
 _PURE_NAMESPACES = _names("aten prims fewbits")
 
 _ALLOCATIONS = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 # Of their first argument, these read only the layout.
-_TEMPLATED = _names(
+_LAYOUT_ONLY = _names(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
     "new_empty new_empty_strided new_zeros new_ones new_full"
 )
@@ -52,15 +51,15 @@ _PREDICTABLE = _names(
 )
 
 
-class Facts(NamedTuple):
+class OpTraits(NamedTuple):
     is_composite: bool
-    is_pure: bool
+    is_pure: bool  # it has no effect beyond its results and the arguments that it writes to
     is_view: bool
     changes_layout: bool
     allocates: bool
-    is_templated: bool
+    reads_only_layout: bool
     overwrites: bool
-    is_predictable: bool
+    is_predictable: bool  # its meta kernel gives the real strides
     is_pointwise: bool
     is_random: bool
     takes_generator: bool
@@ -69,9 +68,10 @@ class Facts(NamedTuple):
 
 
 @functools.cache
-def facts_of(op: Op) -> Facts:
-    name = op._schema.name.removeprefix("aten::")
-    arguments = op._schema.arguments
+def traits_of(op: Op) -> OpTraits:
+    schema = schema_of(op)
+    name = schema.name.removeprefix("aten::")
+    arguments = schema.arguments
     written = tuple(
         (position, argument.name)
         for position, argument in enumerate(arguments)
@@ -79,17 +79,17 @@ def facts_of(op: Op) -> Facts:
         or (argument.name in _UNDECLARED_WRITES and "backward" not in name)
     )
     has_out = any(argument.is_out for argument in arguments)
-    known = _ALLOCATIONS | _TEMPLATED | _OVERWRITES | _PREDICTABLE
+    known = _ALLOCATIONS | _LAYOUT_ONLY | _OVERWRITES | _PREDICTABLE
     is_pointwise = name == "floor_divide" or (torch.Tag.pointwise in op.tags and name != "clone")
     # ``equal`` has the tag too, and returns a bool that depends on every element.
-    is_pointwise &= {str(result.type) for result in op._schema.returns} == {"Tensor"}
-    return Facts(
-        is_composite=_has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"),
+    is_pointwise &= {str(result.type) for result in schema.returns} == {"Tensor"}
+    return OpTraits(
+        is_composite=has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"),
         is_pure=op.namespace in _PURE_NAMESPACES,
         is_view=op.namespace == "aten" and (op.is_view or name in _UNDECLARED_VIEWS),
         changes_layout=torch.Tag.inplace_view in op.tags,
         allocates=name in _ALLOCATIONS and not has_out,
-        is_templated=name in _TEMPLATED,
+        reads_only_layout=name in _LAYOUT_ONLY,
         overwrites=name in _OVERWRITES,
         # A kernel may give an ``out`` tensor any strides when it resizes it.
         is_predictable=(name in known or op is aten.div.Tensor) and not has_out,
@@ -101,15 +101,8 @@ def facts_of(op: Op) -> Facts:
     )
 
 
-def _has_kernel(op: Op, key: str) -> bool:
-    name = op.name()
-    return bool(
-        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
-
-
-def written_tensors(facts: Facts, args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
-    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in facts.written]
+def written_tensors(traits: OpTraits, args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
+    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
     return list(tensors_in(values))
 
 

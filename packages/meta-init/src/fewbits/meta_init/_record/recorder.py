@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._graph.memory import META, BareKernels, Layout, device_of, snapshot, storage_of
+from .._graph.memory import META, Layout, device_of, storage_of
+from .._graph.placeholders import Wrap, cell_of, placeholder, placeholder_for, value_of
 from .._graph.replay import RecentValues, Replay
-from .._graph.steps import Cell, RefusedError, Version, constant, unwritten, zeros
-from .._rng import reservations as randomness
-from .._tensor.base import cell_of, defer, defer_value, resident
-from .aliasing import ALIASING_OPS, adopt_layout, change_layout, make_view
+from .._graph.steps import Cell, UnavailableError, Version, constant, unwritten, zeros
+from .._internals import BareKernels, Op, is_zero_tensor
+from .._rng import reservations
+from .aliasing import adopt_layout, change_layout, lift_fresh, make_view, set_storage
 from .bounds import ALL_FALSE, is_all_false
-from .call import Call, new_tensors, publish, unshared
+from .call import Call, new_tensors, record_results, unshared
 from .callers import is_importing
 from .fill import record_fill
 from .meta_kernels import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
-from .operators import Facts, Kwargs, Op, facts_of, substitute, written_tensors
+from .operators import Kwargs, OpTraits, aten, substitute, traits_of, written_tensors
 
 # A result this small costs less to keep than the steps behind it cost to run again.
 _KEPT_BYTES = 1024
@@ -38,48 +39,38 @@ class _Request(NamedTuple):
 class Recorder:
     """All methods but ``settle`` expect to run inside ``BareKernels``."""
 
-    def __init__(self, *, in_context: bool) -> None:
-        self._in_context = in_context
-        self._ledger = randomness.Ledger()
-        self._recent = RecentValues()
+    def __init__(self, wrap: Wrap, *, in_context: bool) -> None:
+        self._wrap, self._in_context = wrap, in_context
+        self._reserver = reservations.RngReserver()
+        self.recent = RecentValues()
 
     def settle(self) -> None:
-        self._recent.clear()
+        """Puts every generator in the state in which an eager build would have left it."""
+        self.recent.clear()
         with BareKernels():
-            self._ledger.settle()
+            self._reserver.settle()
             if self._in_context:
-                self._ledger.settle_saved_states()
-
-    def value(self, tensor: Tensor) -> Tensor:
-        cell = cell_of(tensor)
-        if cell is None:
-            return tensor
-        contents, layout = cell.contents, Layout.of(tensor)
-        if isinstance(contents, Version):
-            contents, layout = snapshot(Replay([contents], self._recent).read(contents), layout)
-        return layout.over(contents)
-
-    def shared_value(self, tensor: Tensor) -> Tensor:
-        cell = cell_of(tensor)
-        if cell is not None and isinstance(cell.contents, Version):
-            cell.contents = Replay([cell.contents], self._recent).take(cell.contents)
-        return self.value(tensor)
+                self._reserver.settle_saved_states()
 
     def record(self, op: Op, args: Any, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
-        facts = facts_of(op)
-        if facts.is_random and record_fill(self._ledger, op, args, kwargs):
+        traits = traits_of(op)
+        if traits.is_random and record_fill(self._reserver, op, args, kwargs):
             return args[0]
         deferred = [tensor for tensor in tensors if cell_of(tensor) is not None]
-        if not deferred and not facts.written and is_importing():
+        if not deferred and not traits.written and is_importing():
             return self._run(op, args, kwargs, keep_real=True)
-        if op in ALIASING_OPS:
-            return ALIASING_OPS[op](self.shared_value, *args, **kwargs)
-        if facts.is_view or facts.changes_layout:
+        if op is aten.lift_fresh.default:
+            return lift_fresh(args[0], self._wrap)
+        if op.overloadpacket is aten.set_:
+            return set_storage(op, args, kwargs, self.recent)
+        if traits.is_view or traits.changes_layout:
             if not tensors or cell_of(tensors[0]) is None:
                 return op(*args, **kwargs)
-            return (make_view if facts.is_view else change_layout)(op, args, kwargs)
+            if traits.is_view:
+                return make_view(op, args, kwargs, self._wrap)
+            return change_layout(op, args, kwargs)
 
-        written = written_tensors(facts, args, kwargs)
+        written = written_tensors(traits, args, kwargs)
         device = result_device(kwargs, written or tensors)
         if any(map(cell_of, written)) and any(map(_is_meta, tensors)):
             raise RuntimeError(
@@ -92,7 +83,7 @@ class Recorder:
             args, kwargs = substitute(Tensor, _meta_if_deferred, (args, kwargs))
             return op(*args, **kwargs)
         cells = list(dict.fromkeys(map(cell_of, written)))
-        if not self._can_defer(facts, kwargs, tensors, deferred, cells):
+        if not self._can_defer(traits, kwargs, tensors, deferred, cells):
             keep_real = not (deferred and self._in_context)
             return self._run(op, args, kwargs, keep_real=keep_real)
         if op in SEPARATE_DRAWS:
@@ -105,17 +96,17 @@ class Recorder:
 
     def _can_defer(
         self,
-        facts: Facts,
+        traits: OpTraits,
         kwargs: Kwargs,
         tensors: list[Tensor],
         deferred: list[Tensor],
         cells: list[Cell | None],
     ) -> bool:
-        if not facts.is_pure or any(cell is None or cell.is_resident for cell in cells):
+        if not traits.is_pure or any(cell is None or cell.is_resident for cell in cells):
             return False
         if kwargs.get("layout") not in (None, torch.strided):
             return False
-        if facts.is_templated and len(tensors) == 1 and _is_meta(tensors[0]):
+        if traits.reads_only_layout and len(tensors) == 1 and _is_meta(tensors[0]):
             return True  # to_empty() on a module that was built on the real meta device
         if not all(_is_dense(tensor) and not _is_meta(tensor) for tensor in tensors):
             return False
@@ -126,42 +117,42 @@ class Recorder:
 
     def _defer(self, request: _Request) -> Any:
         op, args, kwargs, cells, device = request
-        facts = facts_of(op)
-        if facts.is_random:
+        traits = traits_of(op)
+        if traits.is_random:
             return self._defer_draw(request)
         if not is_predictable(op, args):
-            # What follows from a refused value is refused too, and needs only a shape.
-            with contextlib.suppress(RefusedError):
+            # What depends on an unavailable value is unavailable too, and needs only a shape.
+            with contextlib.suppress(UnavailableError):
                 return self._run_and_record(request)
         try:
             returned, given = predict(op, args, kwargs)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-            # Either the meta kernel falls short, or the real one has the same complaint.
+            # Either the meta kernel falls short, or the real one raises the same error.
             return self._run_and_record(request)
-        if facts.allocates or is_all_false(op, args):
+        if traits.allocates or is_all_false(op, args):
             nbytes = storage_of(returned).nbytes()
-            version = (unwritten if facts.allocates else zeros)(nbytes, device)
-            version.step.bounds = None if facts.allocates else ALL_FALSE
-            return defer(version, Layout.of(returned), nbytes, device)
+            version = (unwritten if traits.allocates else zeros)(nbytes, device)
+            version.step.bounds = None if traits.allocates else ALL_FALSE
+            return self._wrap(placeholder(version, Layout.of(returned), nbytes, device))
         call = Call(op, args, kwargs, cells)
-        return publish(call, (args, kwargs), cells, returned, given, device)
+        return record_results(call, (args, kwargs), cells, returned, given, self._wrap, device)
 
     def _defer_draw(self, request: _Request) -> Any:
         op, args, kwargs, _, device = request
-        generator = kwargs.get("generator") or randomness.default_generator(device)
-        if generator is None or not facts_of(op).takes_generator:
+        generator = kwargs.get("generator") or reservations.default_generator(device)
+        if generator is None or not traits_of(op).takes_generator:
             return self._run(op, args, kwargs, keep_real=False)
         kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
         return self._run_and_record(request._replace(kwargs=kwargs), generator)
 
     def _run_and_record(self, request: _Request, generator: torch.Generator | None = None) -> Any:
-        """For an op of which only a real run tells the layout, the answer or the numbers drawn."""
+        """For an op that must run to reveal its strides, its Python result or how much it draws."""
         op, args, kwargs, cells, _ = request
         call = Call(op, args, kwargs, cells)
         if generator is not None:
-            randomness.settle(generator)
-            call.draw = randomness.SavedState(generator.device, generator.get_state())
-        edits, reads = Replay(call.edits + call.reads, self._recent).inputs(call)
+            reservations.settle(generator)
+            call.draw = reservations.SavedState(generator.device, generator.get_state())
+        edits, reads = Replay(call.edits + call.reads, self.recent).inputs(call)
         storages, returned, given = call.invoke(edits, reads, generator)
         fresh = new_tensors(returned, given)
         if not all(map(_is_dense, fresh)):  # sparse or quantized, and so kept as they are
@@ -173,39 +164,41 @@ class Recorder:
             if storage.nbytes() <= _KEPT_BYTES:
                 versions[output] = constant(storage)
             else:
-                self._recent.offer(versions[output], storage)
-        return publish(call, (args, kwargs), cells, returned, given, None, versions)
+                self.recent.offer(versions[output], storage)
+        return record_results(
+            call, (args, kwargs), cells, returned, given, self._wrap, None, versions
+        )
 
     def _run(self, op: Op, args: Any, kwargs: Kwargs, *, keep_real: bool) -> Any:
         """Runs an op as an eager build would. Whatever it writes to becomes resident."""
-        facts = facts_of(op)
-        if facts.is_random or not facts.is_pure:
+        traits = traits_of(op)
+        if traits.is_random or not traits.is_pure:
             for generator in torch.default_generator, *args, *kwargs.values():
                 if isinstance(generator, torch.Generator):
-                    randomness.settle(generator)
-        written = written_tensors(facts, args, kwargs)
+                    reservations.settle(generator)
+        written = written_tensors(traits, args, kwargs)
         for tensor in written:
-            self.shared_value(tensor)
+            value_of(tensor, self.recent, shared=True)
         originals: dict[int, tuple[Tensor, Tensor]] = {}
 
         def unwrap(tensor: Tensor) -> Tensor:
-            value = self.value(tensor) if facts.is_pure else self.shared_value(tensor)
+            value = value_of(tensor, self.recent, shared=not traits.is_pure)
             originals[id(value)] = value, tensor
             return value
 
-        def wrap(value: Tensor) -> Tensor:
+        def defer(value: Tensor) -> Tensor:
             if id(value) in originals:
                 return originals[id(value)][1]
             if keep_real or not _is_dense(value) or _is_meta(value):
                 return value
-            return defer_value(value) if facts.is_pure else resident(value)
+            return self._wrap(placeholder_for(value, shared=not traits.is_pure))
 
         real_args, real_kwargs = substitute(Tensor, unwrap, (args, kwargs))
         returned = op(*real_args, **real_kwargs)
         for value, tensor in originals.values():
             if value is not tensor and any(tensor is it for it in written):
                 adopt_layout(tensor, value)
-        return substitute(Tensor, wrap, returned)
+        return substitute(Tensor, defer, returned)
 
 
 def _is_meta(tensor: Tensor) -> bool:
@@ -214,7 +207,7 @@ def _is_meta(tensor: Tensor) -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (
-        tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor()
+        tensor.is_quantized or tensor.is_nested or is_zero_tensor(tensor)
     )
 
 

@@ -1,8 +1,9 @@
 """Reserves random numbers for draws that are not made yet.
 
-Moving a generator past a large draw takes milliseconds, too long to do for every weight. Instead
-the generator gets a stand-in: a fresh state that we recognise, and that means "so many words after
-that real state". Reseeding, ``fork_rng`` and ``set_state`` therefore need no special care.
+Advancing a generator past a large draw takes milliseconds, too long to do for every weight. Instead
+the generator is set to a stand-in: a unique state, which a table maps to a real state and a count
+of 32-bit words after it. Reseeding, ``fork_rng`` and ``set_state`` therefore need no special care.
+To settle a generator is to replace its stand-in with the state that it stands for.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .._graph.memory import CPU, device_of, storage_of
+from .._internals import generator_id, has_storage
 from . import mersenne
 from .mersenne import BLOCK, STATE_BYTES, WORDS
 
@@ -67,7 +69,7 @@ class Reservation(NamedTuple):
 
 
 class SavedState(NamedTuple):
-    """Where a draw began that was made once already, because its length cannot be foreseen."""
+    """The generator's state before a draw of unpredictable length, which was run to record it."""
 
     device: torch.device
     state: Tensor
@@ -109,7 +111,7 @@ def settle(generator: torch.Generator) -> None:
 def settle_saved_state(tensor: Tensor) -> None:
     """The same for a real tensor, if it came from ``get_state()``."""
     found = tensor.dtype, tensor.layout, device_of(tensor), tensor.numel()
-    if found != (torch.uint8, torch.strided, CPU, STATE_BYTES) or not torch._C._has_storage(tensor):
+    if found != (torch.uint8, torch.strided, CPU, STATE_BYTES) or not has_storage(tensor):
         return
     if tensor.is_contiguous() and storage_of(tensor).nbytes():  # FSDP frees storages in place
         state = _real_state(mersenne.bytes_of(tensor))
@@ -117,12 +119,12 @@ def settle_saved_state(tensor: Tensor) -> None:
             tensor.view(-1).copy_(state)
 
 
-class Ledger:
-    """Hands out reservations, and knows which generators are still owed their real state."""
+class RngReserver:
+    """Hands out reservations, and remembers which generators hold a stand-in."""
 
     def __init__(self) -> None:
         self._exact_words = EXACT_WORDS
-        self._owed: dict[int, torch.Generator] = {}
+        self._with_stand_in: dict[int, torch.Generator] = {}
 
     def reserve(self, generator: torch.Generator, words: int) -> Reservation:
         with _LOCK:
@@ -134,16 +136,16 @@ class Ledger:
             else:
                 generator.set_state(mersenne.tensor_of(_stand_in(stream, offset + words)))
                 # Each op sees a new Python object for the same generator.
-                self._owed[generator._cdata] = generator  # type: ignore[attr-defined]
+                self._with_stand_in[generator_id(generator)] = generator
         return Reservation(stream, offset, words)
 
     def settle(self) -> None:
-        for generator in self._owed.values():
+        for generator in self._with_stand_in.values():
             settle(generator)
 
     def settle_saved_states(self) -> None:
-        """An RNG tracker keeps such states, and ``get_state()`` gives us no sight of them."""
-        for found in gc.get_referrers(Tensor) if self._owed else ():
+        """Settles the states that an RNG tracker saved. ``get_state()`` has no hook, so search."""
+        for found in gc.get_referrers(Tensor) if self._with_stand_in else ():
             if type(found) is Tensor:
                 settle_saved_state(found)
 

@@ -1,13 +1,8 @@
-"""DeferredTensor: a tensor with a real device and layout, whose storage has a record but no bytes.
-
-The record hangs on the storage, so views, ``.data =`` and ties need no bookkeeping of ours.
-"""
+"""The part of DeferredTensor that needs no dispatch: its device, its values and its copies."""
 
 from __future__ import annotations
 
 import copy
-import copyreg
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, cast
@@ -15,62 +10,27 @@ from typing import Any, ClassVar, NoReturn, cast
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._graph.memory import META, BareKernels, Layout, device_of, storage_of
-from .._graph.steps import Cell, Version, constant
+from .._graph.memory import META, Layout, device_of
+from .._graph.placeholders import cell_of, placeholder_storage
+from .._graph.steps import Cell
+from .._internals import BareKernels, DisableTorchFunction, TensorBase, make_subclass, slot_names
 from .._record.callers import is_model_code, module_name
-
-_C: Any = torch._C
-_BASE: Any = _C.TensorBase
-_PARAMETER_NEW = nn.Parameter.__new__.__code__
+from .._record.session import real_value
 
 
-def cell_of(tensor: Tensor) -> Cell | None:
-    """Goes by the storage and not the class, which ``.data =`` does not carry along."""
-    with _C.DisableTorchFunction():
-        return getattr(storage_of(tensor), "cell", None) if _C._has_storage(tensor) else None
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    """True for DTensor and other wrapper subclasses, and false for deferred tensors."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-class _Hollow(Tensor):
-    """Only a class with its own dispatch can be given a storage without memory."""
-
-    __torch_dispatch__ = None  # type: ignore[assignment]
-
-
-def hollow_storage(cell: Cell) -> UntypedStorage:
-    holder = _BASE._make_wrapper_subclass(
-        _Hollow, (cell.nbytes,), dtype=torch.uint8, device=cell.device
-    )
-    _C._set_throw_on_mutable_data_ptr(holder)
-    _handover_guard()
-    storage = storage_of(holder)
-    storage.cell = cell  # type: ignore[attr-defined]
-    return storage
+def eager_class(kind: type[Tensor]) -> type[Tensor]:
+    """The class that the tensor would have in an eager build."""
+    return kind.__fewbits__["stands_for"] if issubclass(kind, DeferredBase) else kind
 
 
-def as_deferred(hollow: Tensor) -> Tensor:
-    """Wraps a plain tensor over a hollow storage, which no kernel may be given."""
-    return make_deferred(DeferredTensor, hollow)
-
-
-def make_deferred(kind: type[Tensor], hollow: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Native code asks us for such a tensor's layout, which is where TorchScript is stopped."""
-    return cast(Tensor, _BASE._make_subclass(kind, hollow, *args, dispatch_layout=True, **kwargs))
-
-
-def defer(contents: Version | UntypedStorage, layout: Layout, nbytes: int, device: Any) -> Tensor:
-    return as_deferred(layout.over(hollow_storage(Cell(contents, nbytes, device))))
-
-
-def defer_value(real: Tensor) -> Tensor:
-    """Takes over the memory of a tensor that nobody else holds."""
-    storage = storage_of(real)
-    return defer(constant(storage), Layout.of(real), storage.nbytes(), storage.device)
-
-
-def resident(real: Tensor) -> Tensor:
-    """A deferred tensor that shares a real one's memory."""
-    storage = storage_of(real)
-    return defer(storage, Layout.of(real), storage.nbytes(), storage.device)
+def make_deferred(kind: type[Tensor], data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """``dispatch_layout`` makes native code call ``layout_for``, which stops TorchScript."""
+    return cast(Tensor, make_subclass(kind, data, *args, dispatch_layout=True, **kwargs))
 
 
 def set_class(tensor: Tensor, kind: type) -> None:
@@ -83,47 +43,22 @@ def set_class(tensor: Tensor, kind: type) -> None:
         ) from error
 
 
-def has_own_dispatch(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-@functools.cache
-def _context() -> Any:
-    from .. import _context  # which imports this module
-
-    return _context
-
-
-@functools.cache
-def _subclasses() -> Any:
-    from . import deferred  # which imports this module
-
-    return deferred
-
-
-@functools.cache
-def _handover_guard() -> object:
-    from . import native_reads  # which imports this module
-
-    return native_reads.guard_handovers()
-
-
 def _device_property(name: str, as_meta: object) -> Any:
     def get(self: Tensor) -> Any:
         if cell_of(self) is not None and not is_model_code(sys._getframe(1)):
             return as_meta
-        with _C.DisableTorchFunction():
-            return getattr(_BASE, name).__get__(self)
+        with DisableTorchFunction():
+            return getattr(TensorBase, name).__get__(self)
 
     return property(get)
 
 
 def _on_value(name: str, *, shares_memory: bool = False) -> Callable[..., Any]:
-    """A method that reads memory behind the dispatcher's back."""
+    """Computes the values for a method that reads memory without going through the dispatcher."""
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        value = real_value(self, shared=shares_memory)
         with BareKernels():
-            value = _context().real_value(self, shared=shares_memory)
             return getattr(value.requires_grad_(self.requires_grad), name)(*args, **kwargs)
 
     return method
@@ -136,24 +71,11 @@ def needs_memory(what: str) -> RuntimeError:
     )
 
 
-class _InstanceDispatch:
-    """torch asks the instance for ``__torch_dispatch__``. Libraries ask the class, to learn
-    whether a tensor is an ordinary one, and must get the answer of an eager build."""
+class DeferredBase(Tensor):
+    """Never instantiated. The modules that DeferredTensor depends on recognise it by this class."""
 
-    def __get__(self, instance: Tensor | None, owner: type) -> Any:
-        return Tensor.__torch_dispatch__ if instance is None else _context().dispatch_outside
-
-
-class DeferredTensor(Tensor):
-    # What the tensor would be in an eager build. _subclasses.py derives a class for each.
-    _eager_class: type[Tensor] = Tensor
+    # "stands_for" is the class of the eager tensor. ``deferred_class`` overrides it.
     __fewbits__: ClassVar[dict[str, Any]] = {"stands_for": Tensor}
-
-    __torch_dispatch__ = _InstanceDispatch()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _subclasses().call_function(cls._eager_class, func, types, args, kwargs or {})
 
     device = _device_property("device", META)
     is_meta = _device_property("is_meta", True)
@@ -206,7 +128,7 @@ class DeferredTensor(Tensor):
         )
 
     def __copy__(self) -> Tensor:
-        if self._eager_class not in (Tensor, nn.Parameter):
+        if eager_class(type(self)) not in (Tensor, nn.Parameter):
             raise needs_memory(f"copy.copy of a {type(self).__name__}")
         with BareKernels():
             twin = make_deferred(type(self), self, self.requires_grad)
@@ -220,47 +142,15 @@ class DeferredTensor(Tensor):
         with BareKernels():
             # As in torch, views of one storage are copied into views of one storage.
             if cell not in memo:
-                memo[cell] = hollow_storage(Cell(cell.version, cell.nbytes, device_of(self)))
-            clone = memo[id(self)] = as_deferred(Layout.of(self).over(memo[cell]))
-            clone.requires_grad_(self.requires_grad)
-        set_class(clone, type(self))
+                memo[cell] = placeholder_storage(Cell(cell.version, cell.nbytes, device_of(self)))
+            values = Layout.of(self).over(memo[cell])
+            clone = memo[id(self)] = make_deferred(type(self), values, self.requires_grad)
         clone.grad = copy.deepcopy(self.grad, memo)
         vars(clone).update(copy.deepcopy(vars(self), memo))
         for slot in slots_of(self):
             setattr(clone, slot, copy.deepcopy(getattr(self, slot), memo))
         return clone
 
-    def as_subclass(self, cls: Any) -> Any:
-        return _subclasses().as_subclass(self, cls)
-
-    @property
-    def data(self) -> Tensor:
-        return cast(Tensor, _BASE.data.__get__(self))
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        _subclasses().set_data(self, value)
-
-    # nn.Parameter treats a subclass like ours as foreign: it checks that detach() keeps the class,
-    # and sets a flag. These two make it give what it gives in an eager build.
-
-    def detach(self) -> Tensor:
-        detached = super().detach()
-        if sys._getframe(1).f_code is _PARAMETER_NEW and self._eager_class is nn.Parameter:
-            set_class(detached, type(self))
-        return detached
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_is_param" and self._eager_class in (Tensor, nn.Parameter):
-            caller = sys._getframe(1)
-            if caller.f_code is _PARAMETER_NEW:
-                return set_class(self, _subclasses().deferred_class(caller.f_locals["cls"]))
-        # A lazy parameter changes its class and stays deferred; swap_tensors moves the storage too.
-        if name == "__class__" and module_name(sys._getframe(1)) != torch.utils.__name__:
-            value = _subclasses().deferred_class(value)
-        super().__setattr__(name, value)
-
 
 def slots_of(tensor: Tensor) -> list[str]:
-    names = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
-    return [name for name in names if hasattr(tensor, name)]
+    return [name for name in slot_names(type(tensor)) if hasattr(tensor, name)]

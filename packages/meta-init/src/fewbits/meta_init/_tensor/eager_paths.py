@@ -1,4 +1,7 @@
-"""Functions that take another route when they are observed, and so would round differently."""
+"""Special cases for functions that behave differently under a dispatch mode or on a subclass.
+
+Some choose another algorithm there, which rounds differently, and some read memory directly.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import _context
-from .._graph.memory import BareKernels, Layout, device_of
-from .._graph.steps import refusal
+from .._graph.memory import Layout, device_of
+from .._graph.placeholders import Wrap, cell_of, placeholder, placeholder_for
+from .._graph.steps import unavailable
+from .._internals import BareKernels, DisableTorchFunction, disable_dispatch_modes
 from .._record.operators import Kwargs, substitute, tensors_in
-from .base import cell_of, defer, defer_value, has_own_dispatch
+from .._record.session import real_value
+from .base import has_own_dispatch
 
 _linalg = torch.linalg
 
-# Unobserved, and with no gradient needed, these skip the singular vectors or eigenvectors.
+# On plain tensors that need no gradient, these skip the singular vectors or eigenvectors.
 _SPECTRAL = {
     _linalg.svdvals,
     _linalg.eigvals,
@@ -32,7 +36,7 @@ _SPARSE = {
     for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
 }
 _NORMS = {_linalg.norm, _linalg.matrix_norm, torch.norm, Tensor.norm}
-_PRODUCTS = {torch.matmul, _linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__}
+_MATMULS = {torch.matmul, _linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 
 _NO_MEMORY = "its data is not allocated", "Cannot access data pointer"
@@ -42,29 +46,29 @@ _ATTENTION = (
 )
 
 
-def call_as_eager(func: Any, args: Any, kwargs: Kwargs) -> Any:
+def call_as_eager(func: Any, args: Any, kwargs: Kwargs, wrap: Wrap) -> Any:
     if func in _SPECTRAL or (func in _NORMS and _is_spectral_norm(func, args, kwargs)):
         tensors = list(tensors_in((args, kwargs)))
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not needs_grad and not any(has_own_dispatch(type(tensor)) for tensor in tensors):
-            return _run_unobserved(func, args, kwargs)
+            return _run_on_values(func, args, kwargs, wrap)
     elif func in _SPARSE:
         with BareKernels():
             args, kwargs = substitute(Tensor, _shared_if_constant, (args, kwargs))
-        with _disable_current_modes():
-            return _call_naming_failures(func, args, kwargs)
-    elif func in _PRODUCTS:
+        with disable_dispatch_modes():
+            return _call_with_clear_errors(func, args, kwargs)
+    elif func in _MATMULS:
         args, kwargs = _with_equal_batches(args, kwargs)
     elif func in _SPLITS:  # reads its indices' memory directly
         args = args[0], *substitute(Tensor, lambda indices: indices.tolist(), args[1:])
-    result = _call_naming_failures(func, args, kwargs)
+    result = _call_with_clear_errors(func, args, kwargs)
     is_attention = func is F.multi_head_attention_forward
     if is_attention and not (kwargs.get("training", True) or result[0].requires_grad):
-        return substitute(Tensor, _refused, result)
+        return substitute(Tensor, lambda tensor: _unavailable_like(tensor, wrap), result)
     return result
 
 
-def _call_naming_failures(func: Any, args: Any, kwargs: Kwargs) -> Any:
+def _call_with_clear_errors(func: Any, args: Any, kwargs: Kwargs) -> Any:
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
@@ -77,7 +81,7 @@ def _call_naming_failures(func: Any, args: Any, kwargs: Kwargs) -> Any:
 
 
 def _shared_if_constant(tensor: Tensor) -> Tensor:
-    return tensor if tensor.requires_grad else _context.real_value(tensor, shared=True)
+    return tensor if tensor.requires_grad else real_value(tensor, shared=True)
 
 
 def _is_spectral_norm(func: Any, args: Any, kwargs: Kwargs) -> bool:
@@ -89,22 +93,22 @@ def _is_spectral_norm(func: Any, args: Any, kwargs: Kwargs) -> bool:
     return order in ((2, -2, "nuc") if func is _linalg.matrix_norm else ("nuc",))
 
 
-def _run_unobserved(func: Any, args: Any, kwargs: Kwargs) -> Any:
+def _run_on_values(func: Any, args: Any, kwargs: Kwargs, wrap: Wrap) -> Any:
     kwargs = dict(kwargs)
     out = kwargs.pop("out", None)
     with BareKernels():
         is_deferred = any(map(cell_of, tensors_in((args, kwargs))))
-        args, kwargs = substitute(Tensor, _context.real_value, (args, kwargs))
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        args, kwargs = substitute(Tensor, real_value, (args, kwargs))
+    with disable_dispatch_modes(), DisableTorchFunction():
         result = func(*args, **kwargs)
     if is_deferred:
         with BareKernels():
-            result = defer_value(result)
+            result = wrap(placeholder_for(result))
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 def _with_equal_batches(args: Any, kwargs: Kwargs) -> Any:
-    """Observed, matmul squeezes a batch of one. Unobserved, it broadcasts it."""
+    """matmul broadcasts a batch of one on plain tensors, but squeezes it on subclasses."""
     factors = list(tensors_in((args, {**kwargs, "out": None})))
     if len(factors) != 2 or any(t.ndim != 3 or has_own_dispatch(type(t)) for t in factors):
         return args, kwargs
@@ -115,7 +119,7 @@ def _with_equal_batches(args: Any, kwargs: Kwargs) -> Any:
     return args, kwargs
 
 
-def _refused(tensor: Tensor) -> Tensor:
+def _unavailable_like(tensor: Tensor, wrap: Wrap) -> Tensor:
     with BareKernels():
         layout = Layout.of(tensor)
-        return defer(refusal(_ATTENTION), layout, layout.end, device_of(tensor))
+        return wrap(placeholder(unavailable(_ATTENTION), layout, layout.end, device_of(tensor)))
