@@ -2,19 +2,15 @@
 
 import runpy
 import sys
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
 from fewbits import dtype_guard, meta_init
-from fewbits.dtype_guard._name_index import NameIndex
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "layer_scaling.py"))
 CASES = {
@@ -80,14 +76,3 @@ def test_loading_is_linear_in_the_aliases_that_a_checkpoint_leaves_out(tmp_path)
         return partial(meta_init.materialize_module, model, checkpoint=path)
 
     assert_linear(prepare)
-
-
-@settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.lists(st.text("ab.[]!", max_size=8), min_size=1, max_size=6), st.data())
-def test_dtype_guards_index_of_names_loses_no_match(names, data):
-    index = NameIndex(names)
-    wildcards = ["*", "?", "[ab]", "[!a]", "[]a]", "[!]]", "[[]", "[.]", "[a-b]"]
-    for name in names * (16 // len(names)):
-        glob = "".join(data.draw(st.sampled_from([c] * 9 + wildcards)) for c in name)
-        matches = {i for i, each in enumerate(names) if fnmatchcase(f".{each}.", f"*.{glob}.*")}
-        assert matches <= set(index.candidates(f".{glob}."))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ._damage import NARROW_DTYPES, Damage, earlier_rounding, range_damage, rotary_damage
+from ._internals import fsdp_dtypes
 from ._invariant import castable
 from ._module_guard import guard_of, guarded_slots
 from ._slots import Slot, check_module, modules_of, slots_behind, slots_of
@@ -49,15 +49,15 @@ def audit(module: nn.Module) -> list[Finding]:
     guarded_names = {id(slot.tensor): slot.name for slot in guarded}
     findings = _Findings(_broken_guards(module))
     seen: set[int] = set()
-    fsdp_dtypes = _fsdp_dtypes(module)
+    gathered_dtypes = fsdp_dtypes(module)
     for slot in dict.fromkeys(slots_of(module)):
         tensor = slot.tensor
         if tensor is None:
             continue
         is_guarded = id(tensor) in guarded_names or _is_scale_state(slot)
         if slot in guarded:
-            gathered = fsdp_dtypes.get((slot.owner_id, slot.attribute))
-            findings += _threats(slot, tensor, guarded[slot] or tensor.dtype, gathered)
+            gathered = gathered_dtypes.get((slot.owner_id, slot.attribute))
+            findings += _dtype_findings(slot, tensor, guarded[slot] or tensor.dtype, gathered)
         elif is_guarded and slot.is_parameter:
             detail = f"tied to {guarded_names[id(tensor)]} but not guarded; call guard(model)"
             findings.append(Finding(slot.name, "exposed", None, detail))
@@ -68,7 +68,9 @@ def audit(module: nn.Module) -> list[Finding]:
             if not is_guarded:
                 findings.append(Finding(slot.name, "unchecked", None, "it has no values yet"))
         else:
-            findings += [Finding(slot.name, *each) for each in _damage(slot, tensor, is_guarded)]
+            findings += [
+                Finding(slot.name, *each) for each in _value_findings(slot, tensor, is_guarded)
+            ]
     return findings
 
 
@@ -91,30 +93,14 @@ def _broken_guards(root: nn.Module) -> Iterator[Finding]:
                     yield Finding(prefix + attribute, "exposed", None, detail)
 
 
-def _threats(
-    slot: Slot, tensor: Tensor, due: torch.dtype, gathered: torch.dtype | None
+def _dtype_findings(
+    slot: Slot, tensor: Tensor, expected: torch.dtype, gathered: torch.dtype | None
 ) -> Iterator[Finding]:
-    if tensor.is_floating_point() and gathered not in (None, due):
+    if tensor.is_floating_point() and gathered not in (None, expected):
         detail = "FSDP2 casts it for the forward pass; shard its module with its own policy"
         yield Finding(slot.name, "exposed", gathered, detail)
-    elif tensor.dtype != due:
-        yield Finding(slot.name, "changed", tensor.dtype, f"it was guarded as {due}")
-
-
-def _fsdp_dtypes(root: nn.Module) -> dict[tuple[int, str], torch.dtype | None]:
-    """The dtype in which ``fully_shard`` gathers each parameter, by its module's id and name."""
-    # Importing FSDP takes most of a second, and a model that uses it has done so.
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    dtypes = {}
-    for module in root.modules():
-        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for group in filter(None, groups):
-                for parameter in group.fsdp_params:
-                    info = parameter._module_info
-                    dtypes[id(info.module), info.param_name] = parameter.mp_policy.param_dtype
-    return dtypes
+    elif tensor.dtype != expected:
+        yield Finding(slot.name, "changed", tensor.dtype, f"it was guarded as {expected}")
 
 
 def _local_values(tensor: Tensor) -> Tensor:
@@ -127,7 +113,7 @@ def _local_values(tensor: Tensor) -> Tensor:
     return dense
 
 
-def _damage(slot: Slot, tensor: Tensor, is_guarded: bool) -> Iterator[Damage]:
+def _value_findings(slot: Slot, tensor: Tensor, is_guarded: bool) -> Iterator[Damage]:
     values = _local_values(tensor)
     if values.is_complex():
         if not is_guarded and values.imag.any():

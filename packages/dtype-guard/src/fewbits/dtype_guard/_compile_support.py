@@ -8,9 +8,12 @@ such list, so this file can go when that is the oldest release supported.
 from __future__ import annotations
 
 import sys
+import threading
 from typing import NoReturn
 
-_CHECKING_MODULE = "torch._functorch._aot_autograd.runtime_wrappers"
+from ._internals import ALIAS_CHECK_MODULE
+
+_lock = threading.Lock()
 
 
 class AdmitWhenCompiled:
@@ -21,7 +24,8 @@ class AdmitWhenCompiled:
     """
 
     def __get__(self, instance: object, owner: type) -> NoReturn:
-        names = getattr(sys.modules.get(_CHECKING_MODULE), "__dict__", {})
-        if "HANDLED_TYPES" in names and owner not in names["HANDLED_TYPES"]:
-            names["HANDLED_TYPES"] = (*names["HANDLED_TYPES"], owner)
+        names = getattr(sys.modules.get(ALIAS_CHECK_MODULE), "__dict__", {})
+        with _lock:
+            if "HANDLED_TYPES" in names and owner not in names["HANDLED_TYPES"]:
+                names["HANDLED_TYPES"] = (*names["HANDLED_TYPES"], owner)
         raise AttributeError(f"{owner.__name__} is not a wrapper subclass.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._internals import APPLY, parameters_of
 from ._invariant import DTypeInvariantTensor
 from ._late_writes import LateWrites, source_of
 from ._module_guard import ModuleGuard, all_guarded_tensors, guard_of, install_guard
@@ -89,11 +90,13 @@ class _Placement:
             converted = self._convert(parameter, keep_dtype)
         if converted is parameter:
             return parameter
-        # torch knows when a parameter can change in place, which keeps its ties, and how.
+        # Converting through a module lets torch change it in place where it can, which keeps ties.
         holder = nn.Module()
-        holder._parameters[name] = parameter  # type: ignore[assignment]
+        parameters_of(holder)[name] = parameter
         kind, attributes, source = type(parameter), dict(vars(parameter)), source_of(parameter)
-        holder._apply(lambda t: converted if t is parameter else self._convert(t, keep_dtype))
+        getattr(holder, APPLY)(
+            lambda t: converted if t is parameter else self._convert(t, keep_dtype)
+        )
         placed = holder.get_parameter(name)
         restore_class(placed, kind, attributes)
         if placed is not parameter:
@@ -123,12 +126,12 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _on_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
+def _on_parameter(module: nn.Module, name: str, parameter: Tensor) -> Any:
     placement = _thread.placement
     return placement.place_parameter(module, name, parameter) if placement else None
 
 
-def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
+def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Any:
     placement = _thread.placement
     return placement.place_buffer(module, name, buffer) if placement else None
 
@@ -150,11 +153,9 @@ class _SharedHooks:
     def installed(self) -> Iterator[None]:
         with self._lock:
             if self._users == 0:
-                parameter_hook: Any = _on_parameter
-                buffer_hook: Any = _on_buffer
                 for handle in (
-                    torch_module.register_module_parameter_registration_hook(parameter_hook),
-                    torch_module.register_module_buffer_registration_hook(buffer_hook),
+                    torch_module.register_module_parameter_registration_hook(_on_parameter),
+                    torch_module.register_module_buffer_registration_hook(_on_buffer),
                     torch_module.register_module_module_registration_hook(_on_submodule),
                 ):
                     self._handles.enter_context(handle)

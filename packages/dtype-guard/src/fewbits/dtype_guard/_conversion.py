@@ -1,4 +1,4 @@
-"""Gives a tensor everything that a module-wide conversion does, except the change of dtype."""
+"""Applies a module-wide conversion to one tensor, except for its change of dtype."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a cast to a 16-bit dtype would do to one tensor's values."""
+"""Checks one tensor's values for what a cast to bf16 or fp16 would do, or has done, to them."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ._module_guard import guard_of, guarded_slots, install_guard
-from ._name_index import NameIndex
+from ._name_index import candidates
 from ._parallel_parameter import ParallelParameter
 from ._slots import Slot, check_module, modules_of, slots_of, unparametrized
 
@@ -19,25 +19,33 @@ M = TypeVar("M", bound=nn.Module)
 def guard(module: M, *names: str) -> M:
     """Makes the named parameters and buffers keep their present dtype, and returns ``module``.
 
-    A name is a dotted name or a glob for any run of whole parts of a tensor's full name. One that
-    matches nothing is a ValueError, and then nothing is guarded. Invariant tensors, and whatever is
-    tied to a guarded tensor, are guarded too. Guarded tensors still follow the device, and the
-    forward pass is untouched.
+    A name is a dotted name or a glob, and must match whole, consecutive parts of a tensor's name.
+    One that matches nothing is a ValueError, and then nothing is guarded. Invariant tensors, and
+    whatever is tied to a guarded tensor, are guarded too. Guarded tensors still move between
+    devices, and the forward pass is untouched.
     """
     check_module(module, "guard")
-    slots = slots_of(module)
-    index = NameIndex(slot.name for slot in slots)
-    named = {slot for name in names for slot in _matching(module, slots, index, name)}
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"guard: each name must be a str, not {type(name).__name__}. "
+                "Write guard(module, 'a', 'b')."
+            )
+    slots, named = slots_of(module), set[Slot]()
+    for name, likely in zip(names, candidates([slot.name for slot in slots], names), strict=True):
+        if not (matched := [slots[at] for at in likely if _matches(slots[at].name, name)]):
+            raise _no_match(module, slots, name)
+        named.update(matched)
     for slot in named:
         if slot.tensor is not None and nn.parameter.is_lazy(slot.tensor):
             raise ValueError(f"guard: {slot.name!r} is lazy. Run the model once first.")
 
-    due = guarded_slots(module)
-    due |= {slot: None if slot.tensor is None else slot.tensor.dtype for slot in named}
-    due_by_tensor = {id(slot.tensor): due[slot] for slot in due if slot.tensor is not None}
+    dtypes = guarded_slots(module)
+    dtypes |= {slot: None if slot.tensor is None else slot.tensor.dtype for slot in named}
+    dtypes_by_tensor = {id(slot.tensor): dtypes[slot] for slot in dtypes if slot.tensor is not None}
     for slot in slots:
-        if slot in due or id(slot.tensor) in due_by_tensor:
-            dtype = due[slot] if slot in due else due_by_tensor[id(slot.tensor)]
+        if slot in dtypes or id(slot.tensor) in dtypes_by_tensor:
+            dtype = dtypes[slot] if slot in dtypes else dtypes_by_tensor[id(slot.tensor)]
             install_guard(slot.owner).dtypes[slot.attribute] = dtype
             # The root's entry still holds when the owner is replaced, as by convert_sync_batchnorm.
             install_guard(module).dtypes[unparametrized(slot.name)] = dtype
@@ -54,22 +62,12 @@ def _matches(name: str, pattern: str) -> bool:
     return f".{pattern}." in f".{name}." or fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _matching(
-    module: nn.Module, slots: list[Slot], index: NameIndex, pattern: object
-) -> list[Slot]:
-    if not isinstance(pattern, str):
-        raise TypeError(
-            f"guard: each name must be a str, not {type(pattern).__name__}. "
-            "Write guard(module, 'a', 'b')."
-        )
-    likely = (slots[position] for position in index.candidates(f".{pattern}."))
-    if matched := [slot for slot in likely if _matches(slot.name, pattern)]:
-        return matched
+def _no_match(module: nn.Module, slots: list[Slot], pattern: str) -> ValueError:
     message = f"guard: {pattern!r} matches no parameter or buffer."
     for prefix, part in modules_of(module):
         for attribute, value in vars(part).items():
             if isinstance(value, Tensor) and _matches(prefix + attribute, pattern):
-                raise ValueError(
+                return ValueError(
                     f"{message} {prefix + attribute!r} is a plain attribute, which casts and "
                     "moves do not touch. Register it as a buffer if it should follow the device."
                 )
@@ -77,7 +75,7 @@ def _matching(
         message += f" Near matches: {', '.join(near)}."
     elif slots:
         message += f" Its names look like {', '.join(slot.name for slot in slots[:3])}."
-    raise ValueError(message)
+    return ValueError(message)
 
 
 def _near_matches(pattern: str, names: list[str]) -> list[str]:

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ._compile_support import AdmitWhenCompiled
-from ._subclass import StoredSubclass, has_own_dispatch, leaf_of_class
+from ._internals import IS_PARAM, ROLE_ATTRIBUTES, leaf_of_class
+from ._subclass import StoredSubclass, has_own_dispatch
 
 # nanotron's users compare both messages exactly, so neither may name a way out.
 _CANNOT_CHANGE = "Cannot change the type of an DTypeInvariantTensor"
 _CANNOT_CONVERT = "Cannot convert the type of an DTypeInvariantTensor to {}"
-
-# What nn.Module looks at to tell parameters and buffers from other attributes.
-_ROLE_ATTRIBUTES = ("_is_param", "_is_buffer", "persistent")
 
 
 def as_invariant(tensor: Tensor) -> Tensor:
@@ -33,14 +31,14 @@ def castable(tensor: Tensor) -> Tensor:
     return Tensor.detach(tensor) if isinstance(tensor, DTypeInvariantTensor) else tensor
 
 
-def _refusal(target: str) -> Any:
+def _raising_cast(target: str) -> Any:
     def refuse(self: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(_CANNOT_CONVERT.format(target))
 
     return refuse
 
 
-def _staying_invariant(method: Callable[..., Tensor]) -> Any:
+def _keeping_class(method: Callable[..., Tensor]) -> Any:
     def call(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return as_invariant(method(self, *args, **kwargs))
 
@@ -78,9 +76,9 @@ class DTypeInvariantTensor(StoredSubclass):
             self = tensor.as_subclass(cls)
         else:
             self = leaf_of_class(cls, tensor, tensor.requires_grad)
-        vars(self).update({k: v for k, v in vars(tensor).items() if k in _ROLE_ATTRIBUTES})
+        vars(self).update({k: v for k, v in vars(tensor).items() if k in ROLE_ATTRIBUTES})
         if is_parameter:
-            vars(self)["_is_param"] = True
+            vars(self)[IS_PARAM] = True
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -107,27 +105,27 @@ class DTypeInvariantTensor(StoredSubclass):
     def __format__(self, format_spec: str) -> str:
         return format(castable(self), format_spec) if format_spec else repr(self)
 
-    clone = _staying_invariant(Tensor.clone)
-    contiguous = _staying_invariant(Tensor.contiguous)
-    cpu = _staying_invariant(Tensor.cpu)
-    cuda = _staying_invariant(Tensor.cuda)
-    detach = _staying_invariant(Tensor.detach)
-    pin_memory = _staying_invariant(Tensor.pin_memory)
-    xpu = _staying_invariant(Tensor.xpu)
+    clone = _keeping_class(Tensor.clone)
+    contiguous = _keeping_class(Tensor.contiguous)
+    cpu = _keeping_class(Tensor.cpu)
+    cuda = _keeping_class(Tensor.cuda)
+    detach = _keeping_class(Tensor.detach)
+    pin_memory = _keeping_class(Tensor.pin_memory)
+    xpu = _keeping_class(Tensor.xpu)
 
-    bfloat16 = _refusal("bfloat16")
-    bool = _refusal("bool")
-    byte = _refusal("byte")
-    cdouble = _refusal("cdouble")
-    cfloat = _refusal("cfloat")
-    chalf = _refusal("chalf")
-    char = _refusal("char")
-    double = _refusal("double")
-    float = _refusal("float")
-    half = _refusal("half")
-    int = _refusal("int")
-    long = _refusal("long")
-    short = _refusal("short")
+    bfloat16 = _raising_cast("bfloat16")
+    bool = _raising_cast("bool")
+    byte = _raising_cast("byte")
+    cdouble = _raising_cast("cdouble")
+    cfloat = _raising_cast("cfloat")
+    chalf = _raising_cast("chalf")
+    char = _raising_cast("char")
+    double = _raising_cast("double")
+    float = _raising_cast("float")
+    half = _raising_cast("half")
+    int = _raising_cast("int")
+    long = _raising_cast("long")
+    short = _raising_cast("short")
 
 
 torch.serialization.add_safe_globals([DTypeInvariantTensor])

@@ -1,7 +1,7 @@
 """Carries over what a constructor writes to a tensor after a converted copy was registered.
 
 ``w = torch.empty(n); self.w = nn.Parameter(w); nn.init.normal_(w)`` works in plain torch, because
-both names share memory. A conversion parts them, and would leave ``self.w`` uninitialised.
+both names share memory. A cast ends the sharing, and would leave ``self.w`` uninitialised.
 """
 
 from __future__ import annotations
@@ -11,14 +11,10 @@ from collections import deque
 import torch
 from torch import Tensor, nn
 
+from ._internals import is_storage_shared, version_of
 from ._subclass import has_own_dispatch, restore_class
 
-_ASKED_AT_ONCE = 16
-
-
-def _is_held_elsewhere(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()  # this object and the tensor account for two uses
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+_CHECKS_PER_CALL = 16
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
@@ -47,7 +43,7 @@ def source_of(tensor: Tensor) -> Tensor | None:
 
 
 class _Pair:
-    """Finds writes by the values, because version counters miss those through .data and NumPy."""
+    """A tensor and its registered copy. Compares values, as counters miss .data and NumPy."""
 
     def __init__(self, name: str, source: Tensor, registered: Tensor) -> None:
         self.name, self.source, self.registered = name, source, registered
@@ -82,10 +78,10 @@ class _DeferredPair(_Pair):
                 parameter, nn.Parameter(parameter.data, parameter.requires_grad)
             )
             restore_class(parameter, kind, attributes)
-        self._versions = {id(t): t._version for t in (self.source, self.registered)}
+        self._versions = {id(t): version_of(t) for t in (self.source, self.registered)}
 
     def _was_written(self, tensor: Tensor) -> bool:
-        return tensor._version != self._versions[id(tensor)]
+        return bool(version_of(tensor) != self._versions[id(tensor)])
 
 
 class LateWrites:
@@ -94,20 +90,20 @@ class LateWrites:
         self._deferred_pairs: list[_Pair] = []
 
     def watch(self, name: str, source: Tensor | None, registered: Tensor) -> None:
-        # Sources that nobody can write to any more are let go, so that they do not pile up.
-        # Only the few that have waited longest are asked, because a constructor may keep them all.
-        for _ in range(min(len(self._pairs), _ASKED_AT_ONCE)):
+        # Sources that nobody can write to any more are released, to free their memory.
+        # Only the oldest few are checked, to stay linear when a constructor keeps them all.
+        for _ in range(min(len(self._pairs), _CHECKS_PER_CALL)):
             pair = self._pairs.popleft()
-            if _is_held_elsewhere(pair.source):
+            if is_storage_shared(pair.source):
                 self._pairs.append(pair)
             else:
                 pair.settle()
         if source is None:
             return
         if _has_memory(source) and _has_memory(registered):
-            if not registered.is_meta and _is_held_elsewhere(source):
+            if not registered.is_meta and is_storage_shared(source):
                 self._pairs.append(_Pair(name, source, registered))
-        elif not (source.is_inference() or registered.is_inference()):  # they count no writes
+        elif not (source.is_inference() or registered.is_inference()):  # which have no counters
             self._deferred_pairs.append(_DeferredPair(name, source, registered))
 
     def settle(self) -> None:

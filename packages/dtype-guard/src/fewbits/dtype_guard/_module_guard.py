@@ -1,4 +1,4 @@
-"""The object that stands between one module and its casts and loads."""
+"""ModuleGuard, which intercepts a module's casts, moves and ``load_state_dict``."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ._conversion import Conversion, convert_keeping_dtype
+from ._internals import APPLY, LOAD_HOOKS, is_built
 from ._invariant import DTypeInvariantTensor, castable
 from ._parallel_parameter import ParallelParameter
 from ._slots import Slot, modules_of, own_slots, slots_behind
@@ -46,7 +47,7 @@ class ModuleGuard:
         # Weak, so that dropping a model frees its memory at once.
         self.module = weakref.ref(module)
         self._loading: list[Snapshot] = []
-        vars(module).update({_KEY: self, "_apply": self.apply, "__fewbits__": {"guarded": dtypes}})
+        vars(module).update({_KEY: self, APPLY: self.apply, "__fewbits__": {"guarded": dtypes}})
         with _live_guards_lock:
             _live_guards.add(self)
 
@@ -76,13 +77,13 @@ class ModuleGuard:
         return module
 
     def apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for ``nn.Module._apply``, through which every cast and move goes."""
+        """Replaces ``nn.Module._apply``, through which every cast and move goes."""
         module = self._living_module()
-        conversion = _SparingConversion(module, fn)
+        conversion = _GuardedConversion(module, fn)
         try:
             if self._earlier_apply is not None:
                 return self._earlier_apply(conversion, *args, **kwargs)
-            return type(module)._apply(module, conversion, *args, **kwargs)
+            return getattr(type(module), APPLY)(module, conversion, *args, **kwargs)
         finally:
             for snapshot in conversion.snapshots:
                 snapshot.restore(after_load=False)
@@ -94,9 +95,9 @@ class ModuleGuard:
         for snapshot in self._loading:
             for key in (prefix + slot.name for slot in snapshot.slots):
                 entry, dtype = state_dict.get(key), snapshot.guarded_dtype
-                if isinstance(entry, Tensor) and dtype and _is_coarser(entry.dtype, dtype):
+                if isinstance(entry, Tensor) and dtype and _has_lower_precision(entry.dtype, dtype):
                     narrower.append(f"{key!r} ({entry.dtype}, guarded as {dtype})")
-                    # This is torch's copy of the dict. Guards further down now have nothing to say.
+                    # torch passes a copy of the dict. Submodules now do not warn again.
                     state_dict[key] = castable(entry.detach()).to(dtype)
         if narrower:
             others = f" and {len(narrower) - 1} more" if len(narrower) > 1 else ""
@@ -113,22 +114,22 @@ class ModuleGuard:
             snapshot.restore(after_load=True)
 
 
-class _SparingConversion:
+class _GuardedConversion:
     """A conversion that leaves the dtype of guarded tensors, and of their gradients, alone."""
 
     def __init__(self, module: nn.Module, convert: Conversion) -> None:
         self._module, self._convert = module, convert
-        self._spared: dict[int, Tensor] | None = None
+        self._guarded: dict[int, Tensor] | None = None
         self.snapshots: list[Snapshot] = []
 
     def __call__(self, tensor: Tensor) -> Tensor:
         # Not before the first call: FSDP2's _apply begins by exchanging the parameters.
-        if self._spared is None:
+        if self._guarded is None:
             self.snapshots = take_snapshots(self._module, guarded_slots(self._module))
-            spared = [snapshot.tensor for snapshot in self.snapshots if snapshot.is_guarded]
-            spared += [t.grad for t in spared if t.is_leaf and t.grad is not None]
-            self._spared = {id(t): t for t in spared}
-        if id(tensor) in self._spared:
+            guarded = [snapshot.tensor for snapshot in self.snapshots if snapshot.is_guarded]
+            guarded += [t.grad for t in guarded if t.is_leaf and t.grad is not None]
+            self._guarded = {id(t): t for t in guarded}
+        if id(tensor) in self._guarded:
             result = convert_keeping_dtype(self._convert, tensor)
         else:
             result = self._convert(tensor)
@@ -136,7 +137,7 @@ class _SparingConversion:
         return result.detach() if isinstance(result, ParallelParameter) else result
 
 
-def _is_coarser(dtype: torch.dtype, than: torch.dtype) -> bool:
+def _has_lower_precision(dtype: torch.dtype, than: torch.dtype) -> bool:
     if not all(each.is_floating_point or each.is_complex for each in (dtype, than)):
         return False
     return dtype != than and torch.finfo(dtype).eps > torch.finfo(than).eps
@@ -150,15 +151,14 @@ def guard_of(module: nn.Module) -> ModuleGuard | None:
 def install_guard(module: nn.Module) -> ModuleGuard:
     found = guard_of(module)
     if found is None:
-        installed = ModuleGuard(module, {}, vars(module).get("_apply"))
+        installed = ModuleGuard(module, {}, vars(module).get(APPLY))
     elif found.module() is module:
         return found
     else:  # A shallow copy, which shares its original's guard and tables of hooks.
         installed = ModuleGuard(module, dict(found.dtypes), None)
-        for table in "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks":
+        for table in LOAD_HOOKS:
             vars(module)[table] = vars(module)[table].copy()
-    pre_hooks: Any = module._load_state_dict_pre_hooks
-    post_hooks: Any = module._load_state_dict_post_hooks
+    pre_hooks, post_hooks = (getattr(module, table) for table in LOAD_HOOKS)
     pre_hooks[_KEY], post_hooks[_KEY] = installed.before_load, installed.after_load
     return installed
 
@@ -176,7 +176,7 @@ def _own_guarded_slots(module: nn.Module, prefix: str = "") -> dict[Slot, torch.
 
 
 def guarded_slots(root: nn.Module) -> dict[Slot, torch.dtype | None]:
-    """The slots that are guarded by name or hold an invariant tensor, with their due dtypes."""
+    """The slots that are guarded by name or hold an invariant tensor, with the dtypes to keep."""
     slots: dict[Slot, torch.dtype | None] = {}
     for prefix, module in modules_of(root):
         slots |= _own_guarded_slots(module, prefix)
@@ -184,10 +184,9 @@ def guarded_slots(root: nn.Module) -> dict[Slot, torch.dtype | None]:
 
 
 def all_guarded_tensors() -> list[Tensor]:
-    """Those of every model in this process."""
+    """The guarded tensors of every model in this process."""
     with _live_guards_lock:
         guards = list(_live_guards)
-    # A module that is still being unpickled has no tables yet.
-    modules = [m for each in guards if (m := each.module()) is not None and "_buffers" in vars(m)]
+    modules = [m for each in guards if (m := each.module()) is not None and is_built(m)]
     slots = [slot for module in modules for slot in _own_guarded_slots(module)]
     return [tensor for slot in slots if (tensor := slot.tensor) is not None]

@@ -1,42 +1,36 @@
-"""Narrows a glob to the names that it may match, so that many globs do not each visit them all."""
+"""An n-gram index of names, which keeps ``guard`` linear when it gets a glob for each layer."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 _WILDCARD = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
-_PIECE_LENGTH = 5
-# Indexing the names costs as much as this many scans.
+_NGRAM_LENGTH = 5
+# Indexing the names costs as much as scanning them this many times.
 _SCANS = 8
 
 
-class NameIndex:
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = list(names)
-        self._scans = 0
-        self._by_length: dict[int, dict[str, list[int]]] = {}
+def candidates(names: Sequence[str], globs: Sequence[str]) -> Iterator[Sequence[int]]:
+    """For each glob, the positions of the names in which ".glob." may match part of ".name."."""
 
-    def candidates(self, glob: str) -> Sequence[int]:
-        """The positions, in order, of all names for which the glob may match part of ".name."."""
-        found: Sequence[int] = range(len(self.names))
-        self._scans += 1
-        if self._scans > _SCANS:
-            for literal in filter(None, _WILDCARD.split(glob)):
-                length = min(len(literal), _PIECE_LENGTH)
-                index = self._index(length)
-                found = min(found, *(index.get(p, ()) for p in _pieces(literal, length)), key=len)
-        return found
+    @functools.cache
+    def index(length: int) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for position, name in enumerate(names):
+            for ngram in _ngrams(f".{name}.", length):
+                positions[ngram].append(position)
+        return positions
 
-    def _index(self, length: int) -> dict[str, list[int]]:
-        if length not in self._by_length:
-            index = self._by_length[length] = defaultdict(list)
-            for position, name in enumerate(self.names):
-                for piece in _pieces(f".{name}.", length):
-                    index[piece].append(position)
-        return self._by_length[length]
+    for glob in globs:
+        found: list[Sequence[int]] = [range(len(names))]
+        for literal in filter(None, _WILDCARD.split(f".{glob}.")) if len(globs) > _SCANS else ():
+            length = min(len(literal), _NGRAM_LENGTH)
+            found += [index(length)[ngram] for ngram in _ngrams(literal, length)]
+        yield min(found, key=len)
 
 
-def _pieces(text: str, length: int) -> set[str]:
+def _ngrams(text: str, length: int) -> set[str]:
     return {text[start : start + length] for start in range(len(text) - length + 1)}

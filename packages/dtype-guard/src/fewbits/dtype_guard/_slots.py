@@ -10,13 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ._internals import buffers_of, children_of, parameters_of
+
 # Where prune, spectral_norm and the older weight_norm keep the tensor that they replace.
 _REPLACEMENT_SUFFIXES = ("_orig", "_g", "_v")
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Two slots are equal if they are the same place, by whichever name it was reached."""
+    """An entry among a module's parameters or buffers. Equality ignores the name."""
 
     name: str = field(compare=False)
     owner: nn.Module = field(compare=False)
@@ -26,7 +28,7 @@ class Slot:
 
     @property
     def _table(self) -> Any:
-        return self.owner._parameters if self.is_parameter else self.owner._buffers
+        return parameters_of(self.owner) if self.is_parameter else buffers_of(self.owner)
 
     @property
     def tensor(self) -> Tensor | None:
@@ -49,9 +51,9 @@ def modules_of(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def own_slots(module: nn.Module, prefix: str = "") -> list[Slot]:
-    """A buffer that is None counts, since caches start so. A parameter that is None does not."""
-    roles = [(name, True) for name, tensor in module._parameters.items() if tensor is not None]
-    roles += [(name, False) for name, _ in module._buffers.items()]
+    """Includes buffers that are None, as caches are at first, but not such parameters."""
+    roles = [(name, True) for name, tensor in parameters_of(module).items() if tensor is not None]
+    roles += [(name, False) for name, _ in buffers_of(module).items()]
     return [Slot(prefix + name, module, name, role, id(module)) for name, role in roles]
 
 
@@ -69,10 +71,9 @@ def slots_behind(root: nn.Module, name: str, prefix: str = "") -> list[Slot]:
     *path, attribute = name.split(".")
     module = root
     for part in path:
-        child = module._modules[part] if part in module._modules else None  # noqa: SIM401
-        if child is None:
+        if part not in children_of(module) or children_of(module)[part] is None:
             return []
-        module, prefix = child, f"{prefix}{part}."
+        module, prefix = children_of(module)[part], f"{prefix}{part}."
     if parametrize.is_parametrized(module, attribute):
         holder = module.get_submodule(f"parametrizations.{attribute}")
         return own_slots(holder, f"{prefix}parametrizations.{attribute}.")
@@ -82,8 +83,8 @@ def slots_behind(root: nn.Module, name: str, prefix: str = "") -> list[Slot]:
 
 def _slots_named(module: nn.Module, names: Iterable[str], prefix: str) -> list[Slot]:
     return [
-        Slot(prefix + name, module, name, name not in module._buffers, id(module))
+        Slot(prefix + name, module, name, name not in buffers_of(module), id(module))
         for name in names
-        if name in module._buffers
-        or (name in module._parameters and module._parameters[name] is not None)
+        if name in buffers_of(module)
+        or (name in parameters_of(module) and parameters_of(module)[name] is not None)
     ]

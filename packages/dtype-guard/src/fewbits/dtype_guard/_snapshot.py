@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ._internals import leaf_of_class
 from ._invariant import DTypeInvariantTensor, castable
 from ._slots import Slot, slots_of
-from ._subclass import StoredSubclass, leaf_of_class, restore_class
+from ._subclass import StoredSubclass, restore_class
 
 
 class Snapshot:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-PICKLE_VERSION = 1
+from ._internals import disabled_torch_function, leaf_of_class
 
-T = TypeVar("T", bound=Tensor)
+PICKLE_VERSION = 1
 
 
 def check_version(version: object, newest: int, what: str) -> None:
@@ -22,17 +22,12 @@ def check_version(version: object, newest: int, what: str) -> None:
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
-    """True for DTensor and its like, whose class cannot be exchanged for another."""
+    """True for wrapper subclasses such as DTensor, whose class cannot be changed."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def leaf_of_class(kind: type[T], tensor: Tensor, requires_grad: bool = False) -> T:
-    """A new leaf that shares the tensor's memory."""
-    return Tensor._make_subclass(kind, tensor, requires_grad)
-
-
 def restore_class(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> None:
-    """Undoes, in place, torch's habit of rebuilding a parameter as a bare ``nn.Parameter``."""
+    """Gives class and attributes back to a parameter that torch rebuilt as a bare one."""
     if not has_own_dispatch(tensor):
         tensor.__class__ = kind
         vars(tensor).update(attributes)
@@ -40,7 +35,7 @@ def restore_class(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]
 
 class StoredSubclass(Tensor):
     # Ops never reach Python, so they cost nothing extra and return plain tensors.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         values = copy.deepcopy(Tensor.detach(self), memo)
