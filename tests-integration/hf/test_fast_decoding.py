@@ -128,7 +128,7 @@ def test_a_token_is_checked_once_and_its_matmuls_are_bound(monkeypatch, steps):
     model = build()
     with fast_decoding(model), torch.no_grad():
         checks = count_calls(monkeypatch, snapshot.Snapshot, "is_current")
-        trials = count_calls(monkeypatch, plan, "_agrees")
+        trials = count_calls(monkeypatch, plan, "_matches_forward")
         linears = count_calls(monkeypatch, torch.nn.functional, "linear")
         model.model(PROMPT[:, :1])
     assert (len(steps), len(checks), len(trials), len(linears)) == (LAYERS, 1, 0, 0)

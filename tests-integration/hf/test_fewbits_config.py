@@ -16,7 +16,8 @@ from transformers.quantizers import auto
 from fewbits.fp_quant import dequantize_model, quantize_model
 from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant._io.folder.reader import Checkpoint
-from fewbits.fp_quant.hf import FewbitsConfig, _plan, load_pretrained, save_pretrained
+from fewbits.fp_quant._weights.choices import Choice
+from fewbits.fp_quant.hf import FewbitsConfig, load_pretrained, save_pretrained
 
 FIXTURES = Path(__file__).parents[2] / "packages" / "fp-quant" / "tests" / "fixtures"
 MIXED = {"lm_head": "mxfp8", "o_proj": None, "mlp": "mxfp4", "*": "nvfp4"}
@@ -81,14 +82,14 @@ def test_a_scheme_for_each_weight_and_a_quantized_head_round_trip(kind, tmp_path
 
 
 def test_only_one_plain_weight_is_alive_at_a_time(tmp_path, monkeypatch):
-    seen, alive, quantize = [], [], _plan.Choice.quantize
+    seen, alive, quantize = [], [], Choice.quantize
 
-    def watch(choice, name, weight):
+    def watch(choice, operation, name, weight):
         seen.append(weakref.ref(weight))
         alive.append(sum(reference() is not None for reference in seen))
-        return quantize(choice, name, weight)
+        return quantize(choice, operation, name, weight)
 
-    monkeypatch.setattr(_plan.Choice, "quantize", watch)
+    monkeypatch.setattr(Choice, "quantize", watch)
     load_quantized(tmp_path, dtype=torch.bfloat16)
     assert alive == [1] * 7
 
