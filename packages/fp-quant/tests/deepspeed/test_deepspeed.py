@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +17,7 @@ from fewbits.fp_quant import (
     QuantizedLinear,
     QuantizedParameter,
 )
-from fewbits.fp_quant._deepspeed import parameter
+from fewbits.fp_quant._deepspeed import linear, parameter
 
 every_width = pytest.mark.parametrize("q_bits", [4, 6, 8, 12])
 MANTISSA_BITS = {4: 1, 6: 2, 8: 3, 12: 7}
@@ -176,6 +177,18 @@ def test_the_linear_and_its_gradients_are_the_dequantized_layers(q_bits, shape):
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, layer.bias)) for y in outputs))
     assert not saved_for_backward(lambda: layer(x))
+
+
+@pytest.mark.parametrize("inputs", [1024, 72], ids=["whole groups", "groups across rows"])
+def test_the_linear_reuses_its_scales_until_any_write_changes_them(inputs):
+    layer, other, x = QuantizedLinear(inputs, 30), QuantizedLinear(inputs, 30), bf16(2, inputs)
+    other.load_state_dict({"weight": bf16(30, inputs)})
+    with mock.patch.object(linear, "packed_linear", wraps=linear.packed_linear) as matmul:
+        assert torch.equal(layer(x), layer(x))
+    first, second = (call.args[1].scales for call in matmul.call_args_list)
+    assert first is second
+    layer.weight.numpy()[:] = other.weight.numpy()  # no version counter sees this
+    assert torch.equal(layer(x), other(x))
 
 
 def test_a_linear_that_could_not_be_quantized_is_refused():

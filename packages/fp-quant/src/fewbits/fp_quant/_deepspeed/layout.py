@@ -96,11 +96,28 @@ class Layout:
         values = self.expand(self.as_groups(data), dtype or self.dtype)
         return values[: math.prod(self.shape)].view(self.shape)
 
-    def as_matrix(self, data: Tensor) -> PackedMatrix:
-        """The same codes by rows, for the fused linear, with blocks that no row or group cuts."""
+    @property
+    def block(self) -> int:
+        """The longest run of a matrix's values that never crosses the end of a row or a group."""
+        return math.gcd(self.shape[1], self.group_size)
+
+    def block_scales(self, data: Tensor, previous: Tensor | None = None) -> Tensor:
+        """One multiplier for each block. ``previous`` is returned if the data still holds it.
+
+        Values are compared because a version counter misses writes by ``.data`` and collectives.
+        """
+        groups, repeats = self.as_groups(data), self.group_size // self.block
+        rows, cols = self.shape[0], self.shape[1] // self.block
+        if previous is not None and previous.shape == (rows, cols):
+            remembered = previous.view(-1, 1).view(torch.uint8)[::repeats]
+            if torch.equal(remembered, groups[:, self.code_bytes :]):
+                return previous
+        return self.split(groups)[1].repeat_interleave(repeats)[: rows * cols].view(rows, cols)
+
+    def as_matrix(self, data: Tensor, block_scales: Tensor | None = None) -> PackedMatrix:
+        """The same codes by rows, as the fused matmul takes them. The codes are copied."""
         (rows, cols), element = self.shape, self.scheme.element
-        codes, scales = self.split(self.as_groups(data))
-        block, row_bytes = math.gcd(cols, self.group_size), cols * element.bits // 8
-        scales = scales.expand(-1, self.group_size // block).reshape(-1)[: rows * cols // block]
-        codes = codes.reshape(-1)[: rows * row_bytes].view(rows, row_bytes)
-        return PackedMatrix(Scheme(element, block), cols, codes, scales.view(rows, cols // block))
+        row_bytes = cols * element.bits // 8
+        codes = self.as_groups(data)[:, : self.code_bytes].reshape(-1)[: rows * row_bytes]
+        scales = self.block_scales(data) if block_scales is None else block_scales
+        return PackedMatrix(Scheme(element, self.block), cols, codes.view(rows, row_bytes), scales)

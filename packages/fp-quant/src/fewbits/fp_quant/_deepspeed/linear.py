@@ -7,13 +7,16 @@ import json
 import warnings
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fewbits.kernels import packed_linear
 
+from .._internals import are_ops_intercepted, is_managed_by_fsdp
 from .._tensor.quantized import autocast_input
 from .._validation import check_version, is_dense
 from .._validation import prefix_errors as blaming
@@ -22,26 +25,47 @@ from .layout import Layout
 from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device
 from .sharding import Shards, mesh_of, shard_adapters, shard_base
 
-# With shorter blocks, the fused product's scales would outweigh the expanded weight.
+# With shorter blocks, the fused matmul's scales would outweigh the expanded weight.
 _SHORTEST_FUSED_BLOCK = 8
 # Formats of one width have the same size, so a state dict names the format in an entry of its own.
 _PACKING = "_packing"
 _LONGEST_PACKING = 1024
+# Each layer's scales as the fused matmul takes them. They are kept here so as not to be pickled.
+_block_scales: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
-class _PackedProduct(torch.autograd.Function):
+def _is_fused(layout: Layout) -> bool:
+    return layout.block % _SHORTEST_FUSED_BLOCK == 0
+
+
+def _cached_scales(layer: nn.Linear, layout: Layout) -> Tensor | None:
+    """None where the check would wait for a GPU or break a graph, or FSDP2 frees the weight."""
+    weight = layer.weight
+    if is_compiling() or are_ops_intercepted() or not _is_fused(layout):
+        return None
+    if not (isinstance(weight, QuantizedParameter) and weight.is_cpu):
+        return None
+    scales = _block_scales[layer] = layout.block_scales(weight.data, _block_scales.get(layer))
+    return scales
+
+
+class _PackedMatmul(torch.autograd.Function):
     """Keeps only the parameter's own bytes for the backward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, data: Tensor, layout: Layout, transposed: bool
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        data: Tensor,
+        scales: Tensor | None,
+        layout: Layout,
+        transposed: bool,
     ) -> Tensor:
         ctx.save_for_backward(data)
         ctx.layout, ctx.transposed = layout, transposed
-        if not (
-            layout.shape[1] % _SHORTEST_FUSED_BLOCK or layout.group_size % _SHORTEST_FUSED_BLOCK
-        ):
-            return packed_linear(x, layout.as_matrix(data), bias, transposed=transposed)
+        if _is_fused(layout):
+            return packed_linear(x, layout.as_matrix(data, scales), bias, transposed=transposed)
         weight = layout.unpack(data, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             out = x.float() @ (weight if transposed else weight.T)
@@ -51,13 +75,13 @@ class _PackedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_x = _product(grad, None, *ctx.saved_tensors, ctx.layout, not ctx.transposed)
+            grad_x = _matmul(grad, None, *ctx.saved_tensors, None, ctx.layout, not ctx.transposed)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
-        return grad_x, grad_bias, None, None, None
+        return grad_x, grad_bias, None, None, None, None
 
 
-_product: Callable[..., Tensor] = _PackedProduct.apply
+_matmul: Callable[..., Tensor] = _PackedMatmul.apply
 
 
 def _describe(layout: Layout) -> list[Any]:
@@ -159,10 +183,8 @@ class _BaseLinear(nn.Linear):
         layout = self._layout()
         if layout is None:
             return F.linear(input, self.weight, self.bias)
-        out: Tensor = _product(
-            autocast_input(input), self.bias, self.weight.detach(), layout, False
-        )
-        return out
+        data, scales = self.weight.detach(), _cached_scales(self, layout)
+        return _matmul(autocast_input(input), self.bias, data, scales, layout, False)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -194,7 +216,7 @@ class _BaseLinear(nn.Linear):
         for name, parameter in self.named_parameters():
             owner = self.get_submodule(name.rpartition(".")[0])
             # FSDP2 may have gathered it, or have been told to ignore it.
-            is_managed = getattr(owner, "_is_fsdp_managed_module", False)
+            is_managed = is_managed_by_fsdp(owner)
             if prefix + name in state_dict and (is_managed or hasattr(parameter, "device_mesh")):
                 state_dict[prefix + name] = shards.own_part(state_dict[prefix + name])
 
