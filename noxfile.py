@@ -217,10 +217,25 @@ def tests(session: nox.Session, package: str) -> None:
         nox.param(python, torch, package, id=f"{package}, torch {torch}")
         for package in PACKAGES
         for python, torch in declared_range(package)
+    ]
+    + [
+        # transformers and PEFT need Python 3.11.
+        nox.param(max(python, "3.11"), torch, "sharding", id=f"sharding, torch {torch}")
+        for python, torch in declared_range("fp-quant")
     ],
 )
 def ends(session: nox.Session, torch: str, package: str) -> None:
-    """One package's tests on the oldest and on the newest Python and torch that it declares."""
+    """One package's tests on the oldest and on the newest Python and torch that it declares.
+
+    "sharding" runs fp-quant's FSDP2, DDP and offloading tests, which depend on torch's internals.
+    """
+    if package == "sharding":
+        others = TRANSFORMERS, "peft", "accelerate", "lightning", "diffusers"
+        install(session, list(PACKAGES), *others, extras="[test]", torch=f"torch=={torch}")
+        names = "quantized_sharding", "quantized_ddp", "offloading"
+        files = [f"tests-integration/fp_quant/test_{name}.py" for name in names]
+        session.run("pytest", "-q", *files, *session.posargs)
+        return
     install(session, [package], extras="[test]", torch=f"torch=={torch}")
     session.chdir(PACKAGES[package])
     # The emulated builds are programs of their own, which no Python or torch can change.
