@@ -147,6 +147,24 @@ def test_torchscript_runs_and_saves_only_by_the_way_out(model, script, tmp_path)
     torch.testing.assert_close(torch.jit.load(path)(x), scripted(x))
 
 
+MOBILE_WRITERS = {
+    "flatbuffer": lambda it, path: torch.jit.save_jit_module_to_flatbuffer(it, path),
+    "flatbuffer in memory": lambda it, _: torch.jit.save_jit_module_to_flatbuffer(it, io.BytesIO()),
+    "lite": lambda it, path: it._save_for_lite_interpreter(path),
+    "lite flatbuffer": lambda it, path: it._save_for_lite_interpreter(path, _use_flatbuffer=True),
+    "lite buffer": lambda it, _: it._save_to_buffer_for_lite_interpreter(_use_flatbuffer=True),
+}
+
+
+@needs_torchscript
+@pytest.mark.parametrize("write", MOBILE_WRITERS.values(), ids=MOBILE_WRITERS)
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+def test_torchscripts_writers_for_mobile_name_the_way_out(model, script, write, tmp_path):
+    scripted = script(model, torch.randn(2, 40))
+    with pytest.raises(RuntimeError, match="dequantize_model"):
+        write(scripted, str(tmp_path / "model.ptl"))
+
+
 @needs_torchscript
 def test_a_traced_function_does_not_save_zeros(weight, tmp_path):
     traced = torch.jit.trace(lambda x: x + weight, torch.zeros(6, 40))
@@ -199,6 +217,21 @@ def test_a_conversion_to_plain_values_does_not_quietly_unpack_a_module(model):
     with pytest.raises(RuntimeError, match="read-only"):
         model.to_empty(device="cpu")
     assert isinstance(model[0].weight, QuantizedTensor)
+
+
+def test_strides_are_those_of_the_dequantized_values(wrapper, weight):
+    for tensor, plain in (wrapper, weight.dequantize()), (wrapper.t(), weight.dequantize().t()):
+        assert (tensor.stride(), tensor.stride(0)) == (plain.stride(), plain.stride(0))
+        assert tensor.is_contiguous() == plain.is_contiguous()
+        assert not tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def test_new_tensors_are_plain_even_between_the_calls_that_fsdp2_makes(model):
+    weight = model[0].weight
+    chunks = weight.chunk(2)
+    for new in weight.new_zeros(chunks[0].size()), weight.new_empty(weight.size(), device="cpu"):
+        assert type(new) is torch.Tensor
 
 
 def test_nbytes_is_the_packed_size(weight):

@@ -1,4 +1,4 @@
-"""FP4, FP6 and FP8 weights, with fused matrix products."""
+"""FP4, FP6 and FP8 weights, with fused matmuls."""
 
 from fewbits.kernels import Scheme
 from fewbits.kernels._shared import old_names as _old
@@ -9,8 +9,7 @@ from ._deepspeed.convert import from_deepspeed
 from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
 from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
-from ._distributed import collectives as _collectives  # noqa: F401
-from ._frameworks import sizes as _sizes  # noqa: F401
+from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the workarounds)
 from ._model.checkpoint import load, save
 from ._model.quantize import dequantize_model, quantize_model
 from ._model.report import Report

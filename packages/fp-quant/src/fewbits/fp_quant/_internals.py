@@ -12,9 +12,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
+forbid_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+tree_map_only = _pytree.tree_map_only
 # Their public forms take several times as long, and every linear layer asks.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
@@ -24,6 +29,38 @@ CHILDREN, PARAMETERS = "_modules", "_parameters"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # Module.compile() stores here what a call runs instead. Copies and pickles leave it out.
 COMPILED_CALL = "_compiled_call_impl"
+
+# torch leaves this key unused. Only our wrappers carry it, so its kernels affect no other tensor.
+SPARE_DISPATCH_KEY = "TESTING_ONLY_GenericWrapper"
+_SPARE_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY))
+
+
+def make_wrapper_subclass(cls: type[Tensor], *layout: Any, **options: Any) -> Any:
+    """A tensor without memory that carries the spare dispatch key."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, *layout, _extra_dispatch_keys=_SPARE_KEYS, **options)
+
+
+def without_spare_key() -> Any:
+    """A context in which the spare dispatch key's kernels do not run."""
+    return torch._C._ExcludeDispatchKeyGuard(_SPARE_KEYS)
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an op writes to, with lists flattened."""
+    written = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    if op.namespace == "c10d" and op._opname != "send":  # their schemas mark no writes
+        written.append(args[0])
+    return _pytree.tree_leaves(written)
+
+
+def broadcast_coalesced(group: Any, tensors: list[Tensor], bucket_size: int, source: int) -> None:
+    broadcast = torch.distributed._broadcast_coalesced  # type: ignore[attr-defined]
+    broadcast(group, tensors, bucket_size, source)
 
 
 def storage_id(tensor: Tensor) -> int:

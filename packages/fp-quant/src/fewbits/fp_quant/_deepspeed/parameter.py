@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fewbits.kernels import Scheme
 
-from .._frameworks.accelerate import weight_being_replaced
+from .._frameworks.call_stack import weight_being_replaced
 from .._tensor.quantized import KERNEL_DTYPES
 from .._validation import check_version, is_dense, is_shape
 from .._validation import prefix_errors as blaming

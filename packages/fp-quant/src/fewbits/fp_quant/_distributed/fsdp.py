@@ -1,4 +1,10 @@
-"""The weights that FSDP2 holds packed, and how one gives way to plain shards."""
+"""The only module that reads or changes ``FSDPParam``, FSDP2's private record of a parameter.
+
+FSDP2 has hooks for the all-gather, which QuantizedShard implements. It has none to tell a tensor
+the options of ``fully_shard``, and none to replace a shard by another kind of tensor: it keeps the
+all-gather buffers that it made for the first. ``dequantize_model`` and loading other values need
+that replacement. The sharding tests run on the oldest and the newest torch to catch any change.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +17,67 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .shard import QuantizedShard
+from .._tensor.quantized import QuantizedTensor
+from .shard import QuantizedShard, Whole, with_row_scales
 
 # FSDP2's record of each parameter whose shards are packed.
 _packed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def describe(record: Any) -> str:
+def _describe(record: Any) -> str:
     return f"{type(record._module_info.module).__name__}.{record._module_info.param_name}"
 
 
-def watch(record: Any) -> None:
+def _ranks(record: Any) -> int:
+    return getattr(record.mesh_info, "shard_mesh_size", 1)
+
+
+def require_shardable(record: Any, weight: QuantizedTensor) -> None:
+    if weight._transposed and weight.ndim == 2:
+        raise ValueError(
+            f"fully_shard: {_describe(record)} is quantized to {weight.scheme}, and its blocks run "
+            "down the rows that FSDP2 would cut. Quantize with skip= for it, or keep it whole on "
+            "each rank with ignored_params."
+        )
+
+
+def _reason_to_dequantize(record: Any) -> str | None:
+    if record.fsdp_placement.dim != 0:
+        return "packed rows are not cut along another dimension. To keep it, give it Shard(0)"
+    after_forward = record.post_forward_mesh_info
+    if after_forward is not None and after_forward.shard_mesh_size != _ranks(record):
+        return (
+            "FSDP2 reshards only plain tensors to fewer ranks. To keep it, set "
+            "reshard_after_forward to True or False"
+        )
+    return None
+
+
+def new_shard(record: Any, weight: QuantizedTensor, size: torch.Size) -> Tensor:
+    """The zeros into which FSDP2 copies this rank's rows: packed, if its options allow that."""
+    weight.requires_grad_(False)  # FSDP2 sets it on a wrapper that it moves to the mesh's device
+    if reason := _reason_to_dequantize(record):
+        warnings.warn(
+            f"fully_shard: the shards of {_describe(record)} lose their {weight.scheme} packing, "
+            f"because {reason}.",
+            stacklevel=1,
+        )
+        return torch.zeros(size, dtype=weight.dtype, device=weight.device)
     _packed.add(record)
     hook = functools.partial(_before_loading, record)
     record._module_info.module.register_load_state_dict_pre_hook(hook)
+    whole = Whole(weight.scheme, len(weight), _ranks(record))
+    return QuantizedShard(with_row_scales(weight), whole).new_zeros(size)
 
 
-def record_of(parameter: Tensor) -> Any:
-    return next((it for it in _packed if getattr(it, "sharded_param", None) is parameter), None)
+def load_into(parameter: Any, rows: Tensor) -> Any:
+    """Copies in rows that make the shard unpack. Returns NotImplemented if it stays packed."""
+    for record in list(_packed):
+        if getattr(record, "sharded_param", None) is parameter:
+            _unpack_unless_it_fits(record, rows)
+            if record not in _packed:
+                return parameter._local_tensor.copy_(rows)
+    return NotImplemented
 
 
 def _before_loading(
@@ -36,10 +85,10 @@ def _before_loading(
 ) -> None:
     incoming = getattr(state.get(prefix + record._module_info.param_name), "_local_tensor", None)
     if record in _packed and incoming is not None:
-        make_room(record, incoming, is_assigned=metadata.get("assign_to_params_buffers", False))
+        _unpack_unless_it_fits(record, incoming, metadata.get("assign_to_params_buffers", False))
 
 
-def make_room(record: Any, incoming: Tensor, is_assigned: bool = False) -> None:
+def _unpack_unless_it_fits(record: Any, incoming: Tensor, is_assigned: bool = False) -> None:
     """Unpacks the weight unless every rank can keep its rows packed. All of them must call it."""
     shard = record.sharded_param._local_tensor
     if is_assigned:
@@ -51,7 +100,7 @@ def make_room(record: Any, incoming: Tensor, is_assigned: bool = False) -> None:
         dist.all_reduce(everywhere, dist.ReduceOp.MIN, record.mesh_info.shard_process_group)
     if not everywhere:
         warnings.warn(
-            f"load_state_dict: the shards of {describe(record)} lose their {shard._whole.scheme} "
+            f"load_state_dict: the shards of {_describe(record)} lose their {shard._whole.scheme} "
             "packing, because they are given other values that are not packed alike. To keep it, "
             "load and quantize before fully_shard.",
             stacklevel=1,

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from .._tensor.callers import special_answer
 from .._tensor.memory import make_wrapper
 from .._tensor.ops import holds_same_values
 from .._tensor.quantized import PACKED_OPS, QuantizedTensor, swap_last, wrap
-from .._tensor.read_only import Kwargs, ReadOnlyTensor
+from .._tensor.read_only import Kwargs, ReadOnlyTensor, workaround
 from .._tensor.rows import with_a_scale_for_each_row, with_shared_scales
 
 aten = torch.ops.aten
-_KEEP_THE_ROWS = (
+_DELEGATED_TO_ROWS = (
     *(aten.detach.default, aten.alias.default, aten.clone.default),
     *(aten._to_copy.default, aten._pin_memory.default),
 )
@@ -39,8 +38,8 @@ class Whole(NamedTuple):
         return math.ceil(self.length / self.ranks)
 
 
-def by_rows(tensor: QuantizedTensor) -> QuantizedTensor:
-    """The same values, in rows that share no block, so that they can be cut anywhere."""
+def with_row_scales(tensor: QuantizedTensor) -> QuantizedTensor:
+    """The same values with each row holding its own scales, so that a shard can end at any row."""
     if tensor.scheme.block[0] == 1:
         return tensor
     packed = with_a_scale_for_each_row(tensor.packed)
@@ -48,10 +47,10 @@ def by_rows(tensor: QuantizedTensor) -> QuantizedTensor:
 
 
 class QuantizedShard(ReadOnlyTensor):
-    """Stays packed through what FSDP2, DTensor and checkpoints do to a shard; reads dequantize.
+    """Stays packed through the aten ops that FSDP2, DTensor and checkpoints run on a shard.
 
-    A rank without rows has no use for the global scale, and no checkpoint gives it one, so the
-    first rank's counts.
+    Any other read dequantizes. A rank without rows has no valid global scale, because neither
+    FSDP2 nor a checkpoint copies anything to it, so the gathered weight takes the first rank's.
     """
 
     _rows: QuantizedTensor
@@ -96,11 +95,11 @@ class QuantizedShard(ReadOnlyTensor):
         return self._rows._is_packed_like(_rows_of(source))
 
     def can_take(self, source: Tensor) -> bool:
-        is_moot = self.is_meta or not self.numel()
-        return is_moot or self.is_packed_like(source) or holds_same_values(self._rows, source)
+        has_no_values = self.is_meta or not self.numel()
+        return has_no_values or self.is_packed_like(source) or holds_same_values(self._rows, source)
 
     def _packed_form(self) -> QuantizedTensor:
-        """In the original scheme if every row is here."""
+        """The rows, in the original scheme again if this rank has all of them."""
         rows, (scheme, length, _) = self._rows, self._whole
         if len(rows) < length or rows.is_meta:
             return rows
@@ -115,8 +114,8 @@ class QuantizedShard(ReadOnlyTensor):
         # On one rank FSDP2 passes on only the first tensor.
         return (parts, []) if self._whole.ranks > 1 else (parts[:1], parts[1:])
 
-    def _agreed(self, global_scales: Tensor) -> Tensor:
-        """The first rank's, which is wrong for another's rows unless it has the same."""
+    def _common_global_scale(self, global_scales: Tensor) -> Tensor:
+        """Raises unless every rank that has rows has the same global scale."""
         with_rows = global_scales[: math.ceil(self._whole.length / self._whole.share)]
         if (with_rows != with_rows[0]).any():
             raise RuntimeError(
@@ -132,7 +131,7 @@ class QuantizedShard(ReadOnlyTensor):
         """The weight is a view of what was gathered, which FSDP2 frees and fills again."""
         if out is None:
             codes, scales, *global_scales = *gathered, *map(Tensor.clone, kept)
-            parts = codes, scales, *map(self._agreed, global_scales)
+            parts = codes, scales, *map(self._common_global_scale, global_scales)
             padded = self._made_of(len(codes) // self._packed_rows(1), parts, dtype)
             return padded.cut(0, self._whole.length), []
         for part, value in zip(out._parts()[1:], kept, strict=False):
@@ -150,9 +149,9 @@ class QuantizedShard(ReadOnlyTensor):
     @classmethod
     def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
         shard = args[0] if args else None
-        result = special_answer(func, args, kwargs)
+        result = workaround(func, *args, **kwargs)
         if result is NotImplemented and isinstance(shard, QuantizedShard):
-            if func in _KEEP_THE_ROWS:
+            if func in _DELEGATED_TO_ROWS:
                 rows = PACKED_OPS[func](shard._rows, *args[1:], **kwargs)
                 result = rows if rows is NotImplemented else cls(rows, shard._whole, shard.shape)
             elif shard.shape == shard._rows.shape and func in _HANDLERS:
@@ -205,9 +204,15 @@ def _empty_like(shard: QuantizedShard, **options: Any) -> Any:
     return _new_zeros(shard, shard.shape, **options)
 
 
+def _new_empty(shard: QuantizedShard, size: Sequence[int], **options: Any) -> Any:
+    """``async_save`` stages a shard by putting its attributes on an empty twin on the CPU."""
+    is_twin = tuple(size) == shard.shape and options.get("device") is not None
+    return _new_zeros(shard, size, **options) if is_twin else NotImplemented
+
+
 def _rows_of(source: Tensor) -> Any:
     rows = source._rows if isinstance(source, QuantizedShard) else source
-    return by_rows(rows) if isinstance(rows, QuantizedTensor) else rows
+    return with_row_scales(rows) if isinstance(rows, QuantizedTensor) else rows
 
 
 def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> QuantizedShard:
@@ -233,6 +238,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.view.default: _view,
     aten.new_zeros.default: _new_zeros,
+    aten.new_empty.default: _new_empty,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy,
     aten.is_pinned.default: _is_pinned,

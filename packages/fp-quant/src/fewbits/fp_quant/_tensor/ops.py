@@ -1,4 +1,4 @@
-"""The aten ops that a QuantizedTensor serves without dequantizing."""
+"""The aten ops that a QuantizedTensor runs without dequantizing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .quantized import (
     LOGICAL_DTYPES,
     PACKED_OPS,
     QuantizedTensor,
-    fused_product,
+    fused_matmul,
     swap_last,
     wrap,
 )
@@ -27,7 +27,7 @@ aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-def _serves(*ops: Any) -> Callable[[Handler], Handler]:
+def _implements(*ops: Any) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         PACKED_OPS.update(dict.fromkeys(ops, handler))
         return handler
@@ -50,13 +50,13 @@ for _op in (
     _decompose(_op)
 
 
-@_serves(aten.detach.default, aten.alias.default)
+@_implements(aten.detach.default, aten.alias.default)
 def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
     # The very same parts, so that all aliases share their version counters.
     return tensor._map(lambda part: part)
 
 
-@_serves(aten.clone.default)
+@_implements(aten.clone.default)
 def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
     if memory_format not in (None, torch.preserve_format) and not tensor.is_contiguous(
         memory_format=memory_format
@@ -65,7 +65,7 @@ def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
     return tensor._map(Tensor.clone)
 
 
-@_serves(aten._to_copy.default)
+@_implements(aten._to_copy.default)
 def _to_copy(
     tensor: QuantizedTensor,
     dtype: torch.dtype | None = None,
@@ -78,17 +78,17 @@ def _to_copy(
     return tensor._map(lambda part: part.to(device, non_blocking=non_blocking, copy=True), dtype)
 
 
-@_serves(aten._pin_memory.default)
+@_implements(aten._pin_memory.default)
 def _pin(tensor: QuantizedTensor, *_: Any) -> QuantizedTensor:
     return tensor._map(aten._pin_memory.default)
 
 
-@_serves(aten.is_pinned.default)
+@_implements(aten.is_pinned.default)
 def _is_pinned(tensor: QuantizedTensor, *_: Any) -> bool:
     return all(part.is_pinned() or not part.numel() for part in tensor._parts())
 
 
-@_serves(aten.record_stream.default)
+@_implements(aten.record_stream.default)
 def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
     for part in tensor._parts():
         aten.record_stream.default(part, stream)
@@ -100,7 +100,7 @@ def holds_same_values(tensor: QuantizedTensor, other: Tensor) -> bool:
     return torch.equal(tensor.dequantize(), other.to(tensor.device, tensor.dtype))
 
 
-@_serves(aten.copy_.default)
+@_implements(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     source = source._packed_form() if isinstance(source, ReadOnlyTensor) else source
     if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
@@ -122,7 +122,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return target
 
 
-@_serves(aten.t.default, aten.transpose.int)
+@_implements(aten.t.default, aten.transpose.int)
 def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> Any:
     rank = tensor.ndim
     if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
@@ -130,13 +130,13 @@ def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> An
     return wrap(tensor.packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
 
 
-@_serves(aten.permute.default)
+@_implements(aten.permute.default)
 def _permute(tensor: QuantizedTensor, dims: list[int]) -> Any:
     swapped = tensor.ndim >= 2 and tuple(dims) == swap_last(range(tensor.ndim))
     return _transpose(tensor) if swapped else NotImplemented
 
 
-def _leading(tensor: QuantizedTensor, dim: int, start: int, stop: int, shape: Any) -> Any:
+def _slice_first_dim(tensor: QuantizedTensor, dim: int, start: int, stop: int, shape: Any) -> Any:
     """Entries start to stop of the first dimension, if that dimension counts packed rows."""
     if tensor.ndim < 2 + tensor._transposed or dim % tensor.ndim or stop <= start:
         return NotImplemented
@@ -149,21 +149,21 @@ def _all_packed(parts: list[Any]) -> Any:
     return NotImplemented if any(part is NotImplemented for part in parts) else parts
 
 
-@_serves(aten.select.int)
+@_implements(aten.select.int)
 def _select(tensor: QuantizedTensor, dim: int, index: int) -> Any:
-    """One expert of many stays packed."""
+    """Selecting one expert from a stack keeps it packed."""
     if tensor.ndim < 2 or not -tensor.shape[0] <= index < tensor.shape[0]:
         return NotImplemented
     index %= tensor.shape[0]
-    return _leading(tensor, dim, index, index + 1, tensor.shape[1:])
+    return _slice_first_dim(tensor, dim, index, index + 1, tensor.shape[1:])
 
 
-@_serves(aten.unbind.int)
+@_implements(aten.unbind.int)
 def _unbind(tensor: QuantizedTensor, dim: int = 0) -> Any:
     return _all_packed([_select(tensor, dim, index) for index in range(tensor.shape[dim])])
 
 
-@_serves(aten.slice.Tensor)
+@_implements(aten.slice.Tensor)
 def _slice(
     tensor: QuantizedTensor,
     dim: int = 0,
@@ -174,15 +174,15 @@ def _slice(
     if step != 1 or tensor.ndim < 2:
         return NotImplemented
     start, end, _ = slice(start, end).indices(tensor.shape[0])
-    return _leading(tensor, dim, start, end, (end - start, *tensor.shape[1:]))
+    return _slice_first_dim(tensor, dim, start, end, (end - start, *tensor.shape[1:]))
 
 
-@_serves(aten.split.Tensor, aten.split_with_sizes.default)
+@_implements(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(tensor: QuantizedTensor, sizes: int | list[int], dim: int = 0) -> Any:
-    """Attention's joint projection stays packed."""
+    """Chunks of rows stay packed, as FSDP2's shards and a fused QKV projection need."""
     parts, start = [], 0
     for shape in torch.empty(tensor.shape, device="meta").split(sizes, dim):
-        parts.append(_leading(tensor, dim, start, start + len(shape), shape.shape))
+        parts.append(_slice_first_dim(tensor, dim, start, start + len(shape), shape.shape))
         start += len(shape)
     return _all_packed(parts)
 
@@ -192,7 +192,7 @@ def _is_lookup(table: Tensor, ids: Tensor | None) -> bool:
     return is_table and ids is not None and ids.dtype in (torch.int32, torch.int64)
 
 
-@_serves(aten.embedding.default)
+@_implements(aten.embedding.default)
 def _embedding(table: QuantizedTensor, ids: Tensor, *_: Any, **__: Any) -> Any:
     """Decodes only the rows asked for. The other arguments concern the table's gradient."""
     if not _is_lookup(table, ids):
@@ -207,30 +207,30 @@ def _embedding(table: QuantizedTensor, ids: Tensor, *_: Any, **__: Any) -> Any:
     return wrap(packed, (*ids.shape, cols), table.dtype).dequantize()
 
 
-@_serves(aten.index_select.default)
+@_implements(aten.index_select.default)
 def _index_select(table: QuantizedTensor, dim: int, ids: Tensor) -> Any:
     return _embedding(table, ids) if dim in (0, -2) and ids.ndim == 1 else NotImplemented
 
 
-@_serves(aten.index.Tensor)
+@_implements(aten.index.Tensor)
 def _index(table: QuantizedTensor, indices: list[Any]) -> Any:
     if len(indices) != 1 or not _is_lookup(table, ids := indices[0]):
         return NotImplemented
     return _embedding(table, torch.where(ids < 0, ids + table.shape[0], ids).to(table.device))
 
 
-@_serves(aten.mm.default)
+@_implements(aten.mm.default)
 def _mm(x: Tensor, weight: Tensor) -> Any:
     return _addmm(None, x, weight)
 
 
-@_serves(aten.addmm.default)
+@_implements(aten.addmm.default)
 def _addmm(
     bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
 ) -> Any:
     if beta != 1 or alpha != 1 or x.ndim != 2:
         return NotImplemented
-    out = fused_product(x, weight, bias, inner_is_last=False)
+    out = fused_matmul(x, weight, bias, inner_is_last=False)
     return NotImplemented if out is None else out
 
 
@@ -240,7 +240,7 @@ def _is_stack_for(x: Tensor, weight: Tensor) -> bool:
     return is_stack and type(x) is Tensor and x.dtype in KERNEL_DTYPES
 
 
-@_serves(aten.bmm.default)
+@_implements(aten.bmm.default)
 def _bmm(x: Tensor, weight: Any) -> Any:
     if not (_is_stack_for(x, weight) and x.ndim == 3 and len(x) == len(weight)):
         return NotImplemented
@@ -262,4 +262,4 @@ def _grouped_mm(x: Tensor, weight: Any, offs: Any = None, *extras: Any, **option
 
 
 if hasattr(aten, "_grouped_mm"):  # from torch 2.8
-    _serves(aten._grouped_mm.default)(_grouped_mm)
+    _implements(aten._grouped_mm.default)(_grouped_mm)

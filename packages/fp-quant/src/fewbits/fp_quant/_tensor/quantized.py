@@ -14,18 +14,23 @@ from torch.compiler import is_compiling
 
 from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
 
+from .._internals import (
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    no_subclass_torch_function,
+    without_spare_key,
+)
 from .._validation import check_version, is_dense, is_shape
 from .._validation import prefix_errors as blaming
-from .callers import special_answer
-from .memory import make_wrapper, unguarded
-from .read_only import Kwargs, ReadOnlyTensor
+from .memory import make_wrapper
+from .read_only import Kwargs, ReadOnlyTensor, workaround
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LOGICAL_DTYPES = (*KERNEL_DTYPES, torch.float64)
 PICKLE_VERSION = 1
 _PARTS = "_codes", "_scales", "_global_scale"
 
-# Ops that work on the packed form; _tensor_ops.py fills this. NotImplemented means "dequantize".
+# Ops that work on the packed form; ops.py fills this. NotImplemented means "dequantize".
 PACKED_OPS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -48,7 +53,7 @@ def _contiguous_strides(shape: Sequence[int]) -> list[int]:
 class QuantizedTensor(ReadOnlyTensor):
     """A quantized tensor with the shape and dtype of the original. Made by ``quantize``.
 
-    ``F.linear`` and matrix products with it on the right are fused, and ``F.embedding`` decodes
+    ``F.linear`` and matmuls with it on the right are fused, and ``F.embedding`` decodes
     only the rows asked for. Any other read dequantizes, or raises if it needs an address. A write
     raises, except ``copy_`` from a tensor of the same scheme and shape, and assigning its own cast
     or moved copy to ``.data``. A cast between floating dtypes changes only the dtype that it
@@ -117,7 +122,7 @@ class QuantizedTensor(ReadOnlyTensor):
         )
 
     def _bind(self) -> None:
-        if not torch._C._is_tracing() and self.ndim == 2 and not self._transposed:
+        if not is_jit_tracing() and self.ndim == 2 and not self._transposed:
             self._bound = BoundLinear(self.packed)
 
     def _values_for_reading(self) -> Tensor:
@@ -132,7 +137,7 @@ class QuantizedTensor(ReadOnlyTensor):
             pairs = zip(self._parts(), other._parts(), strict=True)
             if not all(mine is theirs or torch.equal(mine, theirs) for mine, theirs in pairs):
                 return super()._take_data(other)
-        with torch._C.DisableTorchFunctionSubclass(), unguarded():
+        with no_subclass_torch_function(), without_spare_key():
             self.data = other
         self._codes, self._scales, self._global_scale = other.packed[2:]
         self._bound = None
@@ -162,7 +167,7 @@ class QuantizedTensor(ReadOnlyTensor):
                     out = weight._bound(args[0], *args[2:])
                     if out is not None:
                         return out
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return _linear(*args, **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -214,7 +219,7 @@ class QuantizedTensor(ReadOnlyTensor):
 
 def _as_parameter(value: Tensor, requires_grad: bool) -> QuantizedTensor:
     """What ``type(weight)(value, requires_grad=...)`` gives, which is how frameworks copy one."""
-    if (restored := special_answer(QuantizedTensor, (value,), {})) is not NotImplemented:
+    if (restored := workaround(QuantizedTensor, value)) is not NotImplemented:
         value = restored
     if not isinstance(value, QuantizedTensor):
         raise RuntimeError(
@@ -234,7 +239,7 @@ def wrap(
     return QuantizedTensor(packed.scheme._spec, tuple(shape), dtype, transposed, *parts)
 
 
-def fused_product(
+def fused_matmul(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, inner_is_last: bool
 ) -> Tensor | None:
     """x times a matrix whose last or first dimension is summed; None where no kernel applies."""
@@ -249,7 +254,7 @@ def fused_product(
 
 def autocast_input(x: Tensor) -> Tensor:
     """The input as autocast would hand it to a linear layer."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype not in KERNEL_DTYPES or x.is_meta:
+    if not is_any_autocast_enabled() or x.dtype not in KERNEL_DTYPES or x.is_meta:
         return x
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
@@ -258,7 +263,7 @@ def autocast_input(x: Tensor) -> Tensor:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     out = None
     if not (weight.requires_grad and torch.is_grad_enabled()):
-        out = fused_product(autocast_input(input), weight, bias, inner_is_last=True)
+        out = fused_matmul(autocast_input(input), weight, bias, inner_is_last=True)
     return F.linear(input, weight, bias) if out is None else out
 
 

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .callers import module_of, special_answer
-from .memory import NO_MEMORY, layout_unless_saving, make_wrapper, no_memory, unguarded
+from .._internals import (
+    has_compatible_shallow_copy_type,
+    no_subclass_torch_function,
+    tree_map_only,
+    without_spare_key,
+    written_arguments,
+)
+from .memory import NO_MEMORY, make_wrapper, no_memory
 
 Kwargs = dict[str, Any]
 
 # These take the address of the values, which a wrapper does not have.
 _NEED_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_LAYOUT = torch.ops.prim.layout.default
-# These only compare addresses, to find tied weights.
-_COMPARE_ADDRESSES = "accelerate.", "peft.", "transformers."
+_LAYOUT, _STRIDES = torch.ops.prim.layout.default, torch.ops.aten.stride.default
+_STRIDE_QUERIES = {
+    getattr(packet, overload)
+    for name in (
+        *("stride", "sym_stride", "is_contiguous", "sym_is_contiguous"),
+        *("is_strides_like_format", "is_non_overlapping_and_dense"),
+    )
+    if (packet := getattr(torch.ops.aten, name, None))  # older torch lacks sym_is_contiguous
+    for overload in packet.overloads()
+}
+# Results that depend on the caller, by function. _frameworks/call_stack.py fills and explains it.
+WORKAROUNDS: dict[Any, Callable[..., Any]] = {}
 
 
 def refuse_write(operation: object) -> RuntimeError:
@@ -30,12 +43,10 @@ def refuse_write(operation: object) -> RuntimeError:
     )
 
 
-def _written(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Iterator[Any]:
-    if func.namespace == "c10d" and func._opname != "send":  # their schemas mark no writes
-        yield from tree_leaves(args[0])
-    for index, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            yield from tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
+def workaround(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The result that the current caller needs, or NotImplemented if it is the ordinary one."""
+    handler = WORKAROUNDS.get(key)
+    return NotImplemented if handler is None else handler(*args, **kwargs)
 
 
 class ReadOnlyTensor(Tensor):
@@ -63,14 +74,10 @@ class ReadOnlyTensor(Tensor):
 
     def data_ptr(self) -> int:
         """Raises, except for callers that never follow the address."""
-        caller = module_of(sys._getframe(1))
-        if caller.startswith(_COMPARE_ADDRESSES):
-            part: Tensor = self
-            while isinstance(part, ReadOnlyTensor):
-                part = part._parts()[0]
-            return part.data_ptr()
-        # Zero is how torch recognises a wrapper. Its ONNX exporter alone does not look.
-        if self.is_meta or (caller.startswith("torch.") and not caller.startswith("torch.onnx")):
+        address: int = workaround("data_ptr", self)
+        if address is not NotImplemented:
+            return address
+        if self.is_meta:
             return 0
         raise no_memory("data_ptr")
 
@@ -78,8 +85,7 @@ class ReadOnlyTensor(Tensor):
         const_data_ptr = data_ptr
 
     def _refuse_outside_torch(self, operation: str) -> None:
-        """torch itself uses a wrapper's storage for its size, and to tell tensors apart."""
-        if not (self.is_meta or module_of(sys._getframe(2)).startswith("torch.")):
+        if not (self.is_meta or workaround("storage") is True):
             raise no_memory(operation)
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -113,8 +119,10 @@ class ReadOnlyTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if (answer := special_answer(func, args, kwargs or {})) is not NotImplemented:
-            return answer
+        is_traced = torch.compiler.is_compiling()
+        result = NotImplemented if is_traced else workaround(func, *args, **kwargs or {})
+        if result is not NotImplemented:
+            return result
         if func in _NEED_VALUES or (func is Tensor.__format__ and args[0].ndim == 0):
             values = func(args[0]._values_for_reading().clone(), *args[1:], **kwargs or {})
             if func is Tensor.numpy:
@@ -122,12 +130,12 @@ class ReadOnlyTensor(Tensor):
             return values
         if func == _SET_DATA:
             return None if args[0] is args[1] else args[0]._take_data(args[1])
-        if func is torch._has_compatible_shallow_copy_type:
-            with torch._C.DisableTorchFunctionSubclass(), unguarded():  # Module.to only asks
+        if func is has_compatible_shallow_copy_type:
+            with no_subclass_torch_function(), without_spare_key():  # Module.to only asks
                 return func(*args, **kwargs or {})
         if func is Tensor.apply_:
             raise refuse_write("apply_")
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_torch_function():
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -135,7 +143,12 @@ class ReadOnlyTensor(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
         if func is _LAYOUT:
-            return layout_unless_saving()
+            workaround("layout")
+            return torch.strided
+        if func in _STRIDE_QUERIES:
+            if func is _STRIDES:
+                workaround("strides")
+            return None  # torch then answers from the wrapper's own strides
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             # A view shares its base's version counter, which an inference tensor cannot take.
             with torch.inference_mode(False), torch.no_grad():
@@ -144,7 +157,8 @@ class ReadOnlyTensor(Tensor):
 
     @classmethod
     def _run(cls, func: Any, args: Any, kwargs: Kwargs) -> Any:
-        if any(isinstance(target, ReadOnlyTensor) for target in _written(func, args, kwargs)):
+        written = written_arguments(func, args, kwargs)
+        if any(isinstance(target, ReadOnlyTensor) for target in written):
             raise refuse_write(func)
         args, kwargs = tree_map_only(
             ReadOnlyTensor, lambda tensor: tensor._values_for_reading(), (args, kwargs)

@@ -1,0 +1,56 @@
+"""DDP's first broadcast, with codes and scales in place of dequantized values."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._internals import broadcast_coalesced, disabled_torch_function
+from .._tensor.quantized import QuantizedTensor
+
+
+class AlreadyBroadcast(Tensor):
+    """Takes a quantized weight's place in the list that DDP broadcasts itself."""
+
+    __torch_function__ = disabled_torch_function
+
+
+def broadcast_packed(
+    module: nn.Module,
+    group: Any,
+    *,
+    source: int,
+    bucket_size: int,
+    with_buffers: bool,
+    ignored: Container[str],
+) -> None:
+    """Gives every rank the source rank's quantized weights. The module must have one."""
+    named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
+    weights = {
+        name: weight
+        for name, weight in named
+        if type(weight) is QuantizedTensor and name not in ignored
+    }
+    parts = [part for weight in weights.values() for part in weight._parts()]
+    _require_same_packing(weights, group, parts[0].device)
+    broadcast_coalesced(group, parts, bucket_size, source)
+
+
+def _require_same_packing(
+    weights: dict[str, QuantizedTensor], group: Any, device: torch.device
+) -> None:
+    """Two schemes can have the same size, and one's bytes would then be read as the other's."""
+    packings = repr([(name, weight._packing()) for name, weight in weights.items()])
+    mine = torch.tensor(list(hashlib.sha256(packings.encode()).digest()), device=device)
+    everyones = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(everyones, mine, group)
+    if others := [rank for rank, it in enumerate(everyones) if not torch.equal(it, everyones[0])]:
+        raise RuntimeError(
+            f"DistributedDataParallel: ranks {others} differ from rank 0 in the names, schemes or "
+            "shapes of their quantized weights. Quantize with the same arguments on every rank."
+        )
