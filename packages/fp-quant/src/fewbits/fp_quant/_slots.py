@@ -1,4 +1,4 @@
-"""A model's tensors, grouped so that ties are seen and kept."""
+"""Finds and replaces a model's parameters and buffers, and keeps tied weights tied."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes over tensors that DeepSpeed's own kernels packed."""
+"""Converts tensors that DeepSpeed's own kernels packed."""
 
 from __future__ import annotations
 

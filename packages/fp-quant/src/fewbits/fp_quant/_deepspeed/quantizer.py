@@ -15,7 +15,7 @@ class SourceDtypeError(TypeError, AssertionError):
     """DeepSpeed asserts here, so its users catch AssertionError."""
 
 
-def _deliver(values: Tensor, fp_out: Tensor | None) -> Tensor:
+def _write_to(values: Tensor, fp_out: Tensor | None) -> Tensor:
     if fp_out is None:
         return values
     if fp_out.numel() != values.numel():
@@ -131,7 +131,7 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
     ) -> Tensor:
         """The values in their original shape and dtype, or written to ``fp_out``."""
         layout, groups = self._groups(input_q, q_bits, q_mantisa_bits, scale)
-        return _deliver(layout.unpack(groups, None if fp_out is None else fp_out.dtype), fp_out)
+        return _write_to(layout.unpack(groups, None if fp_out is None else fp_out.dtype), fp_out)
 
     def selective_dequantize(
         self,
@@ -156,4 +156,4 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
             first, offset = divmod(index % count * size, layout.group_size)
             touched = groups[first : first + math.ceil((offset + size) / layout.group_size)]
             entry.view(-1).copy_(layout.expand(touched, dtype)[offset : offset + size])
-        return _deliver(values, fp_out)
+        return _write_to(values, fp_out)

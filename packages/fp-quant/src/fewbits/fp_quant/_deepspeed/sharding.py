@@ -23,7 +23,7 @@ class Shards(NamedTuple):
     placements: Any
 
     def own_part(self, whole: Tensor) -> Tensor:
-        """Sends nothing. A tensor that is sharded already stays as it is."""
+        """This rank's shard, without communication. A DTensor is returned as it is."""
         from torch.distributed.tensor import DTensor, distribute_tensor
 
         if isinstance(whole, DTensor):
@@ -33,7 +33,7 @@ class Shards(NamedTuple):
 
 
 def mesh_of(shards: int, device: torch.device) -> Any:
-    """Neighbouring ranks share a layer's shards, and those groups are replicas of one another."""
+    """Each group of ``shards`` consecutive ranks holds one replica of a layer."""
     subject = f"LoRAConfig: base_weight_sharding={shards}"
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{subject} needs a process group. Call init_process_group first.")

@@ -71,13 +71,12 @@ def new_shard(record: Any, weight: QuantizedTensor, size: torch.Size) -> Tensor:
 
 
 def load_into(parameter: Any, rows: Tensor) -> Any:
-    """Copies in rows that make the shard unpack. Returns NotImplemented if it stays packed."""
-    for record in list(_packed):
-        if getattr(record, "sharded_param", None) is parameter:
-            _unpack_unless_it_fits(record, rows)
-            if record not in _packed:
-                return parameter._local_tensor.copy_(rows)
-    return NotImplemented
+    """Dequantizes a shard that cannot hold these rows and copies them in; else NotImplemented."""
+    record = next((it for it in _packed if getattr(it, "sharded_param", None) is parameter), None)
+    if record is None:
+        return NotImplemented
+    _unpack_unless_it_fits(record, rows)
+    return NotImplemented if record in _packed else parameter._local_tensor.copy_(rows)
 
 
 def _before_loading(

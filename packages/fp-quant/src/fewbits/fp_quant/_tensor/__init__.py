@@ -1,1 +1,1 @@
-"""QuantizedTensor, the ops that it serves, and how one is made."""
+"""QuantizedTensor, its aten handlers, and the function that makes one."""

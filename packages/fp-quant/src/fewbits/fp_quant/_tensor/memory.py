@@ -1,4 +1,4 @@
-"""Keeps C++ code from following a wrapper's storage, which torch puts at address 0."""
+"""Keeps C++ code from reading a wrapper subclass's storage, whose data pointer is null."""
 
 from __future__ import annotations
 

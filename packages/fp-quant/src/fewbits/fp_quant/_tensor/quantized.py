@@ -71,7 +71,7 @@ class QuantizedTensor(ReadOnlyTensor):
     _transposed: bool
     _bound: BoundLinear | None = None
 
-    # Only tensors and constants, so that torch.compile can put the call into a graph.
+    # It takes only tensors and constants, so that torch.compile can put the call into a graph.
     def __new__(
         cls,
         scheme: str | Tensor,
@@ -242,7 +242,7 @@ def wrap(
 def fused_matmul(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, inner_is_last: bool
 ) -> Tensor | None:
-    """x times a matrix whose last or first dimension is summed; None where no kernel applies."""
+    """``x @ weight.T + bias`` if ``inner_is_last``, else ``x @ weight + bias``; None if unfused."""
     if type(weight) is not QuantizedTensor or weight.ndim != 2 or x.dtype not in KERNEL_DTYPES:
         return None
     if isinstance(x, ReadOnlyTensor) or (bias is not None and isinstance(bias, ReadOnlyTensor)):

@@ -34,7 +34,7 @@ def with_a_scale_for_each_row(part: PackedMatrix, as_fp32: bool = False) -> Pack
 
 
 def with_shared_scales(part: PackedMatrix, scheme: Scheme, rows: int) -> PackedMatrix:
-    """Undoes that, if the first ``rows`` rows agree within each of the scheme's blocks."""
+    """Back to the scheme's taller blocks, if the first ``rows`` rows agree within each block."""
     if part.scheme == scheme:
         return part
     scales = part.scales[:: scheme.block[0] or part.rows].contiguous()
