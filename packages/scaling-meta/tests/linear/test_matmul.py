@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewbits.kernels import cast_fp8
-from fewbits.scaling_meta import Float8Linear, report
+from fewbits.scaling_meta import Float8Linear, _internals, report
 from fewbits.scaling_meta._linear import matmul, scaled_mm
 from fewbits.scaling_meta._linear.recipes import RECIPES
 
@@ -105,6 +105,6 @@ def test_decoding_to_bf16_changes_only_the_order_of_sums(recipe, monkeypatch):
     schemes = RECIPES[recipe]
     a, b = (cast_fp8(torch.randn(40, 200), scheme)[0] for scheme in schemes[:2])
     exact = matmul.decoded_mm(a, b, None, torch.float32)
-    monkeypatch.setattr(matmul, "_cpu_multiplies_bf16", lambda: True)
+    monkeypatch.setattr(_internals, "cpu_has_bf16_matmul", lambda: True)
     narrow = matmul.decoded_mm(a, b, None, torch.bfloat16)
     torch.testing.assert_close(narrow.float(), exact, rtol=2**-8, atol=1e-4)

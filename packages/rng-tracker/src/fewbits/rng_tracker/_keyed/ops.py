@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fewbits.kernels import Key, keyed_dropout, keyed_normal_, keyed_uniform_
 
-from .shards import Shard, device_of, is_dtensor, like_dtensor, locate
+from .. import _internals
+from .shards import Shard, is_dtensor, like_dtensor, locate
 
 
 def dropout(
@@ -70,7 +71,7 @@ def _fill(
     if not local.numel():
         kernel(local, *arguments)  # Ranks that hold nothing refuse the same bad arguments.
         return t
-    rows = None if local.shape == shard.shape else shard.rows(device_of(local))
+    rows = None if local.shape == shard.shape else shard.rows(_internals.device_of(local))
     for block, first in shard.column_blocks(local):
         kernel(block, *arguments, rows=rows, col_offset=first)
     if local is not t and not t.is_inference():

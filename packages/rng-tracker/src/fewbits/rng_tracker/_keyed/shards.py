@@ -19,13 +19,6 @@ def is_dtensor(t: object) -> bool:
     return isinstance(t, Tensor) and hasattr(t, "placements") and hasattr(t, "device_mesh")
 
 
-def device_of(t: Tensor) -> torch.device:
-    """Where its values will be. A deferred tensor's ``device`` says meta, though it has them."""
-    with torch._C.DisableTorchFunction():
-        device: torch.device = vars(torch._C.TensorBase)["device"].__get__(t)
-    return device
-
-
 def _length(runs: Runs) -> int:
     return sum([count for _, count in runs])
 

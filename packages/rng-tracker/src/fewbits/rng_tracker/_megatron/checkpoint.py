@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
+from .. import _internals
 from .distributed_activation import DistributedActivation
-from .generators import CPU, GENERATORS, backward_pass, generator_of
+from .generators import CPU, GENERATORS, generator_of
 from .tracker import TRACKERS
 
 Result = TypeVar("Result")
@@ -38,7 +39,7 @@ class _Moment:
             tracker._states.clear()
             tracker._states.update(states)
             tracker._seeds = set(seeds)
-            tracker._rewound_in = backward_pass() if for_replay else rewound_in
+            tracker._rewound_in = _internals.backward_pass() if for_replay else rewound_in
         for generator, running, state, parked in self.generators:
             generator.running = running
             generator.set_state(state)

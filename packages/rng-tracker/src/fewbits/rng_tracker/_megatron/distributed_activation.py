@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .. import _internals
 from .layout import group_along, place_along
 from .seeding import get_cuda_rng_tracker
 
@@ -50,7 +50,7 @@ class DistributedActivation:
                 f"{_OPERATION}: the first input must be a plain dense tensor, "
                 f"not {type(x).__name__}."
             )
-        if x._base is not None:
+        if _internals.is_view(x):
             raise ValueError(
                 f"{_OPERATION}: the first input is a view, whose base would keep the memory. "
                 "Pass x.clone()."
@@ -74,13 +74,10 @@ class DistributedActivation:
         # Shares the input's count of in-place writes, but none of its memory.
         self.witness = x.detach()
         self.witness.data = x.new_empty(0)
-        self.writes = self._writes()
-
-    def _writes(self) -> int:
-        return 0 if self.witness.is_inference() else self.witness._version
+        self.writes = _internals.in_place_writes(self.witness)
 
     def _require_unchanged(self) -> None:
-        if self._writes() != self.writes:
+        if _internals.in_place_writes(self.witness) != self.writes:
             raise RuntimeError(
                 f"{_OPERATION}: the first input was modified in place, so the function cannot be "
                 "recomputed. Modify a clone."
@@ -109,7 +106,7 @@ class DistributedActivation:
         x.data = self.piece
         _SLICED[x] = True
         # Earlier operations may have saved the input, even if it needs no gradient from this one.
-        for output in tree_leaves(outputs):
+        for output in _internals.tree_leaves(outputs):
             if isinstance(output, Tensor) and output.grad_fn is not None:
                 output.grad_fn.register_prehook(self.restore)
 

@@ -34,12 +34,6 @@ def seeded_state(device: torch.device, seed: int) -> Tensor:
     return torch.Generator(device).manual_seed(seed).get_state()
 
 
-def backward_pass() -> int | None:
-    """Identifies the backward pass that this thread is running, if any."""
-    task: int = torch._C._current_graph_task_id()
-    return None if task == -1 else task
-
-
 class Stream(NamedTuple):
     """Where a stream's state is kept while the generator runs another."""
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import torch.distributed as dist
 
 from .layout import group_along, place_along
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
-
-def get_tensor_model_parallel_group() -> ProcessGroup:
+def get_tensor_model_parallel_group() -> dist.ProcessGroup:
     return group_along("tp", "get_tensor_model_parallel_group")
 
 
@@ -22,7 +19,7 @@ def get_tensor_model_parallel_world_size() -> int:
     return place_along("tp", "get_tensor_model_parallel_world_size")[1]
 
 
-def get_pipeline_model_parallel_group() -> ProcessGroup:
+def get_pipeline_model_parallel_group() -> dist.ProcessGroup:
     return group_along("pp", "get_pipeline_model_parallel_group")
 
 
@@ -34,7 +31,7 @@ def get_pipeline_model_parallel_world_size() -> int:
     return place_along("pp", "get_pipeline_model_parallel_world_size")[1]
 
 
-def get_data_parallel_group() -> ProcessGroup:
+def get_data_parallel_group() -> dist.ProcessGroup:
     return group_along("dp", "get_data_parallel_group")
 
 
@@ -46,13 +43,13 @@ def get_data_parallel_world_size() -> int:
     return place_along("dp", "get_data_parallel_world_size")[1]
 
 
-def get_context_parallel_group() -> ProcessGroup:
+def get_context_parallel_group() -> dist.ProcessGroup:
     return group_along("cp", "get_context_parallel_group")
 
 
-def get_expert_model_parallel_group() -> ProcessGroup:
+def get_expert_model_parallel_group() -> dist.ProcessGroup:
     return group_along("ep", "get_expert_model_parallel_group")
 
 
-def get_expert_tensor_parallel_group() -> ProcessGroup:
+def get_expert_tensor_parallel_group() -> dist.ProcessGroup:
     return group_along("etp", "get_expert_tensor_parallel_group")

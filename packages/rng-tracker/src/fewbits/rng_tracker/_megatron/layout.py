@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from .. import _internals
 from .._arguments import integer, refuse_options
 from .generators import CPU, default_device
 
@@ -108,10 +109,9 @@ def initialize_model_parallel(
     grids = {axis: experts if axis in ("ep", "etp") else dense for axis in _AXES}
     _state.groups = {axis: _group(mesh, *grid, axis) for axis, grid in grids.items()}
     if timeout is not None:
-        # A mesh's groups do not inherit the world's. The setter is public in later torch only.
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        # A mesh's groups do not inherit the world's.
         for group in dist.group.WORLD, *mesh.get_all_groups(), *_state.groups.values():
-            set_timeout(timeout, group)
+            _internals.set_timeout(timeout, group)
     return mesh
 
 
@@ -181,7 +181,7 @@ def _take_own_gpu() -> None:
     rank, local_rank = dist.get_rank(), int(os.environ["LOCAL_RANK"])
     current = torch.accelerator.current_device_index()
     # A rank that is on GPU 0 by choice shows in that the host's first rank is elsewhere.
-    store = dist.distributed_c10d._get_default_store()
+    store = _internals.default_store()
     store.set(f"fewbits/gpu/{rank}", str(current))
     if current == 0 and store.get(f"fewbits/gpu/{max(rank - local_rank, 0)}") == b"0":
         # A launcher may show each rank only one GPU.

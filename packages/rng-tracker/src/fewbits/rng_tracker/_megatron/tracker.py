@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from .. import _internals
 from .._arguments import integer, refuse_options
 from . import saved_state
 from .generators import (
     CPU,
     GENERATORS,
     Stream,
-    backward_pass,
     default_device,
     generator_of,
     seeded_state,
@@ -45,7 +45,7 @@ class RNGStatesTracker:
         self._initialized = False
         self._open_forks = 0
         # The backward pass in which the streams were last set, and so may be drawn again.
-        self._rewound_in = backward_pass()
+        self._rewound_in = _internals.backward_pass()
         refuse_options(
             "RNGStatesTracker",
             use_cudagraphable_rng=use_cudagraphable_rng,
@@ -64,7 +64,7 @@ class RNGStatesTracker:
         return {**vars(self), "_states": self.get_states(), "_seeds": set(self._seeds)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _open_forks=0, _rewound_in=backward_pass())
+        vars(self).update(state, _open_forks=0, _rewound_in=_internals.backward_pass())
         TRACKERS.add(self)  # So that checkpoint() replays copies too.
 
     @property
@@ -124,7 +124,7 @@ class RNGStatesTracker:
         self._states.clear()
         self._states.update(states)
         self._initialized = True
-        self._rewound_in = backward_pass()
+        self._rewound_in = _internals.backward_pass()
 
     @contextlib.contextmanager
     def fork(self, name: str = MODEL_PARALLEL) -> Iterator[None]:
@@ -137,7 +137,7 @@ class RNGStatesTracker:
                 f"fork: the stream {name!r} is not added; there are {list(self._states)}. "
                 "Call add() or model_parallel_cuda_manual_seed() first."
             )
-        task = backward_pass()
+        task = _internals.backward_pass()
         if task is not None and task != self._rewound_in and torch.is_grad_enabled():
             raise RuntimeError(
                 f"fork: a backward pass is recomputing a block that forks {name!r} without "

@@ -9,21 +9,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fewbits.kernels._shared.protocol import declared
 
+from .. import _internals
 from .._keyed.keys import key
 from .._keyed.ops import normal_, trunc_normal_, uniform_
-from .._keyed.shards import device_of, is_dtensor, locate
+from .._keyed.shards import is_dtensor, locate
 
 aten = torch.ops.aten
 Write = Callable[[Tensor], object]
@@ -36,8 +34,6 @@ _FACTORIES: dict[Any, Fill] = {
     aten.randn: normal_,
     aten.randn_like: normal_,
 }
-# Marks on a tensor steer initialisers, so its stand-in gets them, except for these.
-_OWN_MARKS = {"_is_hf_initialized", "_is_param", "_local_tensor", "_spec"}
 _DIRECT_READS = {"numpy", "tolist", "apply_", "__array__", "__deepcopy__"}
 
 
@@ -45,13 +41,13 @@ def _identity(t: Tensor) -> int:
     """Equal for a plain tensor and its views."""
     kind = declared(t, "stands_for", type(t))
     plain = kind in (Tensor, nn.Parameter) and t.layout == torch.strided
-    return torch._C._storage_id(t) if plain else id(t)  # type: ignore[attr-defined]
+    return _internals.storage_id(t) if plain else id(t)
 
 
 def _fill_rows(t: Tensor, first: int, end: int, value: float) -> None:
     local, shard = locate("init_model", t)
     if local.numel():
-        rows = shard.indices(0, device_of(local))
+        rows = shard.indices(0, _internals.device_of(local))
         local[(rows >= first) & (rows < end)] = value
 
 
@@ -64,7 +60,11 @@ class Draft:
             self.stand_in = nn.Parameter(self.stand_in, target.requires_grad)
         if is_dtensor(target) or not hasattr(target, "__tensor_flatten__"):
             vars(self.stand_in).update(
-                {k: v for k, v in vars(target).items() if k not in _OWN_MARKS}
+                {
+                    k: v
+                    for k, v in vars(target).items()
+                    if k not in _internals.BOOKKEEPING_ATTRIBUTES
+                }
             )
         self.writes: list[Write] = []
         self.overwritten = self.real = False
@@ -95,54 +95,17 @@ class Draft:
             target: Any = self.target
             if not self.keeps_values:
                 self.memory.fill_(math.nan)  # Shows what no initialiser reaches.
-            elif device_of(target).type != "meta":
+            elif _internals.device_of(target).type != "meta":
                 self.memory.copy_(target.full_tensor() if is_dtensor(target) else target)
         for write in self.writes:
             write(self.memory)
 
 
-class _TruncatedNormal:
-    """torch offers no hook for trunc_normal_, and its algorithm differs between releases.
-
-    So its function is replaced, from when the first thread enters until the last one leaves.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users: list[tuple[int, Fill]] = []
-
-    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
-        fill = dict(self._users).get(threading.get_ident(), self._original)
-        return fill(*arguments, **options)
-
-    @contextlib.contextmanager
-    def replaced_by(self, fill: Fill) -> Iterator[None]:
-        user = threading.get_ident(), fill
-        with self._lock:
-            if not self._users:
-                self._original: Fill = nn.init._no_grad_trunc_normal_
-                nn.init._no_grad_trunc_normal_ = self
-            self._users.append(user)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users.remove(user)
-                if not self._users:
-                    nn.init._no_grad_trunc_normal_ = self._original
-
-
-_truncated_normal = _TruncatedNormal()
-# torch saves process-wide flags on a mode's own stacks. If threads did not share those stacks, the
-# last to leave could restore a flag that says that a mode is active, for good.
-_FLAG_STACKS = vars(TorchDispatchMode())
-
-
-class Drafting(TorchDispatchMode):
+class Drafting(_internals.TorchDispatchMode):
     """Keys every draw, and defers the writes to drafts that a shard can carry out alone."""
 
     def __init__(self, seed: int, drafts: list[Draft]) -> None:
-        vars(self).update(_FLAG_STACKS)
+        vars(self).update(_internals.MODE_FLAG_STACKS)
         self.seed = seed
         self.drafts = {_identity(draft.memory): draft for draft in drafts}
         self.targets = {_identity(draft.target): draft.name for draft in drafts}
@@ -152,7 +115,11 @@ class Drafting(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with _truncated_normal.replaced_by(self._draw_truncated), self, _DirectReads(self):
+        with (
+            _internals.truncated_normal.replaced_by(self._draw_truncated),
+            self,
+            _DirectReads(self),
+        ):
             yield
 
     def _draw_truncated(self, tensor: Tensor, *arguments: Any, **_: Any) -> Tensor:
@@ -180,7 +147,7 @@ class Drafting(TorchDispatchMode):
 
     def make_real(self, values: object) -> None:
         with self.paused():
-            for value in tree_leaves(values):
+            for value in _internals.tree_leaves(values):
                 if draft := self.draft_of(value):
                     draft.make_real()
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fewbits.kernels._shared.protocol import declared
 
+from .. import _internals
 from .._arguments import integer
-from .._keyed.shards import device_of, is_dtensor, locate
+from .._keyed.shards import is_dtensor, locate
 from .drafts import Draft, Drafting
 from .inspection import is_marked_shard
 from .names import join, module_names, require_distinct, skipped
@@ -45,7 +46,7 @@ def init_model(
     seed = integer(_OPERATION, "seed", seed)
     modules = module_names(_OPERATION, model, names)
     for module in modules:
-        if hasattr(module, "_get_fsdp_state"):
+        if _internals.is_fsdp_module(module):
             module.reshard()  # type: ignore[operator]  # Writes to gathered copies would be lost.
     with torch.inference_mode(False), torch.no_grad():
         slots, left = _make_drafts(modules, skip)
@@ -95,7 +96,7 @@ def _make_drafts(modules: dict[nn.Module, str], skip: Iterable[str]) -> tuple[li
 def _require_writable(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         problem = "is lazy, and has no shape yet. Run a forward pass first"
-    elif device_of(tensor).type == "meta":
+    elif _internals.device_of(tensor).type == "meta":
         problem = "is on the meta device. Call model.to_empty(device=...) first"
     elif is_marked_shard(tensor):
         problem = (
@@ -115,7 +116,7 @@ def _require_writable(name: str, tensor: Tensor) -> None:
 
 
 def _is_dense(parameter: Any) -> bool:
-    local = parameter._local_tensor if is_dtensor(parameter) else parameter
+    local = parameter.to_local() if is_dtensor(parameter) else parameter
     packed = hasattr(local, "__tensor_flatten__") or declared(parameter, "packed")
     return local.layout == torch.strided and not packed
 
@@ -144,7 +145,7 @@ def _initialisers(
 ) -> Iterator[tuple[nn.Module, Initialiser]]:
     # Methods are looked up on the class, because wrappers forward attributes to what they wrap.
     for module in modules:
-        for method in "reset_parameters", "_reset_parameters":
+        for method in _internals.RESET_METHODS:
             reset = getattr(type(module), method, None)
             if reset is not None and _takes(reset, 1):
                 yield module, reset
@@ -153,8 +154,8 @@ def _initialisers(
     # Each part of a composite transformers model is initialised by the nearest model above it.
     owners: dict[nn.Module, Any] = {}
     for module in model.modules():
-        if _takes(getattr(type(module), "_init_weights", None), 2):
-            owners |= dict.fromkeys(module.modules(), module._init_weights)
+        if _takes(getattr(type(module), _internals.INIT_WEIGHTS, None), 2):
+            owners |= dict.fromkeys(module.modules(), getattr(module, _internals.INIT_WEIGHTS))
     yield from ((module, owners[module]) for module in modules if module in owners)
     if init is not None:
         yield from ((module, init) for module in modules)

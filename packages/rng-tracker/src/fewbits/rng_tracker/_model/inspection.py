@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import inspect
 import re
@@ -9,34 +11,44 @@ from typing import Any
 
 from torch import nn
 
+from .. import _internals
 from .._keyed.shards import is_dtensor
 
 _RATE = re.compile(r"drop|stochastic_depth", re.IGNORECASE)
-_FUNCTIONAL = re.compile(
-    r"\b(?:F|functional|torch)\.\w*dropout\w*\(|\bdropout_p\s*=(?!\s*0\.?0*\b)"
-)
-_BORROWED_RATE = re.compile(r"self\.(\w+)\.p\b")
+
+
+def _syntax(kind: type) -> list[ast.AST]:
+    """Every node in the methods of a class and its bases, except torch's own, which are known."""
+    nodes: list[ast.AST] = []
+    for base in kind.__mro__:
+        if not base.__module__.startswith("torch.") and "forward" in vars(base):
+            for method in filter(inspect.isfunction, vars(base).values()):
+                # A method that was typed at a prompt or generated has no source.
+                with contextlib.suppress(OSError, TypeError, SyntaxError):
+                    source = inspect.getsource(method)
+                    nodes += ast.walk(ast.parse("if 1:\n" * source[0].isspace() + source))
+    return nodes
 
 
 @functools.cache
-def _source(kind: type) -> str:
-    """The code of a class and its bases, leaving out torch's own, which is known."""
-    parts = []
-    for base in kind.__mro__:
-        if not base.__module__.startswith("torch.") and "forward" in vars(base):
-            for member in vars(base).values():
-                if inspect.isfunction(member):
-                    try:
-                        parts.append(inspect.getsource(member))
-                    except (OSError, TypeError):  # Typed at a prompt, or generated.
-                        continue
-    return "\n".join(parts)
+def _dropout_in_source(kind: type) -> tuple[list[str], bool]:
+    """The children whose ``p`` a class reads, and whether it calls a dropout function."""
+    children, calls = [], False
+    for node in _syntax(kind):
+        match node:
+            case ast.Attribute(ast.Attribute(ast.Name("self"), child), "p"):
+                children.append(child)
+            case ast.Call(ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), function)):
+                calls |= owner in ("F", "functional", "torch") and "dropout" in function
+            case ast.keyword("dropout_p", rate) | ast.Assign([ast.Name("dropout_p")], rate):
+                calls |= not (isinstance(rate, ast.Constant) and rate.value == 0)
+    return children, calls
 
 
 def unreachable_dropout(module: nn.Module) -> str | None:
     """Why this module may drop elements other than by calling an nn.Dropout."""
     kind: type = type(module)
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    if isinstance(module, _internals.DropoutBase):
         return f"is a {kind.__name__}" if module.p else None
     rates = {
         name: value
@@ -48,11 +60,12 @@ def unreachable_dropout(module: nn.Module) -> str | None:
     for name, rate in rates.items():
         if 0 < rate <= 1:
             return f"keeps a rate of its own ({name}={rate})"
-    for name in _BORROWED_RATE.findall(_source(kind)):
+    children, calls_dropout = _dropout_in_source(kind)
+    for name in children:
         child = getattr(module, name, None)
         if isinstance(child, nn.Dropout) and child.p:
             return f"reads {name}.p, as fused attention does"
-    if not rates and _FUNCTIONAL.search(_source(kind)):
+    if not rates and calls_dropout:
         return "calls a dropout function"
     return None
 
@@ -64,7 +77,7 @@ def is_marked_shard(tensor: Any) -> bool:
 
 
 def is_tensor_parallel(module: nn.Module, under_fsdp: bool = False) -> bool:
-    under_fsdp = under_fsdp or hasattr(module, "_get_fsdp_state")
+    under_fsdp = under_fsdp or _internals.is_fsdp_module(module)
     parameter: Any
     for parameter in module.parameters(recurse=False):
         if is_marked_shard(parameter):

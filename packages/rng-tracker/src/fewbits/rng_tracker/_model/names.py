@@ -8,7 +8,8 @@ from torch import nn
 
 from fewbits.kernels._shared.patterns import NameIndex
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+from .. import _internals
+
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
 
@@ -30,7 +31,9 @@ def module_names(
         unused.discard(local)
         name = renamed.get(local, name)
         for part, child in module.named_children():
-            if part in _WRAPPED or (part == "module" and isinstance(module, _PARALLEL)):
+            if part in _internals.WRAPPED_MODULES or (
+                part == "module" and isinstance(module, _PARALLEL)
+            ):
                 part = ""
             if child not in found:
                 visit(child, join(local, part), join(name, part))

@@ -16,7 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 
-from .._megatron.generators import backward_pass
+from .. import _internals
 
 _LOG = "_fewbits_dropout_calls"
 _TORCH_CHECKPOINT = vars(torch.utils.checkpoint)
@@ -49,12 +49,12 @@ def enclosing_regions() -> Regions:
         if frame.f_code.co_name == "unpack_hook" and frame.f_globals is _TORCH_CHECKPOINT:
             variables = frame.f_locals
             log = getattr(variables.get("frame"), _LOG, None)
-            return Regions(entered, log, variables.get("gid", backward_pass()))
+            return Regions(entered, log, variables.get("gid", _internals.backward_pass()))
         if (region := _region_entered_by(frame)) is not None:
             entered.append(vars(region).setdefault(_LOG, CallLog()))
         frame = frame.f_back
-    node = torch._C._current_autograd_node()
-    return Regions(entered, getattr(node, _LOG, None), backward_pass())
+    node = _internals.running_node()
+    return Regions(entered, getattr(node, _LOG, None), _internals.backward_pass())
 
 
 def _region_entered_by(frame: FrameType) -> object:

@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .. import _internals
 from .._arguments import integer
-from .._megatron.generators import backward_pass
 from .regions import enclosing_regions
 
 REMEMBERED_STEPS = 256
@@ -68,18 +68,18 @@ def dropout_step(step: int, samples: Tensor | Sequence[int]) -> Iterator[None]:
     Enter it once for each microbatch. The backward pass may come after it has ended.
     """
     number = integer("dropout_step", "step", step)
-    entered = Step(number, _sample_ids(samples), torch._C._autograd._get_sequence_nr())
+    entered = Step(number, _sample_ids(samples), _internals.next_node_number())
     token = _current.set(entered)
     try:
         yield
     finally:
         _current.reset(token)
-        entered.end_node, entered.ended = torch._C._autograd._get_sequence_nr(), time.monotonic()
+        entered.end_node, entered.ended = _internals.next_node_number(), time.monotonic()
 
 
 def next_call(name: str) -> tuple[Step, int]:
     """The step of this call to a module, and how many calls to it came before in that step."""
-    step, recomputing = _current.get(), backward_pass() is not None
+    step, recomputing = _current.get(), _internals.backward_pass() is not None
     regions = enclosing_regions()
     call: tuple[Step, int] | None = None
     if regions.recomputed is not None:
@@ -127,8 +127,7 @@ def _original_call(ticket: tuple[str, int]) -> tuple[Step, int]:
         )
     if len(found) > 1:
         # The generator was reseeded, so tickets repeat. The node at work tells the steps apart.
-        node = torch._C._current_autograd_node()
-        made = -1 if node is None else node._sequence_nr()
+        made = _internals.running_node_number()
         found = [call for call in found if call[0].first_node <= made < call[0].end_node]
     if len(found) != 1:
         raise RuntimeError(

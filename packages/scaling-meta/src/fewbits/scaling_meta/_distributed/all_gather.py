@@ -1,7 +1,8 @@
-"""FSDP2's weight all-gather in 8 bits, through its all-gather extension.
+"""FSDP2's weight all-gather in FP8, through ``fsdp_pre_all_gather`` and ``fsdp_post_all_gather``.
 
-The extension is usually a tensor subclass, which would leak into optimizers and checkpoints. Here
-only the tensor that FSDP2 looks at carries it.
+The public way to supply these hooks is a tensor subclass, which would replace the parameters and
+leak into optimizers and checkpoints. So this module, and no other, reaches into FSDP2's private
+``FSDPParam`` records, and attaches the hooks to the local shard that each one hands to FSDP2.
 """
 
 from __future__ import annotations
@@ -22,12 +23,14 @@ _SCHEME = Scheme(E4M3, (1, None))
 _RECORD = "_fp8_gather"
 
 
-def _before(shard: Tensor, dtype: torch.dtype, mesh: Any) -> tuple[tuple[Tensor, Tensor], None]:
+def _pre_all_gather(
+    shard: Tensor, dtype: torch.dtype, mesh: Any
+) -> tuple[tuple[Tensor, Tensor], None]:
     packed = cast_straight(shard.to(dtype), _SCHEME)
     return (packed.codes, packed.scales), None
 
 
-def _after(
+def _post_all_gather(
     gathered: tuple[Tensor, Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
 ) -> Any:
     codes, scales = gathered
@@ -45,8 +48,8 @@ def _with_extension(kind: type) -> type:
     def shard(self: Any) -> Tensor:
         padded: Any = self._sharded_param_data.view(self.padded_sharded_param_size)
         dtype = self.mp_policy.param_dtype or padded.dtype
-        padded.fsdp_pre_all_gather = functools.partial(_before, padded.detach(), dtype)
-        padded.fsdp_post_all_gather = _after
+        padded.fsdp_pre_all_gather = functools.partial(_pre_all_gather, padded.detach(), dtype)
+        padded.fsdp_post_all_gather = _post_all_gather
         return padded  # type: ignore[no-any-return]
 
     return type(kind.__name__, (kind,), {"_sharded_local_tensor": property(shard)})
@@ -97,7 +100,7 @@ def gather_in_fp8(records: list[Any]) -> None:
             vars(record._module_info.module)[_RECORD] = record
 
 
-def gather_plainly(layers: Iterable[nn.Module]) -> None:
+def gather_unquantized(layers: Iterable[nn.Module]) -> None:
     records = {layer: vars(layer)[_RECORD] for layer in layers if _RECORD in vars(layer)}
     if any(record.sharded_state.name != "SHARDED" for record in records.values()):
         raise RuntimeError(

@@ -11,6 +11,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from fewbits.kernels import E4M3, E8M0, PackedMatrix, Scheme, dequantize_blocks
 
+from .. import _internals
 from .._casts import cast_straight
 
 _BLOCK = 128
@@ -42,7 +43,7 @@ def _average_(bucket: GradBucket, group: Any) -> None:
     total = functools.reduce(torch.add, _values(received).view(ranks, -1))
     dist.all_gather(list(received.chunk(ranks)), _message(total.div_(ranks)), group=group)
     averages = _values(received).view(-1).split(list(map(len, pieces)))
-    torch._foreach_copy_(grads, averages[:-1:2])
+    _internals.foreach_copy_(grads, averages[:-1:2])
 
 
 @functools.cache

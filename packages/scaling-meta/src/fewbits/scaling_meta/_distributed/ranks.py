@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+
+from .. import _internals
 
 
 def maximum_over(amax: Tensor, groups: Sequence[Any]) -> Tensor:
@@ -37,7 +38,7 @@ class Replicas:
         self._meshes: list[Any] = []
 
     def notice(self, mesh: Any) -> None:
-        wrapper = DistributedDataParallel._get_active_ddp_module()
+        wrapper = _internals.active_ddp_module()
         found = [] if wrapper is None else [wrapper.process_group]
         if mesh is not None and not any(mesh is known for known in self._meshes):
             self._meshes.append(mesh)

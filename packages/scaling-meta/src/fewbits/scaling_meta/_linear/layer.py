@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,14 @@ from torch import Tensor, nn
 from fewbits.kernels._shared.hooked_forward import change_class
 from fewbits.kernels._shared.protocol import declared
 
+from .. import _internals
 from .._distributed.dtensor import is_dtensor, sharded_linear
 from .._scales.dtypes import QTYPES
 from .._scales.meta import ScalingMeta
 from .._scales.model_state import flatten_metas
-from .._scales.module import ScalingModule
 from . import ops
 from .recipes import recipe_named
-
-if TYPE_CHECKING:
-    from .._model.health import LayerHealth
+from .state import LayerState, Sharding
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 _ATTRIBUTES = "recipe", "_scaling_metas", "_handle", "_sharding", "_monitor", "_last_dtype"
@@ -41,37 +39,19 @@ def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dic
     return metas if schemes.delayed else {}
 
 
-class _Sharding:
-    """The widest mesh that the weight has been on. FSDP2 hides it while the layer runs."""
-
-    mesh: Any = None
-
-    def notice(self, weight: Any) -> None:
-        if is_dtensor(weight) and (
-            self.mesh is None or weight.device_mesh.size() > self.mesh.size()
-        ):
-            self.mesh = weight.device_mesh
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Sharding, ()
-
-
-class Float8Layer(ScalingModule):
+class Float8Layer(LayerState):
     """Goes before a linear layer's own class, and replaces its forward pass."""
 
     __fewbits__: ClassVar[dict[str, Any]] = {"fp8": True}
 
-    recipe: str
     weight: Any
     bias: Any
     _inputs_first = False
     _plain_class: type = nn.Linear
-    _monitor: LayerHealth | None = None
-    _last_dtype: torch.dtype | None = None
 
     def _set_up(self, recipe: str, metas: dict[str, ScalingMeta]) -> None:
         self.recipe, self.scaling_metas = recipe, metas
-        self._handle, self._sharding = ops.new_handle(self), _Sharding()
+        self._handle, self._sharding = ops.new_handle(self), Sharding()
         self._sharding.notice(self.weight)
         if metas and not self.weight.is_meta:
             self._move_scale_buffers(self.weight.device)
@@ -120,7 +100,7 @@ class Float8Layer(ScalingModule):
         rows = x.reshape(math.prod(x.shape[:-1]), features)
         out: Tensor = ops.linear(self._handle, rows, weight, bias, keep, *call)[0]
         # Not a view, so that hooks on it survive an in-place operation.
-        return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], out.shape[1]))  # type: ignore[no-any-return]
+        return _internals.unsafe_view(out, (*x.shape[:-1], out.shape[1]))
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks
 
+from .. import _internals
 from .._casts import cast_straight
 from .recipes import RECIPES
 from .scaled_mm import scaled_mm
@@ -21,19 +22,14 @@ from .scaled_mm import scaled_mm
 _GPU_RETURNS_SUMS = "dtype" in torch.ops.aten.mm.overloads()
 
 
-@functools.cache
-def _cpu_multiplies_bf16() -> bool:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """What codes are decoded to. Sums are in fp32 either way, and are rounded once."""
     if device.type == "cuda" and _architecture(device) >= 80:
         narrow = dtype == torch.bfloat16 or _GPU_RETURNS_SUMS
     else:
-        narrow = device.type == "cpu" and dtype == torch.bfloat16 and _cpu_multiplies_bf16()
+        narrow = (
+            device.type == "cpu" and dtype == torch.bfloat16 and _internals.cpu_has_bf16_matmul()
+        )
     return torch.bfloat16 if narrow else torch.float32
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,9 @@ from torch import Tensor
 from . import passes
 from .passes import Call, Saved
 from .recipes import RECIPES, WHOLE
+from .state import LayerState
 
-if TYPE_CHECKING:
-    from .layer import Float8Layer
-
-_layers: weakref.WeakValueDictionary[int, Float8Layer] = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("fewbits_scaling", "DEF")
 _CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
@@ -27,13 +25,13 @@ _CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool de
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
-def new_handle(layer: Float8Layer) -> Tensor:
+def new_handle(layer: LayerState) -> Tensor:
     _layers[number := next(_numbers)] = layer
     with torch.inference_mode(False):
         return torch.tensor(number, device="cpu")
 
 
-def _layer_of(handle: Tensor, recipe: str) -> Float8Layer:
+def _layer_of(handle: Tensor, recipe: str) -> LayerState:
     layer = _layers.get(int(handle))
     if layer is None or getattr(layer, "recipe", None) != recipe:
         raise RuntimeError(

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, cast_fp8, largest_magnitudes
 
+from .. import _internals
 from .._distributed.ranks import maximum_over
 from .._scales.compute import compute_scale
-from .._scales.schedule import is_in_backward, update_after_backward
+from .._scales.schedule import update_after_backward
 from .matmul import product
 from .recipes import EACH_ROW, RECIPES, WHOLE
-
-if TYPE_CHECKING:
-    from .layer import Float8Layer
+from .state import LayerState
 
 
 class Call(NamedTuple):
@@ -39,8 +37,7 @@ class Saved(NamedTuple):
 
 def _groups(call: Call, axis: str) -> list[Any]:
     pairs = (split.split("=", 1) for split in call.splits.split(",") if split)
-    c10d: Any = dist
-    return [c10d.distributed_c10d._resolve_process_group(name) for of, name in pairs if of == axis]
+    return [_internals.process_group_named(name) for of, name in pairs if of == axis]
 
 
 def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
@@ -58,7 +55,7 @@ def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
     return torch.cat([maximum_over(rows, across), maximum_over(cols, down)])
 
 
-def _delayed_scale(layer: Float8Layer, x: Tensor, role: str, call: Call) -> Tensor:
+def _delayed_scale(layer: LayerState, x: Tensor, role: str, call: Call) -> Tensor:
     meta = layer.scaling_metas[role]
     table = meta._settled_table(x.device)
     if table.has_history(meta):
@@ -69,7 +66,7 @@ def _delayed_scale(layer: Float8Layer, x: Tensor, role: str, call: Call) -> Tens
 
 
 def _cast(
-    layer: Float8Layer,
+    layer: LayerState,
     x: Tensor,
     role: str,
     call: Call,
@@ -86,14 +83,14 @@ def _cast(
 
 
 def _cast_weight(
-    layer: Float8Layer, weight: Tensor, call: Call, flip: bool, scale: Tensor | None = None
+    layer: LayerState, weight: Tensor, call: Call, flip: bool, scale: Tensor | None = None
 ) -> tuple[PackedMatrix, Tensor]:
     straight, transposed, amax = _cast(layer, weight, "weight", call, (not flip, flip), scale)
     return transposed if flip else straight, amax
 
 
 def forward(
-    layer: Float8Layer, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, call: Call
+    layer: LayerState, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, call: Call
 ) -> tuple[Tensor, Saved]:
     recipe = RECIPES[call.recipe]
     inputs, kept, input_amax = _cast(layer, x, "input", call, (True, keep))
@@ -103,9 +100,11 @@ def forward(
     if call.delayed:
         table = layer.scaling_metas["input"]._settled_table()
         table.replicas.notice(layer._sharding.mesh)
-        if is_in_backward():  # a reentrant checkpoint is about to start a backward pass of its own
+        if (
+            _internals.is_in_backward()
+        ):  # a reentrant checkpoint is about to start a backward pass of its own
             update_after_backward(table)
-    if call.training and layer._monitor is not None and not is_in_backward():
+    if call.training and layer._monitor is not None and not _internals.is_in_backward():
         layer._monitor.record("input", x, inputs)
         layer._monitor.record("weight", weight.T if call.inputs_first else weight, weights)
     notes = input_amax.new_empty(0)
@@ -124,7 +123,7 @@ def weight_grad_dtype(weight: Tensor, call: Call) -> torch.dtype:
 
 
 def backward(
-    layer: Float8Layer,
+    layer: LayerState,
     grad: Tensor,
     weight: Tensor,
     saved: Saved,

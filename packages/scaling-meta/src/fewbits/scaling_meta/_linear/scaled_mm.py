@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix
 
+from .. import _internals
 from .._scales.dtypes import QTYPES
 from .recipes import EACH_ROW, WHOLE
 
@@ -58,7 +59,7 @@ def scaled_mm(a: PackedMatrix, b: PackedMatrix, bias: Tensor | None, dtype: torc
     fused = dtype != torch.float32 and a.scheme.block in (WHOLE, EACH_ROW) and b.rows % b_rows == 0
     if bias is not None and bias.storage_offset():  # cuBLAS needs it aligned
         bias = bias.clone()
-    out = torch._scaled_mm(
+    out = _internals.scaled_mm(
         a_codes,
         b_codes.t(),
         _laid_out(a, a_scales, second=False),

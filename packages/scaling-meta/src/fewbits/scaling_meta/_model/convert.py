@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fewbits.kernels._shared.hooked_forward import change_class
 
-from .._distributed.all_gather import gather_plainly
+from .. import _internals
+from .._distributed.all_gather import gather_unquantized
 from .._distributed.ranks import require_group
 from .._linear.layer import Float8Layer, converted_class, new_metas
 from .._scales.model_state import flatten_metas
 from .selection import has_guarded_weight, is_linear, obstacles, skipped_modules
 
 M = TypeVar("M", bound=nn.Module)
-_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 _NAMED_IN_WARNING = 5
 
 
@@ -55,20 +55,17 @@ def convert(
     if left or not chosen:
         problem = f"left out {_listed(left)}" if left else "found no linear layer to convert"
         warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=2)
-    if guarded := [
-        name for name, m in chosen.items() if m not in reasons and has_guarded_weight(m)
-    ]:
+    convertible = {name: m for name, m in chosen.items() if m not in reasons}
+    if guarded := [name for name, m in convertible.items() if has_guarded_weight(m)]:
         warnings.warn(
             f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "
             "their dtype but not their products out of FP8. To keep those too, pass skip=.",
             stacklevel=2,
         )
     if metas:
-        _keep_scales_resident(model, {m for m in chosen.values() if m not in reasons})
+        _keep_scales_resident(model, set(convertible.values()))
     _hide_scales_from_ddp(model, False)
-    for module in chosen.values():
-        if module in reasons:
-            continue
+    for module in convertible.values():
         if not isinstance(module, Float8Layer):
             plain: type = type(module)
             change_class(module, converted_class(plain))
@@ -85,8 +82,7 @@ def _keep_scales_resident(model: nn.Module, layers: set[nn.Module]) -> None:
     """A hook of accelerate's that offloads buffers would look for the new ones in its store."""
     hooks = []
     for name, module in model.named_modules():
-        outer = vars(module).get("_hf_hook")
-        for hook in getattr(outer, "hooks", [outer]):
+        for hook in _internals.accelerate_hooks(module):
             if not (getattr(hook, "offload", False) and getattr(hook, "offload_buffers", False)):
                 continue
             served = list(module.modules()) if hook.place_submodules else [module]
@@ -111,7 +107,7 @@ def revert(model: M) -> M:
     """Gives each converted layer its own class back, in place, and drops the scale state."""
     require_module("revert", model)
     layers = layers_of(model).values()
-    gather_plainly(layers)
+    gather_unquantized(layers)
     _hide_scales_from_ddp(model, False)
     for layer in layers:
         layer._become_plain()
@@ -126,8 +122,8 @@ def _hide_scales_from_ddp(model: nn.Module, hidden: bool) -> None:
         for name, layer in layers_of(root).items()
         for buffer in layer._scale_buffer_names()
     }
-    others = [name for name in vars(root).pop(_DDP_IGNORES, ()) if name not in names]
+    others = [name for name in vars(root).pop(_internals.DDP_IGNORES, ()) if name not in names]
     if ignored := others + sorted(names if hidden else ()):
-        vars(root)[_DDP_IGNORES] = ignored
+        vars(root)[_internals.DDP_IGNORES] = ignored
     if isinstance(model, DistributedDataParallel):
         model.parameters_to_ignore |= names

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import importlib
 import os
 from typing import Any
@@ -10,38 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewbits.kernels import E8M0, PackedMatrix, decode
 from fewbits.kernels._shared.tables import format_table
 
-from .._linear.recipes import WHOLE
+from .._linear.state import ROLES, LayerHealth
 from .convert import layers_of, require_module
 
-_ROLES = "input", "weight", "ograd"
 _MEASURES = "scale", "saturated", "flushed"
 _HEADINGS = "Layer", "Operand", "Calls", "Scale", "Range", "Saturated", "Worst", "Flushed", "Worst"
 _LARGEST_LEGEND = 12
-
-
-class LayerHealth:
-    """Measurements stay on the device, so that taking them never waits for it."""
-
-    def __init__(self, length: int) -> None:
-        self.samples: dict[str, collections.deque[Tensor]] = {
-            role: collections.deque(maxlen=length) for role in _ROLES
-        }
-
-    def record(self, role: str, x: Tensor, packed: PackedMatrix) -> None:
-        if not x.numel():
-            return
-        scheme, x = packed.scheme, x.detach()
-        inverses = decode(packed.scales, E8M0) if scheme.scale == E8M0 else packed.scales
-        flushed = ((packed.codes << 1 == 0) & (x != 0)).count_nonzero()
-        # Any other block's scale was made to fit it.
-        saturated = torch.zeros_like(flushed)
-        if scheme.block == WHOLE:
-            saturated = (x.float().abs() > scheme.element.max * inverses).count_nonzero()
-        sample = 1 / inverses.amax(), saturated / x.numel(), flushed / x.numel()
-        self.samples[role].append(torch.stack(sample))
 
 
 class HealthMonitor:
@@ -108,13 +83,13 @@ class HealthMonitor:
                 "HealthMonitor.plot needs matplotlib: install the plot extra."
             ) from error
         figure = figures.Figure(figsize=(12, 8), layout="constrained")
-        grid = figure.subplots(len(_MEASURES), len(_ROLES), sharex=True)
+        grid = figure.subplots(len(_MEASURES), len(ROLES), sharex=True)
         colours, lines = {name: f"C{i}" for i, name in enumerate(self._health)}, {}
         for (name, role), measures in self.history().items():
-            for axes, measure in zip(grid[:, _ROLES.index(role)], _MEASURES, strict=True):
+            for axes, measure in zip(grid[:, ROLES.index(role)], _MEASURES, strict=True):
                 values = measures[measure].log2() if measure == "scale" else 100 * measures[measure]
                 (lines[name],) = axes.plot(values.tolist(), color=colours[name], linewidth=1)
-        for column, role in zip(grid.T, _ROLES, strict=True):
+        for column, role in zip(grid.T, ROLES, strict=True):
             column[0].set_title(role)
             column[-1].set_xlabel("call")
         for row, label in zip(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from .. import _internals
 from .._distributed.all_gather import gather_in_fp8, sharded_weights
 from .._distributed.all_reduce import fp8_allreduce_hook
 from .._optim.adamw import AdamW
@@ -56,11 +55,11 @@ def initialize(
     sharded = sharded_weights(model, layers) if opt_level == "O3" else []
     if converts:
         convert(model, "delayed" if recipe is None else recipe, skip=skip)
-    if isinstance(model, DistributedDataParallel) and not model._comm_hooks:
+    if isinstance(model, DistributedDataParallel) and not _internals.has_comm_hook(model):
         model.register_comm_hook(model.process_group, fp8_allreduce_hook)
     gather_in_fp8(sharded)
     if adopted is not None:
-        _become_ours(optimizer, adopted)
+        _switch_to_our_adamw(optimizer, adopted)
     return model, optimizer
 
 
@@ -73,24 +72,10 @@ def _adopted(optimizer: Optimizer, level: str) -> dict[str, Any]:
     return adopt(optimizer.param_groups, optimizer.state, seed=0)
 
 
-def _become_ours(optimizer: Any, adopted: dict[str, Any]) -> None:
-    optimizer.__class__ = AdamW
-    optimizer._patch_step_function()
+def _switch_to_our_adamw(optimizer: Optimizer, adopted: dict[str, Any]) -> None:
+    _internals.change_optimizer_class(optimizer, AdamW)
     optimizer.defaults.update(seed=0, format=FORMAT_VERSION, fused=None)
     optimizer.state = adopted["state"]
     for group, complete in zip(optimizer.param_groups, adopted["param_groups"], strict=True):
         group.clear()
         group.update(complete)
-    # Fused Adam would have GradScaler leave the unscaling to it.
-    vars(optimizer).pop("_step_supports_amp_scaling", None)
-    if (earlier := vars(optimizer).get("step")) is not None:  # a scheduler's, around torch's step
-        reference = weakref.ref(optimizer)
-
-        @functools.wraps(AdamW.step)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            alive: Any = reference()
-            alive._opt_called = True
-            return AdamW.step(alive, *args, **kwargs)
-
-        vars(step)["_wrapped_by_lr_sched"] = getattr(earlier, "_wrapped_by_lr_sched", False)
-        optimizer.step = step

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -12,7 +13,7 @@ from fewbits.kernels._shared.hooked_forward import runs_class_forward
 from fewbits.kernels._shared.patterns import NameIndex
 from fewbits.kernels._shared.protocol import declared
 
-from .._distributed.dtensor import is_dtensor
+from .._distributed.dtensor import local_part
 from .._linear.layer import DTYPES, Float8Layer, is_conv1d
 
 
@@ -64,7 +65,8 @@ def _obstacle(module: nn.Module) -> str | None:
     weight: Any = module.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
-    kind = type(weight._local_tensor if is_dtensor(weight) else weight)
+    with torch.no_grad():
+        kind = type(local_part(weight))
     if hasattr(kind, "__tensor_flatten__"):
         return f"its weight is a {kind.__name__}"
     return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fewbits.kernels import adamw_step_
 
+from .. import _internals
 from .._distributed.dtensor import is_dtensor, local_part
 from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_outline, fresh_state
 
@@ -78,7 +79,7 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     # Compiled, it would be reused for the next parameter with this one's gradient.
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_internals.disable_dynamo  # type: ignore[untyped-decorator]
     def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
         state = self.state[param]
         if not state:
@@ -106,7 +107,5 @@ class AdamW(torch.optim.Optimizer):
 @functools.lru_cache(maxsize=1024)
 def _first_index(shape: torch.Size, mesh: Any, placements: Any) -> int:
     """Where this rank's part starts, so that a shard of rows rounds as in one process."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    offsets = _internals.shard_offsets(shape, mesh, placements)
     return sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._distributed.ranks import require_group
-from .meta import ScalingMeta
+from .meta import ScaleTable, ScalingMeta
 from .module import ScalingModule
-from .table import ScaleTable
 
 
 def flatten_metas(named_modules: Iterable[tuple[str, Any]], group: Any) -> ScaleTable:

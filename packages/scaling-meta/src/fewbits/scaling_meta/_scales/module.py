@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from .._distributed.dtensor import is_dtensor, local_part
 from .compute import is_usable
-from .meta import ScalingMeta
-from .table import initial_values
+from .meta import ScalingMeta, initial_values
 
 FORMAT_VERSION = 1
 _VERSION_NAME = "scaling_version"

@@ -7,33 +7,25 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 
-import torch
-
-from .table import ScaleTable
+from .. import _internals
+from .meta import ScaleTable
 
 # Only the autograd engine holds a queued update, so the entry goes even if the pass fails.
-_queued: weakref.WeakValueDictionary[int, _Update] = weakref.WeakValueDictionary()
+_queued: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
-class _Update:
-    def __init__(self, table: ScaleTable) -> None:
-        self._table = table
-
-    def __call__(self) -> None:
-        del _queued[id(self._table)]
-        self._table.update()
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def update_after_backward(table: ScaleTable) -> None:
-    if not is_in_backward():  # a traced backward graph that is run by hand
+    if not _internals.is_in_backward():  # a traced backward graph that is run by hand
         return table.update()
+
+    def update() -> None:
+        del _queued[id(table)]
+        table.update()
+
     with _lock:
         if id(table) not in _queued:
-            _queued[id(table)] = update = _Update(table)
-            torch.autograd.Variable._execution_engine.queue_callback(update)
+            _queued[id(table)] = update
+            _internals.call_after_backward(update)

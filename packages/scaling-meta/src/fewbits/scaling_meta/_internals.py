@@ -1,0 +1,80 @@
+"""The private names of torch and accelerate that this package needs, for want of public ones.
+
+FSDP2's are in ``_distributed/all_gather.py``. tests/test_internals.py fails when one moves.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The attribute of a model that lists the buffers that DDP must not broadcast.
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+
+# Unlike torch.compiler.disable, it does not import Dynamo until it is called.
+disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+foreach_copy_ = torch._foreach_copy_
+active_ddp_module = nn.parallel.DistributedDataParallel._get_active_ddp_module
+unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
+
+
+def scaled_mm(*operands: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(*operands, bias=bias, out_dtype=out_dtype)  # type: ignore[arg-type, misc]
+
+
+@functools.cache
+def cpu_has_bf16_matmul() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def process_group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> Sequence[int]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)[1]
+
+
+def has_comm_hook(model: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(model._comm_hooks)
+
+
+def accelerate_hooks(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def change_optimizer_class(optimizer: Any, kind: type[torch.optim.Optimizer]) -> None:
+    """Step hooks and learning rate schedulers carry on, and see the new class's ``step``."""
+    optimizer.__class__ = kind
+    optimizer._patch_step_function()
+    # With this mark of fused Adam's, GradScaler would leave the unscaling to the optimizer.
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    if (earlier := vars(optimizer).get("step")) is not None:  # a scheduler wrapped the old step
+        reference = weakref.ref(optimizer)
+
+        @functools.wraps(kind.step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            alive: Any = reference()
+            alive._opt_called = True
+            return kind.step(alive, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = getattr(earlier, "_wrapped_by_lr_sched", False)
+        optimizer.step = step

@@ -1,0 +1,61 @@
+"""What a layer keeps between calls, which its forward and backward passes read and update."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewbits.kernels import E8M0, PackedMatrix, decode
+
+from .._distributed.dtensor import is_dtensor
+from .._scales.module import ScalingModule
+from .recipes import WHOLE
+
+ROLES = "input", "weight", "ograd"  # ograd is MS-AMP's name for the output's gradient
+
+
+class Sharding:
+    """The widest mesh that the weight has been on. FSDP2 hides it while the layer runs."""
+
+    mesh: Any = None
+
+    def notice(self, weight: Any) -> None:
+        if is_dtensor(weight) and (
+            self.mesh is None or weight.device_mesh.size() > self.mesh.size()
+        ):
+            self.mesh = weight.device_mesh
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, ()
+
+
+class LayerHealth:
+    """Measurements stay on the device, so that taking them never waits for it."""
+
+    def __init__(self, length: int) -> None:
+        self.samples: dict[str, collections.deque[Tensor]] = {
+            role: collections.deque(maxlen=length) for role in ROLES
+        }
+
+    def record(self, role: str, x: Tensor, packed: PackedMatrix) -> None:
+        if not x.numel():
+            return
+        scheme, x = packed.scheme, x.detach()
+        inverses = decode(packed.scales, E8M0) if scheme.scale == E8M0 else packed.scales
+        flushed = ((packed.codes << 1 == 0) & (x != 0)).count_nonzero()
+        # Any other block's scale was made to fit it.
+        saturated = torch.zeros_like(flushed)
+        if scheme.block == WHOLE:
+            saturated = (x.float().abs() > scheme.element.max * inverses).count_nonzero()
+        sample = 1 / inverses.amax(), saturated / x.numel(), flushed / x.numel()
+        self.samples[role].append(torch.stack(sample))
+
+
+class LayerState(ScalingModule):
+    recipe: str
+    _sharding: Sharding
+    _monitor: LayerHealth | None = None
+    _last_dtype: torch.dtype | None = None
