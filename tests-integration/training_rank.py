@@ -64,6 +64,11 @@ def ignore_the_shards_place(key_dropout, model, seed, sharded):
     return key_dropout(model, seed, sharded={name: {} for name in sharded})
 
 
+def number_the_samples_locally(dropout_step, step, samples):
+    """Backwards, or the first rank's local ids would be its global ones, and its masks right."""
+    return dropout_step(step, range(len(samples))[::-1])
+
+
 def lose_the_optimizer(set_state_dict, model, optimizer, **state):
     set_state_dict(model, optimizer, **state)
     optimizer.state.clear()
@@ -76,7 +81,7 @@ BLOWS = {
 }
 MISTAKES = {
     "masks-by-local-column": (rng_tracker, "key_dropout", ignore_the_shards_place),
-    "masks-by-local-sample": (rng_tracker, "dropout_step", lambda f, n, ids: f(n, range(len(ids)))),
+    "masks-by-local-sample": (rng_tracker, "dropout_step", number_the_samples_locally),
     "lost-optimizer": (checkpoints, "set_state_dict", lose_the_optimizer),
 }
 

@@ -7,7 +7,7 @@ import torch
 from fp8_accumulation import accumulation_bound, simulated_mm
 from hypothesis import given
 from hypothesis import strategies as st
-from test_linear import check_three_products
+from test_linear import check_three_matmuls
 
 from fewbits.kernels import cast_fp8, dequantize_blocks
 from fewbits.scaling_meta._linear import matmul
@@ -54,7 +54,7 @@ def test_one_large_product_among_small_ones_nearly_attains_the_bound():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_layer_on_simulated_tensor_cores_passes(recipe, dtype, tensor_cores):
     tensor_cores(simulated_mm)
-    check_three_products(recipe, *SHAPE, dtype, "cpu")
+    check_three_matmuls(recipe, *SHAPE, dtype, "cpu")
 
 
 def with_codes(packed, index, change):
@@ -77,7 +77,7 @@ FAULTS = {
 def test_the_bound_rejects_a_wrong_product(fault, dtype, tensor_cores):
     tensor_cores(lambda a, *rest: simulated_mm(FAULTS[fault](a), *rest))
     with pytest.raises(AssertionError, match="beyond the bound"):
-        check_three_products("rowwise", *SHAPE, dtype, "cpu")
+        check_three_matmuls("rowwise", *SHAPE, dtype, "cpu")
 
 
 def test_the_trial_accepts_simulated_tensor_cores_with_a_bit_to_spare(tensor_cores, monkeypatch):

@@ -33,7 +33,7 @@ def rounded(x, block, dtype=E4):
     return out
 
 
-def assert_product(actual, a, b, dtype, bias=0.0, fp8_cores=False):
+def assert_matmul(actual, a, b, dtype, bias=0.0, fp8_cores=False):
     """An fp32 sum, rounded once. A GPU keeps fewer bits, and may round before it adds a bias."""
     exact, size = a @ b.T + bias, a.abs() @ b.abs().T + abs(bias)
     eps = torch.finfo(dtype).eps
@@ -47,7 +47,7 @@ def assert_product(actual, a, b, dtype, bias=0.0, fp8_cores=False):
     assert ((actual.cpu() - exact).abs() <= bound).all(), "an element is beyond the bound"
 
 
-def check_three_products(recipe, tokens, features, outputs, dtype, device):
+def check_three_matmuls(recipe, tokens, features, outputs, dtype, device):
     layer = Float8Linear(features, outputs, recipe=recipe, dtype=dtype, device=device)
     x, grad = (
         (torch.randn(tokens, n) * torch.randn(tokens, n).exp() ** 2 / 64).to(device, dtype)
@@ -59,22 +59,22 @@ def check_three_products(recipe, tokens, features, outputs, dtype, device):
     weight, bias = layer.weight, layer.bias.detach().double().cpu()
     assert out.dtype == x.grad.dtype == weight.grad.dtype == dtype
     fp8_cores = matmul.tensor_core_obstacle(recipe, x.device, dtype) is None
-    check = partial(assert_product, dtype=dtype, fp8_cores=fp8_cores)
+    check = partial(assert_matmul, dtype=dtype, fp8_cores=fp8_cores)
     check(out, rounded(x, block), rounded(weight, weight_block), bias=bias)
     check(x.grad, rounded(grad, block, grad_dtype), rounded(weight.T, weight_block))
     check(weight.grad, rounded(grad.T, block, grad_dtype), rounded(x.T, block))
-    assert_product(layer.bias.grad, torch.ones(1, tokens).double(), grad.T.double().cpu(), dtype)
+    assert_matmul(layer.bias.grad, torch.ones(1, tokens).double(), grad.T.double().cpu(), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_all_three_products_follow_the_recipe(recipe, dtype, device):
-    check_three_products(recipe, 140, 150, 133, dtype, device)
+def test_all_three_matmuls_follow_the_recipe(recipe, dtype, device):
+    check_three_matmuls(recipe, 140, 150, 133, dtype, device)
 
 
 @settings(max_examples=10)
 @given(st.tuples(*[st.sampled_from([1, 3, 16, 33])] * 3))
 def test_any_small_shape_follows_the_recipe(recipe, device, shape):
-    check_three_products(recipe, *shape, torch.float32, device)
+    check_three_matmuls(recipe, *shape, torch.float32, device)
 
 
 @pytest.mark.parametrize("shape", [(0, 20), (2, 0, 20), (20,), (3, 20)])
@@ -112,7 +112,7 @@ def test_autocast_sets_the_output_dtype_alone(recipe, dtype, device):
     out.sum().backward()
     assert (out.dtype, x.grad.dtype, layer.weight.grad.dtype) == (dtype, x.dtype, x.dtype)
     block, weight_block, _ = DEFINITIONS[recipe]
-    assert_product(out, rounded(x, block), rounded(layer.weight, weight_block), dtype)
+    assert_matmul(out, rounded(x, block), rounded(layer.weight, weight_block), dtype)
 
 
 def saved_bytes(layer, x):

@@ -40,7 +40,7 @@ class OnAFakeGpu(TorchDispatchMode):
 
 @pytest.mark.parametrize("shape", [(3, 10, 1), (130, 200, 129), (512, 512, 512)])
 @pytest.mark.parametrize("inputs_first", [False, True])
-def test_torch_accepts_all_three_products_for_a_gpu(recipe, shape, inputs_first, monkeypatch):
+def test_torch_accepts_all_three_matmuls_for_a_gpu(recipe, shape, inputs_first, monkeypatch):
     skip_if_torch_is_too_old(recipe)
     tokens, features, outputs = shape
     layer = Float8Linear(features, outputs, recipe=recipe, dtype=torch.bfloat16)
@@ -73,7 +73,7 @@ def test_torchs_own_scaled_matmul_passes_the_trial_and_a_wrong_layout_fails(monk
     cpu = torch.device("cpu")
     assert matmul.trial_failure("current", cpu, torch.float32) is None
     monkeypatch.setattr(scaled_mm, "_laid_out", lambda _, scales, second: 1 / scales.view(()))
-    assert "wrong product" in matmul.trial_failure("current", cpu, torch.float32)
+    assert "wrong result" in matmul.trial_failure("current", cpu, torch.float32)
     monkeypatch.setattr(scaled_mm, "_laid_out", lambda _, scales, second: scales.expand(3, 3))
     assert "refuses" in matmul.trial_failure("current", cpu, torch.float32)
 
@@ -88,7 +88,7 @@ def test_the_trial_notices_scales_in_another_order(recipe, second, monkeypatch):
         return matmul.decoded_mm(*((a, wrong) if second else (wrong, b)), bias, dtype)
 
     monkeypatch.setattr(matmul, "scaled_mm", misread)
-    assert "wrong product" in matmul.trial_failure(recipe, torch.device("cpu"), torch.float32)
+    assert "wrong result" in matmul.trial_failure(recipe, torch.device("cpu"), torch.float32)
 
 
 def test_a_card_that_has_fp8_tensor_cores_uses_them(recipe, device):

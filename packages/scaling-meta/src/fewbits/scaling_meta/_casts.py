@@ -1,4 +1,4 @@
-"""The one cast that most callers need."""
+"""The kernels' FP8 cast, for callers that need neither the transposed codes nor the amax."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from fewbits.kernels import PackedMatrix, Scheme, cast_fp8
 
 
-def cast_straight(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> PackedMatrix:
+def cast_untransposed(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> PackedMatrix:
     packed = cast_fp8(x, scheme, scale=scale)[0]
     assert packed is not None
     return packed

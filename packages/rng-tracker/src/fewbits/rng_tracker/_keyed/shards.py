@@ -1,4 +1,4 @@
-"""Where a rank's elements lie in the whole tensor."""
+"""Maps the elements of a rank's shard to their indices in the global tensor."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def locate(
     global_shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
 ) -> tuple[Tensor, Shard]:
-    """The plain tensor that this rank holds, and its place."""
+    """This rank's local tensor, and where it lies in the global one."""
     if not isinstance(t, Tensor):
         raise TypeError(f"{operation}: expected a tensor, not {type(t).__name__}.")
     if global_shape is None and offset is None:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 _inside_checkpoint = ContextVar("inside_checkpoint", default=False)
 
 
-class _Moment:
+class _Snapshot:
     """Every stream's state, and which of them each generator is running."""
 
     def __init__(self) -> None:
@@ -40,10 +40,10 @@ class _Moment:
             tracker._states.update(states)
             tracker._seeds = set(seeds)
             tracker._rewound_in = _internals.backward_pass() if for_replay else rewound_in
-        for generator, running, state, parked in self.generators:
+        for generator, running, state, saved in self.generators:
             generator.running = running
             generator.set_state(state)
-            generator.default.states.update(parked)
+            generator.default.states.update(saved)
 
 
 class _Replayed:
@@ -51,10 +51,10 @@ class _Replayed:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.start: _Moment | None = None
+        self.start: _Snapshot | None = None
 
     def __call__(self, *args: Any) -> Any:
-        now, start = _Moment(), self.start
+        now, start = _Snapshot(), self.start
         if start is None:
             self.start = now
         else:

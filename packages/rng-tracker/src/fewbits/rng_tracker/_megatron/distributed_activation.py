@@ -1,4 +1,4 @@
-"""A checkpoint's input, spread over the tensor-parallel group between the two passes."""
+"""Shards a checkpoint's input over the tensor-parallel group until the backward pass."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _internals
-from .layout import group_along, place_along
+from .layout import group_along, rank_and_size
 from .seeding import get_cuda_rng_tracker
 
 _OPERATION = "checkpoint with distribute_saved_activations"
@@ -29,7 +29,7 @@ def _checksum(flat: Tensor) -> Tensor:
 
 
 class _Entry(torch.autograd.Function):
-    """Gives the function a tensor of its own, and makes the caller's whole before its gradient."""
+    """Gives the function an alias of the input, and gathers the input before its gradient flows."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: DistributedActivation) -> Tensor:
@@ -60,7 +60,7 @@ class DistributedActivation:
                 f"{_OPERATION}: the first input holds only the slice that an earlier checkpoint "
                 "left in it. Give each checkpoint its own x.clone()."
             )
-        self.rank, self.ranks = place_along("tp", _OPERATION)
+        self.rank, self.ranks = rank_and_size("tp", _OPERATION)
         self.group = group_along("tp", _OPERATION) if self.ranks > 1 else None
         self.device, self.requires_grad = x.device, x.requires_grad
         self.like = torch.empty_like(x, device="meta")
@@ -71,13 +71,13 @@ class DistributedActivation:
         self.unused: Tensor | None = None
         # Weak, or each layer's gathered input would live until the whole graph is freed.
         self.original = weakref.ref(x)
-        # Shares the input's count of in-place writes, but none of its memory.
-        self.witness = x.detach()
-        self.witness.data = x.new_empty(0)
-        self.writes = _internals.in_place_writes(self.witness)
+        # Shares the input's version counter, but none of its memory.
+        self.version_probe = x.detach()
+        self.version_probe.data = x.new_empty(0)
+        self.writes = _internals.in_place_writes(self.version_probe)
 
     def _require_unchanged(self) -> None:
-        if _internals.in_place_writes(self.witness) != self.writes:
+        if _internals.in_place_writes(self.version_probe) != self.writes:
             raise RuntimeError(
                 f"{_OPERATION}: the first input was modified in place, so the function cannot be "
                 "recomputed. Modify a clone."
@@ -112,7 +112,7 @@ class DistributedActivation:
 
     @torch.no_grad()
     def gather(self) -> Tensor:
-        """Every rank must come here equally often, so nothing depends on what is still alive."""
+        """A collective, so whether it runs must not depend on what was garbage-collected."""
         flat = self.piece
         assert flat is not None
         if self.checksum is not None and self.share:

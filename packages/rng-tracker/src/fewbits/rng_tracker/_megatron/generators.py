@@ -54,18 +54,18 @@ class DeviceGenerator:
         self.default = Stream({}, "default")
         self.running = self.default
 
-    def park(self) -> None:
-        """Brings the running stream's kept state up to date."""
+    def save_running_state(self) -> None:
+        """Copies the generator's state into the stream that it is running."""
         states, name = self.running
         states[name] = self.get_state()
 
     def switch(self, stream: Stream) -> None:
-        self.park()
+        self.save_running_state()
         self.set_state(stream.states[stream.name])
         self.running = stream
 
     def default_state(self) -> Tensor:
-        self.park()
+        self.save_running_state()
         state: Tensor = self.default.states[self.default.name]
         return state
 

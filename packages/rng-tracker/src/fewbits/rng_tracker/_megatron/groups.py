@@ -1,10 +1,10 @@
-"""Megatron's names for this rank's groups, and its place in them."""
+"""Megatron's names for this rank's groups, ranks and world sizes."""
 
 from __future__ import annotations
 
 import torch.distributed as dist
 
-from .layout import group_along, place_along
+from .layout import group_along, rank_and_size
 
 
 def get_tensor_model_parallel_group() -> dist.ProcessGroup:
@@ -12,11 +12,11 @@ def get_tensor_model_parallel_group() -> dist.ProcessGroup:
 
 
 def get_tensor_model_parallel_rank() -> int:
-    return place_along("tp", "get_tensor_model_parallel_rank")[0]
+    return rank_and_size("tp", "get_tensor_model_parallel_rank")[0]
 
 
 def get_tensor_model_parallel_world_size() -> int:
-    return place_along("tp", "get_tensor_model_parallel_world_size")[1]
+    return rank_and_size("tp", "get_tensor_model_parallel_world_size")[1]
 
 
 def get_pipeline_model_parallel_group() -> dist.ProcessGroup:
@@ -24,11 +24,11 @@ def get_pipeline_model_parallel_group() -> dist.ProcessGroup:
 
 
 def get_pipeline_model_parallel_rank() -> int:
-    return place_along("pp", "get_pipeline_model_parallel_rank")[0]
+    return rank_and_size("pp", "get_pipeline_model_parallel_rank")[0]
 
 
 def get_pipeline_model_parallel_world_size() -> int:
-    return place_along("pp", "get_pipeline_model_parallel_world_size")[1]
+    return rank_and_size("pp", "get_pipeline_model_parallel_world_size")[1]
 
 
 def get_data_parallel_group() -> dist.ProcessGroup:
@@ -36,11 +36,11 @@ def get_data_parallel_group() -> dist.ProcessGroup:
 
 
 def get_data_parallel_rank() -> int:
-    return place_along("dp", "get_data_parallel_rank")[0]
+    return rank_and_size("dp", "get_data_parallel_rank")[0]
 
 
 def get_data_parallel_world_size() -> int:
-    return place_along("dp", "get_data_parallel_world_size")[1]
+    return rank_and_size("dp", "get_data_parallel_world_size")[1]
 
 
 def get_context_parallel_group() -> dist.ProcessGroup:

@@ -99,8 +99,8 @@ def initialize_model_parallel(
         _join_world()
         experts = mesh.mesh, tuple(mesh.mesh_dim_names or ())
     else:
-        dp = _what_is_left(tensor=tp, context=cp, pipeline=pp)
-        expert_dp = _what_is_left(expert_tensor=etp, expert=ep, pipeline=pp)
+        dp = _data_parallel_size(tensor=tp, context=cp, pipeline=pp)
+        expert_dp = _data_parallel_size(expert_tensor=etp, expert=ep, pipeline=pp)
         _join_world()
         mesh = _dense_mesh((pp, dp, cp, tp))
         # Expert layers divide the same ranks in their own way.
@@ -134,7 +134,7 @@ def _minutes(minutes: object) -> datetime.timedelta:
     return datetime.timedelta(minutes=minutes)
 
 
-def _what_is_left(**sizes: int) -> int:
+def _data_parallel_size(**sizes: int) -> int:
     world = _world()[1]
     if world % math.prod(sizes.values()):
         product = " x ".join(f"{name} {size}" for name, size in sizes.items())
@@ -170,17 +170,17 @@ def _join_world() -> None:
         else:
             dist.init_process_group(backend)
     if _state.world is not dist.group.WORLD:
-        _take_own_gpu()
+        _select_local_gpu()
         _state = _State(dist.group.WORLD, started_world=alone)
 
 
-def _take_own_gpu() -> None:
+def _select_local_gpu() -> None:
     """Every process starts on GPU 0, and torch's mesh moves it only if CUDA is still untouched."""
     if "LOCAL_RANK" not in os.environ or default_device() == CPU or dist.get_backend() == "gloo":
         return
     rank, local_rank = dist.get_rank(), int(os.environ["LOCAL_RANK"])
     current = torch.accelerator.current_device_index()
-    # A rank that is on GPU 0 by choice shows in that the host's first rank is elsewhere.
+    # If the host's first rank is not on GPU 0, the program has assigned the GPUs itself.
     store = _internals.default_store()
     store.set(f"fewbits/gpu/{rank}", str(current))
     if current == 0 and store.get(f"fewbits/gpu/{max(rank - local_rank, 0)}") == b"0":
@@ -209,13 +209,13 @@ def _group(
         size = math.prod(ranks.shape[dim] for dim in dims)
         return sorted(ranks.permute(*others, *dims).reshape(-1, size).tolist())
 
-    teams = along(grid, [dim for dim, name in enumerate(names) if name in _AXES[axis]])
+    rank_lists = along(grid, [dim for dim, name in enumerate(names) if name in _AXES[axis]])
     for dim in range(mesh.ndim):
-        if along(mesh.mesh, [dim]) == teams:
+        if along(mesh.mesh, [dim]) == rank_lists:
             return mesh.get_group(dim)
-    if str(teams) not in _state.made:
-        _state.made[str(teams)] = dist.new_subgroups_by_enumeration(teams)[0]
-    group: dist.ProcessGroup = _state.made[str(teams)]
+    if str(rank_lists) not in _state.made:
+        _state.made[str(rank_lists)] = dist.new_subgroups_by_enumeration(rank_lists)[0]
+    group: dist.ProcessGroup = _state.made[str(rank_lists)]
     return group
 
 
@@ -225,8 +225,8 @@ def group_along(axis: str, operation: str) -> dist.ProcessGroup:
     return _state.groups[axis]
 
 
-def place_along(axis: str, operation: str) -> tuple[int, int]:
-    """Rank and size. A process that is alone needs no groups."""
+def rank_and_size(axis: str, operation: str) -> tuple[int, int]:
+    """Along one axis of parallelism. A single process needs no groups."""
     if _world()[1] == 1:
         return 0, 1
     group = group_along(axis, operation)
@@ -244,4 +244,4 @@ def describe_layout() -> dict[str, list[int]]:
     world = list(_world())
     if not model_parallel_is_initialized():
         return {"world": world} | {axis: world if axis == "dp" else [0, 1] for axis in _AXES}
-    return {"world": world} | {axis: list(place_along(axis, "state_dict")) for axis in _AXES}
+    return {"world": world} | {axis: list(rank_and_size(axis, "state_dict")) for axis in _AXES}

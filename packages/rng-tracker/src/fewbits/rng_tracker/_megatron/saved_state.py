@@ -59,7 +59,7 @@ def encode(saved: Saved, device: torch.device) -> dict[str, Any]:
     return {"version": VERSION, _ENTRY.format(layout["world"][0]): json.dumps(content)}
 
 
-def _in_words(layout: dict[str, list[int]]) -> str:
+def _format_layout(layout: dict[str, list[int]]) -> str:
     axes = [(axis, *place) for axis, place in layout.items() if place[1] > 1 or axis == "world"]
     return ", ".join(f"{axis} rank {rank} of {size}" for axis, rank, size in axes)
 
@@ -80,7 +80,7 @@ def decode(state_dict: Mapping[str, Any], device: torch.device) -> Saved:
         (text,) = (value for name, value in state_dict.items() if name != "version")
         content = json.loads(text)
         if content["layout"] != layout:
-            was, now = _in_words(content["layout"]), _in_words(layout)
+            was, now = _format_layout(content["layout"]), _format_layout(layout)
             problem = f"was saved by [{was}], and this is [{now}]"
         elif content["device"] != device.type:
             problem = f"was saved on '{content['device']}', and this tracker is on '{device.type}'"

@@ -1,9 +1,9 @@
-"""The process's own tracker, and Megatron's seeds for it."""
+"""The global tracker, and Megatron's seeds for it."""
 
 from __future__ import annotations
 
 from .._arguments import integer, refuse_options
-from .layout import place_along
+from .layout import rank_and_size
 from .tracker import MODEL_PARALLEL, RNGStatesTracker, set_default_state
 
 _TRACKER = RNGStatesTracker()
@@ -50,10 +50,10 @@ def model_parallel_cuda_manual_seed(
 
     def rank(axis: str, given: int | None) -> int:
         if given is None:
-            return place_along(axis, operation)[0]
+            return rank_and_size(axis, operation)[0]
         return integer(operation, f"{axis}_rank", given, least=0)
 
-    # Built aside, because a seed can still be refused.
+    # A temporary tracker, so that a refused seed leaves the global one unchanged.
     draft = RNGStatesTracker()
     draft.add(get_data_parallel_rng_tracker_name(), seed)
     draft.add(MODEL_PARALLEL, seed + 2718 + rank("tp", tp_rank))

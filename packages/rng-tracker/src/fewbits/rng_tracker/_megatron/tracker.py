@@ -108,7 +108,7 @@ class RNGStatesTracker:
         """A new dict of the states as they are now, even inside a fork."""
         for generator in GENERATORS.values():
             if generator.running.states is self._states:
-                generator.park()
+                generator.save_running_state()
         return dict(self._states)
 
     def set_states(self, states: Mapping[str, Any]) -> None:

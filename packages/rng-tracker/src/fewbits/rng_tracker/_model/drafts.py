@@ -1,8 +1,9 @@
-"""Whole-sized stand-ins for a model's tensors, on which its own initialisers can run.
+"""Records what a model's own initialisers write, so that each rank can compute only its shard.
 
-A stand-in is uninitialised CPU memory, which costs nothing until it is touched. The usual writes
-are only noted, and later carried out on the rank's shard. Anything else first makes the stand-in
-real, so an unusual initialiser costs memory but still gives every layout the same values.
+Initialisers run on stand-ins of the full, unsharded shape. A stand-in is uninitialised CPU memory,
+which costs nothing until it is touched. Its ``Draft`` records random fills, constant fills and
+scalings, which are later replayed on the rank's shard. Any other op first materializes the
+stand-in, so an unusual initialiser costs memory but still gives every layout the same values.
 """
 
 from __future__ import annotations
@@ -67,10 +68,10 @@ class Draft:
                 }
             )
         self.writes: list[Write] = []
-        self.overwritten = self.real = False
+        self.overwritten = self.materialized = False
         self.draws = 0
 
-    def is_all(self, view: Tensor) -> bool:
+    def is_covered_by(self, view: Tensor) -> bool:
         memory = self.memory
         return view.shape == memory.shape and view.is_contiguous() and view.dtype == memory.dtype
 
@@ -87,10 +88,10 @@ class Draft:
         write(self.memory.new_empty(1))  # Bad arguments raise now, before the model is touched.
         self.writes, self.overwritten = [write], True
 
-    def make_real(self) -> None:
-        if self.real:
+    def materialize(self) -> None:
+        if self.materialized:
             return
-        self.real = True
+        self.materialized = True
         if not self.overwritten:
             target: Any = self.target
             if not self.keeps_values:
@@ -145,11 +146,11 @@ class Drafting(_internals.TorchDispatchMode):
             )
         return self.drafts.get(identity)
 
-    def make_real(self, values: object) -> None:
+    def materialize(self, values: object) -> None:
         with self.paused():
             for value in _internals.tree_leaves(values):
                 if draft := self.draft_of(value):
-                    draft.make_real()
+                    draft.materialize()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, func.overloadpacket
@@ -171,21 +172,21 @@ class Drafting(_internals.TorchDispatchMode):
             )
         if args and not kwargs and self._defer(kind, *args):
             return args[0]
-        self.make_real((args, kwargs))
+        self.materialize((args, kwargs))
         return func(*args, **kwargs)
 
     def _defer(self, kind: Any, t: Any, *arguments: Any) -> bool:
         draft = self.draft_of(t)
-        if draft is None or draft.real or kind not in (aten.fill_, aten.zero_, aten.mul_):
+        if draft is None or draft.materialized or kind not in (aten.fill_, aten.zero_, aten.mul_):
             return False
         (value,) = arguments or (0,)
         if isinstance(value, Tensor):
             return False
-        if kind is not aten.mul_ and draft.is_all(t):
+        if kind is not aten.mul_ and draft.is_covered_by(t):
             draft.overwrite(lambda whole: locate("init_model", whole)[0].fill_(value))
         elif not draft.overwritten:
             return False
-        elif kind is aten.mul_ and draft.is_all(t) and t.is_floating_point():
+        elif kind is aten.mul_ and draft.is_covered_by(t) and t.is_floating_point():
             draft.writes.append(lambda whole: locate("init_model", whole)[0].mul_(value))
         elif kind is not aten.mul_ and (rows := draft.rows_of(t)):
             t.new_empty(1).fill_(value)  # Raises now if the value does not fit.
@@ -200,12 +201,12 @@ class Drafting(_internals.TorchDispatchMode):
         if draft is None:
             count = self._scratch_draws[self.module] = self._scratch_draws.get(self.module, 0) + 1
             return fill(t, key(self.seed, f"scratch:{self.module}", count), *arguments)
-        if not draft.real and draft.is_all(t):
+        if not draft.materialized and draft.is_covered_by(t):
             # Nothing has read the earlier draws, so their number must not matter.
             own = key(self.seed, draft.name)
             draft.overwrite(lambda whole: fill(whole, own, *arguments))
             return t
-        draft.make_real()
+        draft.materialize()
         draft.draws += 1
         return fill(t, key(self.seed, draft.name, draft.draws), *arguments)
 
@@ -219,5 +220,5 @@ class _DirectReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _DIRECT_READS:
-            self.drafting.make_real(args)
+            self.drafting.materialize(args)
         return func(*args, **(kwargs or {}))

@@ -46,7 +46,7 @@ def _row_ids(samples: Tensor, shard: Shard, batch_dim: int, device: torch.device
     return rows & (2**63 - 1)
 
 
-class _Examination:
+class _TensorParallelCheck:
     """Whether a model is tensor-parallel. Its modules share one walk over it in each step."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -68,7 +68,7 @@ class KeyedDropout(nn.Dropout):
     batch_dim: int
     pieces: dict[int, int] | None
     # The model may be parallelized after key_dropout, so it is examined at the first call.
-    _unexamined: _Examination | None = None
+    _unexamined: _TensorParallelCheck | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
@@ -162,7 +162,7 @@ def key_dropout(
     names: Mapping[str, str] | None = None,
     skip: Iterable[str] = (),
 ) -> dict[str, str]:
-    """Makes every nn.Dropout keyed, in place. Returns the dropout it could not reach, and why.
+    """Makes every nn.Dropout keyed, in place. Returns the dropout it cannot key, with reasons.
 
     A mask then depends on the seed, the module's name, the step and sample ids of ``dropout_step``,
     the module's earlier calls in that step, and the position within the sample.
@@ -201,7 +201,7 @@ def key_dropout(
             f"layout, such as {first!r}, which {reason}. The return value lists them all.",
             stacklevel=2,
         )
-    sequence_first, examination = _sequence_first(modules), _Examination(model)
+    sequence_first, check = _sequence_first(modules), _TensorParallelCheck(model)
     for module, name in plain.items():
         if name in left:
             if type(module) is nn.Dropout:
@@ -214,6 +214,6 @@ def key_dropout(
             key_name=name,
             batch_dim=int(module in sequence_first) if batch_dim is None else batch_dim,
             pieces=pieces.get(name),
-            _unexamined=examination,
+            _unexamined=check,
         )
     return unreached

@@ -52,7 +52,7 @@ def init_model(
         slots, left = _make_drafts(modules, skip)
         drafts = list(dict.fromkeys(draft for _, _, draft in slots))
         drafting = Drafting(seed, drafts)
-        with _standing_in(slots):
+        with _with_stand_ins(slots):
             with drafting.running():
                 for module, initialiser in _initialisers(model, modules, init):
                     drafting.module = modules[module]
@@ -122,7 +122,7 @@ def _is_dense(parameter: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _standing_in(slots: list[Slot]) -> Iterator[None]:
+def _with_stand_ins(slots: list[Slot]) -> Iterator[None]:
     try:
         for holder, attribute, draft in slots:
             holder[attribute] = draft.stand_in
@@ -132,7 +132,7 @@ def _standing_in(slots: list[Slot]) -> Iterator[None]:
             holder[attribute] = draft.target
 
 
-def _takes(function: Any, count: int) -> bool:
+def _accepts_arguments(function: Any, count: int) -> bool:
     try:
         inspect.signature(function).bind(*range(count))
     except (TypeError, ValueError):
@@ -147,14 +147,14 @@ def _initialisers(
     for module in modules:
         for method in _internals.RESET_METHODS:
             reset = getattr(type(module), method, None)
-            if reset is not None and _takes(reset, 1):
+            if reset is not None and _accepts_arguments(reset, 1):
                 yield module, reset
                 break
 
     # Each part of a composite transformers model is initialised by the nearest model above it.
     owners: dict[nn.Module, Any] = {}
     for module in model.modules():
-        if _takes(getattr(type(module), _internals.INIT_WEIGHTS, None), 2):
+        if _accepts_arguments(getattr(type(module), _internals.INIT_WEIGHTS, None), 2):
             owners |= dict.fromkeys(module.modules(), getattr(module, _internals.INIT_WEIGHTS))
     yield from ((module, owners[module]) for module in modules if module in owners)
     if init is not None:
@@ -162,17 +162,19 @@ def _initialisers(
 
 
 def _results(slots: list[Slot], drafting: Drafting) -> dict[Draft, Tensor | None]:
-    """The whole value of each tensor that was set, or None where its noted writes say it all."""
+    """The full value of each tensor that was set, or None where its recorded writes suffice."""
     results: dict[Draft, Tensor | None] = {}
     for holder, attribute, draft in slots:
         value = holder.get(attribute)
         if not isinstance(value, Tensor) or value.shape != draft.memory.shape:
             raise ValueError(f"{_OPERATION}: an initialiser removed or reshaped {draft.name!r}.")
-        if drafting.draft_of(value) is not draft or not draft.is_all(value):  # It was replaced.
-            drafting.make_real(value)
+        if drafting.draft_of(value) is not draft or not draft.is_covered_by(
+            value
+        ):  # It was replaced.
+            drafting.materialize(value)
             results[draft] = value.detach()
-        elif draft.real or draft.overwritten:
-            results.setdefault(draft, draft.memory if draft.real else None)
+        elif draft.materialized or draft.overwritten:
+            results.setdefault(draft, draft.memory if draft.materialized else None)
     unset = [
         draft.name
         for draft in dict.fromkeys(draft for _, _, draft in slots)

@@ -1,4 +1,4 @@
-"""Finds what in a model would make its masks depend on the layout."""
+"""Detects dropout that cannot be keyed, and tensor parallelism that must be declared."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Finds the checkpointed regions around a call, from the call stack of its own thread.
 
 torch tells a function neither that it is checkpointed nor which call a recomputation repeats. But
-each region has an object that both of its passes hold, and a log of calls can hang on that.
+each region has an object that both passes share, so a log of dropout calls is stored on it.
+There is no public route to that object: only this module reads torch's stack frames.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
-"""The step that keyed dropout modules are in, and how a recomputation finds it again.
+"""``dropout_step``, and how a call that activation checkpointing recomputes finds its step again.
 
-A call is logged on the checkpointed regions around it. Kinds of checkpointing whose regions cannot
-be found still rewind the CPU generator. So each call also draws a ticket from that generator, and
-is logged under it. Threads share the generator, so tickets serve only where one thread is at work.
-No mask depends on a ticket's value.
+Each call is logged on the checkpointed regions around it. Other kinds of checkpointing, whose
+regions cannot be found, still restore the CPU generator's state. So each call also draws a random
+number from that generator, its ticket, and the recomputation draws the same one. Threads share the
+generator, so tickets work only while one thread runs steps. No mask depends on a ticket's value.
 """
 
 from __future__ import annotations
@@ -126,7 +126,7 @@ def _original_call(ticket: tuple[str, int]) -> tuple[Step, int]:
             "several threads run steps. Use torch.utils.checkpoint, or only one thread."
         )
     if len(found) > 1:
-        # The generator was reseeded, so tickets repeat. The node at work tells the steps apart.
+        # The generator was reseeded, so tickets repeat. The running node tells the steps apart.
         made = _internals.running_node_number()
         found = [call for call in found if call[0].first_node <= made < call[0].end_node]
     if len(found) != 1:

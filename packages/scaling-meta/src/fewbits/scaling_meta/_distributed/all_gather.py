@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fewbits.kernels import E4M3, PackedMatrix, Scheme, dequantize_blocks
 
-from .._casts import cast_straight
+from .._casts import cast_untransposed
 
 # A scale for each row needs no agreement between ranks, and is the same at any world size.
 _SCHEME = Scheme(E4M3, (1, None))
@@ -26,7 +26,7 @@ _RECORD = "_fp8_gather"
 def _pre_all_gather(
     shard: Tensor, dtype: torch.dtype, mesh: Any
 ) -> tuple[tuple[Tensor, Tensor], None]:
-    packed = cast_straight(shard.to(dtype), _SCHEME)
+    packed = cast_untransposed(shard.to(dtype), _SCHEME)
     return (packed.codes, packed.scales), None
 
 

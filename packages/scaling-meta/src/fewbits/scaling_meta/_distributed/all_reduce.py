@@ -12,7 +12,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from fewbits.kernels import E4M3, E8M0, PackedMatrix, Scheme, dequantize_blocks
 
 from .. import _internals
-from .._casts import cast_straight
+from .._casts import cast_untransposed
 
 _BLOCK = 128
 _SCHEME = Scheme(E4M3, _BLOCK, E8M0)
@@ -20,7 +20,7 @@ _SCHEME = Scheme(E4M3, _BLOCK, E8M0)
 
 def _message(values: Tensor) -> Tensor:
     """A row of bytes for each block: its codes, and then its scale."""
-    packed = cast_straight(values.view(-1, _BLOCK), _SCHEME)
+    packed = cast_untransposed(values.view(-1, _BLOCK), _SCHEME)
     return torch.cat([packed.codes, packed.scales], 1)
 
 
@@ -54,9 +54,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def fp8_allreduce_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """For ``ddp.register_comm_hook(group, fp8_allreduce_hook)``; None is the default group.
 
-    Each rank receives everybody's codes for one slice, averages them in fp32, and shares the
-    result as codes. So a gradient is rounded twice, however many ranks there are. A value that is
-    not finite makes its block of 128 NaN on every rank.
+    Each rank receives all ranks' FP8 values for one slice, averages them in fp32, and all-gathers
+    the result in FP8. So a gradient is rounded twice at any world size. A value that is not
+    finite makes its block of 128 NaN on every rank.
     """
     grads = bucket.buffer()
     if grads.layout != torch.strided:

@@ -23,8 +23,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """torch's function, which here also takes gradients that are not all on one device mesh.
 
-    FSDP2 over tensor parallelism leaves a model so. The norm is then a plain fp32 tensor, equal on
-    every rank, and a plain gradient counts as whole.
+    That happens when FSDP2 is combined with tensor parallelism. The norm is then an ordinary fp32
+    tensor, equal on every rank, and a gradient that is not a DTensor counts as replicated.
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [param.grad for param in listed if param.grad is not None]
@@ -54,7 +54,7 @@ def clip_grad_norm_(
 
 
 def _by_groups(grads: list[Any]) -> dict[tuple[Any, ...], list[Tensor]]:
-    """This rank's parts, under the process groups that hold the other parts."""
+    """This rank's shards, keyed by the process groups that hold the other shards."""
     parts: dict[tuple[Any, ...], list[Tensor]] = {}
     for grad in grads:
         if is_dtensor(grad) and any(place.is_partial() for place in grad.placements):

@@ -1,4 +1,4 @@
-"""Runs a layer whose weight is a DTensor on its local parts."""
+"""Runs a layer whose weight is a DTensor on its local shards."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def is_dtensor(tensor: object) -> bool:
-    # Importing the class would cost every user a second.
+    # Not isinstance, since importing DTensor takes about a second.
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 

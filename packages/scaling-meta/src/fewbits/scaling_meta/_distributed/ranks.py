@@ -1,4 +1,4 @@
-"""Which ranks share a scale, and how they agree on it."""
+"""Finds the ranks that share a scale, and all-reduces their amax values."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _ATTRIBUTES = "recipe", "_scaling_metas", "_handle", "_sharding", "_monitor", "_
 
 
 def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dict[str, ScalingMeta]:
-    """Only delayed scaling has state."""
+    """Only delayed scaling has metas, but the arguments are checked for every recipe."""
     schemes = recipe_named(operation, recipe)
     roles = {"input": schemes.input, "weight": schemes.weight, "wgrad": schemes.weight}
     metas = {
@@ -40,14 +40,14 @@ def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dic
 
 
 class Float8Layer(LayerState):
-    """Goes before a linear layer's own class, and replaces its forward pass."""
+    """A mixin that precedes a linear layer's own class in the MRO, and replaces ``forward``."""
 
     __fewbits__: ClassVar[dict[str, Any]] = {"fp8": True}
 
     weight: Any
     bias: Any
     _inputs_first = False
-    _plain_class: type = nn.Linear
+    _original_class: type = nn.Linear
 
     def _set_up(self, recipe: str, metas: dict[str, ScalingMeta]) -> None:
         self.recipe, self.scaling_metas = recipe, metas
@@ -56,9 +56,9 @@ class Float8Layer(LayerState):
         if metas and not self.weight.is_meta:
             self._move_scale_buffers(self.weight.device)
 
-    def _become_plain(self) -> None:
+    def _revert(self) -> None:
         kind: type = type(self)
-        plain: Any = plain_class(kind)
+        plain: Any = unconverted_class(kind)
         self.scaling_metas = {}
         for name in _ATTRIBUTES:
             vars(self).pop(name, None)
@@ -94,7 +94,7 @@ class Float8Layer(LayerState):
             )
         dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
         keep = weight.requires_grad and torch.is_grad_enabled()
-        # A history that nothing keeps up to date would go stale, and saturate for ever.
+        # Only backward passes update the history, so without them it would go stale and saturate.
         delayed = self.recipe == "delayed" and self.training and self.weight.requires_grad
         call = self.recipe, dtype, self._inputs_first, self.training, delayed, splits
         rows = x.reshape(math.prod(x.shape[:-1]), features)
@@ -122,7 +122,7 @@ class Float8Layer(LayerState):
 
 
 class Float8Linear(Float8Layer, nn.Linear, metaclass=abc.ABCMeta):
-    """``nn.Linear`` with all three products in FP8. Every converted layer is an instance of it."""
+    """``nn.Linear`` with all three matmuls in FP8. Every converted layer is an instance of it."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ def converted_class(plain: type) -> type[Float8Layer]:
         "__reduce_ex__": lambda self, _: (_blank, (plain,), self.__getstate__()),
         "__repr__": nn.Module.__repr__,
         "_inputs_first": any(map(is_conv1d, plain.__mro__)),
-        "_plain_class": plain,
+        "_original_class": plain,
     }
     kind = type(f"Float8{plain.__name__}", (Float8Layer, plain), namespace)
     return Float8Linear.register(kind)
@@ -167,12 +167,12 @@ def _blank(plain: type) -> Float8Layer:
 
 
 @functools.cache
-def plain_class(kind: type) -> type:
-    """The class without us, also where FSDP2 or a parametrization has since derived another."""
+def unconverted_class(kind: type) -> type:
+    """The class without the mixin, even if FSDP2 or a parametrization has since subclassed it."""
     if not issubclass(kind, Float8Layer):
         return kind
-    if kind is converted_class(kind._plain_class):
-        return kind._plain_class
+    if kind is converted_class(kind._original_class):
+        return kind._original_class
     namespace = {k: v for k, v in vars(kind).items() if not k.startswith(("_abc", "__abstract"))}
     name = kind.__name__.replace("Float8", "")
-    return type(name, tuple(map(plain_class, kind.__bases__)), namespace)
+    return type(name, tuple(map(unconverted_class, kind.__bases__)), namespace)

@@ -1,6 +1,6 @@
-"""Multiplies codes: on FP8 tensor cores where they prove right, and otherwise decoded.
+"""The matmul of two FP8 matrices: on FP8 tensor cores if a trial passes, and otherwise emulated.
 
-Scales are powers of two, so a decoded value is exact even in bf16.
+Emulation dequantizes both operands. Scales are powers of two, so that is exact even in bf16.
 """
 
 from __future__ import annotations
@@ -14,18 +14,18 @@ from torch import Tensor
 from fewbits.kernels import PackedMatrix, Scheme, dequantize_blocks
 
 from .. import _internals
-from .._casts import cast_straight
+from .._casts import cast_untransposed
 from .recipes import RECIPES
 from .scaled_mm import scaled_mm
 
-# From torch 2.8, a GPU can return the fp32 sums of a bf16 product.
-_GPU_RETURNS_SUMS = "dtype" in torch.ops.aten.mm.overloads()
+# From torch 2.8, a GPU can return the fp32 accumulator of a bf16 matmul.
+_MM_HAS_OUT_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
 
 
 def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """What codes are decoded to. Sums are in fp32 either way, and are rounded once."""
+    """The dtype that operands are dequantized to. Either accumulates in fp32, and rounds once."""
     if device.type == "cuda" and _architecture(device) >= 80:
-        narrow = dtype == torch.bfloat16 or _GPU_RETURNS_SUMS
+        narrow = dtype == torch.bfloat16 or _MM_HAS_OUT_DTYPE
     else:
         narrow = (
             device.type == "cpu" and dtype == torch.bfloat16 and _internals.cpu_has_bf16_matmul()
@@ -37,8 +37,8 @@ def decoded_mm(a: PackedMatrix, b: PackedMatrix, bias: Tensor | None, dtype: tor
     operand = operand_dtype(a.codes.device, dtype)
     left, right = dequantize_blocks(a, dtype=operand), dequantize_blocks(b, dtype=operand).t()
     if operand not in (dtype, torch.float32):
-        sums = torch.mm(left, right, out_dtype=torch.float32)
-        return (sums if bias is None else sums.add_(bias)).to(dtype)
+        accumulated = torch.mm(left, right, out_dtype=torch.float32)
+        return (accumulated if bias is None else accumulated.add_(bias)).to(dtype)
     out = torch.mm(left, right) if bias is None else torch.addmm(bias.to(operand), left, right)
     return out.to(dtype)
 
@@ -55,14 +55,14 @@ def _trial_operand(rows: int, scheme: Scheme, device: torch.device, spacing: int
     powers = (row * row + row // 128 + col // 32 + (1 + row // 128) * (col // 128)) % 5 + row // 128
     values = (1 + (row + col) % 7) << (powers + col // 128 % 3)
     kept = col % spacing == col // spacing % spacing
-    return cast_straight((values * kept).float() / 4096, scheme)
+    return cast_untransposed((values * kept).float() / 4096, scheme)
 
 
 def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Runs each kind of product once, and says what went wrong.
+    """Runs each of the recipe's matmuls once on small operands, and says what went wrong, or None.
 
     FP8 tensor cores truncate to 13 bits, at most three times for each term that is not zero: the
-    term, the running sum and the result. So only one column in 32 counts. Those 19 terms lose
+    term, the accumulator and the result. So only one column in 32 is nonzero. Those 19 terms lose
     57 * 2^-13 at most, and two roundings to bf16 add 2^-7, which stays below the tolerance of 2^-6.
     """
     schemes = RECIPES[recipe]
@@ -78,7 +78,7 @@ def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str 
             except (RuntimeError, ValueError) as error:
                 return f"torch's scaled matmul refuses it ({str(error).splitlines()[0]})"
             if not torch.allclose(actual, decoded_mm(a, b, bias, torch.float32), 2**-6, 0):
-                return "torch's scaled matmul gave a wrong product in a trial"
+                return "torch's scaled matmul gave a wrong result in a trial"
     return None
 
 
@@ -87,7 +87,7 @@ def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) 
     """Why the FP8 tensor cores are not used, or None."""
     oldest = RECIPES[recipe].oldest_arch
     if device.type != "cuda" or _architecture(device) < oldest:
-        return f"its FP8 products need an NVIDIA card of sm_{oldest} or later"
+        return f"its FP8 matmuls need an NVIDIA GPU of sm_{oldest} or later"
     with torch.autocast(device.type, enabled=False):
         failure = trial_failure(recipe, device, dtype)
     if failure:
@@ -98,7 +98,7 @@ def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) 
     return failure
 
 
-def product(
+def fp8_matmul(
     a: PackedMatrix, b: PackedMatrix, recipe: str, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
     """``a @ b.T + bias``, in ``dtype``."""

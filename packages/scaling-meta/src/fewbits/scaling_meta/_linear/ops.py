@@ -1,6 +1,7 @@
-"""Each pass as one operator, so that compiled and eager runs agree bit for bit.
+"""The forward and the backward pass as custom ops, so that compiled and eager runs agree bitwise.
 
-An operator finds its layer's scales by a handle. That is a tensor, so layers share compiled code.
+An op finds its layer's scales through a handle. The handle is a tensor and not an int, so that
+torch.compile does not specialize on it and layers share compiled code.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _layers: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDiction
 _numbers = itertools.count()
 _library = torch.library.Library("fewbits_scaling", "DEF")
 _CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
-# A replayed graph would not run the bookkeeping.
+# Replaying a CUDA graph would skip the Python that updates the scales.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 

@@ -13,13 +13,13 @@ from .. import _internals
 from .._distributed.ranks import maximum_over
 from .._scales.compute import compute_scale
 from .._scales.schedule import update_after_backward
-from .matmul import product
+from .matmul import fp8_matmul
 from .recipes import EACH_ROW, RECIPES, WHOLE
 from .state import LayerState
 
 
 class Call(NamedTuple):
-    """What both passes know of a call, beyond its tensors."""
+    """The arguments of a call that are not tensors. Both passes get them."""
 
     recipe: str
     dtype: torch.dtype
@@ -32,7 +32,7 @@ class Call(NamedTuple):
 class Saved(NamedTuple):
     codes: Tensor  # of the input's transpose
     scales: Tensor
-    notes: Tensor  # the weight's inverse scale, and the amax of the input and of the weight
+    statistics: Tensor  # the weight's inverse scale, and the amax of the input and of the weight
 
 
 def _groups(call: Call, axis: str) -> list[Any]:
@@ -41,7 +41,7 @@ def _groups(call: Call, axis: str) -> list[Any]:
 
 
 def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
-    """What one process would measure, where scales span the parts that other ranks hold."""
+    """The amax over all ranks, where one scale covers several shards. None for block scales."""
     axes = {"input": ("tokens", "in"), "ograd": ("tokens", "out"), "weight": ("out", "in")}[role]
     if role == "weight" and call.inputs_first:
         axes = axes[::-1]
@@ -57,7 +57,7 @@ def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
 
 def _delayed_scale(layer: LayerState, x: Tensor, role: str, call: Call) -> Tensor:
     meta = layer.scaling_metas[role]
-    table = meta._settled_table(x.device)
+    table = meta._synced_table(x.device)
     if table.has_history(meta):
         return meta.scale.to(x.device)
     amax = _shared_amax(x, role, call)
@@ -95,10 +95,10 @@ def forward(
     recipe = RECIPES[call.recipe]
     inputs, kept, input_amax = _cast(layer, x, "input", call, (True, keep))
     weights, weight_amax = _cast_weight(layer, weight, call, flip=call.inputs_first)
-    out = product(inputs, weights, call.recipe, call.dtype, bias)
+    out = fp8_matmul(inputs, weights, call.recipe, call.dtype, bias)
     vars(layer)["_last_dtype"] = call.dtype
     if call.delayed:
-        table = layer.scaling_metas["input"]._settled_table()
+        table = layer.scaling_metas["input"]._synced_table()
         table.replicas.notice(layer._sharding.mesh)
         if (
             _internals.is_in_backward()
@@ -107,18 +107,18 @@ def forward(
     if call.training and layer._monitor is not None and not _internals.is_in_backward():
         layer._monitor.record("input", x, inputs)
         layer._monitor.record("weight", weight.T if call.inputs_first else weight, weights)
-    notes = input_amax.new_empty(0)
+    statistics = input_amax.new_empty(0)
     if recipe.weight.block == WHOLE:
         # An empty shard has no scale, but must join the other ranks' collectives all the same.
         inverse = weights.scales[0, 0] if weight.numel() else torch.ones_like(weight_amax)
-        notes = torch.stack([inverse, input_amax, weight_amax])
+        statistics = torch.stack([inverse, input_amax, weight_amax])
     if kept is None:
-        return out, Saved(inputs.codes.new_empty(0, 0), inputs.scales.new_empty(0, 0), notes)
-    return out, Saved(kept.codes, kept.scales, notes)
+        return out, Saved(inputs.codes.new_empty(0, 0), inputs.scales.new_empty(0, 0), statistics)
+    return out, Saved(kept.codes, kept.scales, statistics)
 
 
 def weight_grad_dtype(weight: Tensor, call: Call) -> torch.dtype:
-    """As under autocast, except that nothing is squeezed through fp16's range."""
+    """The compute dtype, as under autocast, unless that is fp16, which could overflow."""
     return weight.dtype if call.dtype == torch.float16 else call.dtype
 
 
@@ -135,25 +135,25 @@ def backward(
     grads, grads_transposed, grad_amax = _cast(layer, grad, "ograd", call, wanted)
     input_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
     if wanted[0]:
-        # Casting again holds no second copy of the weight, which FSDP2 could not free.
-        scale = saved.notes[0].reciprocal() if len(saved.notes) else None
+        # The weight is cast again, because FSDP2 could not free a saved FP8 copy.
+        scale = saved.statistics[0].reciprocal() if len(saved.statistics) else None
         weights, _ = _cast_weight(layer, weight, call, not call.inputs_first, scale)
-        input_grad = product(grads, weights, call.recipe, call.dtype)
+        input_grad = fp8_matmul(grads, weights, call.recipe, call.dtype)
     if wanted[1]:
         inputs = PackedMatrix(recipe.input, len(grad), saved.codes, saved.scales)
         a, b = (inputs, grads_transposed) if call.inputs_first else (grads_transposed, inputs)
-        weight_grad = product(a, b, call.recipe, weight_grad_dtype(weight, call))
+        weight_grad = fp8_matmul(a, b, call.recipe, weight_grad_dtype(weight, call))
     if call.training and layer._monitor is not None:
         layer._monitor.record(
             "ograd", *((grad, grads) if wanted[0] else (grad.T, grads_transposed))
         )
     if call.delayed:
         # A compiled graph sends zeros to a layer that the loss did not use.
-        notes = saved.notes * (grad_amax != 0)
-        seen = {"input": notes[1], "weight": notes[2], "ograd": grad_amax}
+        statistics = saved.statistics * (grad_amax != 0)
+        seen = {"input": statistics[1], "weight": statistics[2], "ograd": grad_amax}
         if wanted[1]:
             seen["wgrad"] = largest_magnitudes(weight_grad)
         for role, amax in seen.items():
             layer.scaling_metas[role].observe(amax)
-        update_after_backward(layer.scaling_metas["input"]._settled_table())
+        update_after_backward(layer.scaling_metas["input"]._synced_table())
     return input_grad, weight_grad

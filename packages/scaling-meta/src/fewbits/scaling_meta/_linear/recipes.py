@@ -1,4 +1,4 @@
-"""The recipes, as data."""
+"""The scaling recipes: each operand's FP8 format, and the block of values that shares a scale."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ WHOLE, EACH_ROW = (None, None), (1, None)
 
 
 class Recipe(NamedTuple):
-    """A scheme for each operand. In every product, blocks run along the summed dimension."""
+    """A scheme for each operand. In every matmul, blocks run along the reduction dimension."""
 
     input: Scheme
     weight: Scheme
     ograd: Scheme
-    oldest_arch: int  # whose FP8 tensor cores torch can use for it
+    oldest_arch: int  # the lowest compute capability on which torch has FP8 matmuls for it
     delayed: bool = False
 
 

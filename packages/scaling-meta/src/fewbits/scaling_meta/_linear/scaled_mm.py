@@ -12,8 +12,8 @@ from .. import _internals
 from .._scales.dtypes import QTYPES
 from .recipes import EACH_ROW, WHOLE
 
-# By the first operand's block: what its rows, the second's rows and the summed dimension must be
-# multiples of. cuBLAS reads the scales of 1x128 and 1x32 blocks four at a time.
+# For each block shape of the first operand, what M, N and K must be multiples of.
+# cuBLAS reads the scales of 1x128 and 1x32 blocks four at a time.
 _MULTIPLES = {
     WHOLE: (1, 16, 16),
     EACH_ROW: (1, 16, 16),

@@ -18,7 +18,7 @@ ROLES = "input", "weight", "ograd"  # ograd is MS-AMP's name for the output's gr
 
 
 class Sharding:
-    """The widest mesh that the weight has been on. FSDP2 hides it while the layer runs."""
+    """The largest device mesh that the weight has been on. FSDP2 unshards it before each call."""
 
     mesh: Any = None
 
@@ -33,7 +33,7 @@ class Sharding:
 
 
 class LayerHealth:
-    """Measurements stay on the device, so that taking them never waits for it."""
+    """HealthMonitor's samples of one layer. They stay on the device, to avoid synchronizing."""
 
     def __init__(self, length: int) -> None:
         self.samples: dict[str, collections.deque[Tensor]] = {
@@ -46,7 +46,7 @@ class LayerHealth:
         scheme, x = packed.scheme, x.detach()
         inverses = decode(packed.scales, E8M0) if scheme.scale == E8M0 else packed.scales
         flushed = ((packed.codes << 1 == 0) & (x != 0)).count_nonzero()
-        # Any other block's scale was made to fit it.
+        # Finer scales are computed from the values themselves, so only a tensor's can saturate.
         saturated = torch.zeros_like(flushed)
         if scheme.block == WHOLE:
             saturated = (x.float().abs() > scheme.element.max * inverses).count_nonzero()

@@ -40,11 +40,12 @@ def convert(
     margin: int = 0,
     group: Any = None,
 ) -> M:
-    """Makes each linear layer multiply in FP8, in place. Modules and parameters stay the same.
+    """Runs each linear layer's matmuls in FP8. Modules and parameters remain the same objects.
 
     ``skip`` takes module names or globs. Layers that cannot be converted are named in a warning.
-    The rest is for the ``delayed`` recipe: the length of its history, the powers of two that it
-    leaves free, and a process group that shares scales beyond what DDP or a device mesh implies.
+    The other options are for the ``delayed`` recipe. ``window_size`` is the length of the amax
+    history, and scales are divided by 2^``margin`` for headroom. ``group`` is a process group whose
+    ranks share scales, in addition to those that DDP or a device mesh implies.
     """
     require_module("convert", model)
     require_group("convert", group)
@@ -59,7 +60,7 @@ def convert(
     if guarded := [name for name, m in convertible.items() if has_guarded_weight(m)]:
         warnings.warn(
             f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "
-            "their dtype but not their products out of FP8. To keep those too, pass skip=.",
+            "their dtype, but their matmuls still run in FP8. To prevent that, pass skip=.",
             stacklevel=2,
         )
     if metas:
@@ -110,12 +111,12 @@ def revert(model: M) -> M:
     gather_unquantized(layers)
     _hide_scales_from_ddp(model, False)
     for layer in layers:
-        layer._become_plain()
+        layer._revert()
     return model
 
 
 def _hide_scales_from_ddp(model: nn.Module, hidden: bool) -> None:
-    """The ranks agree on them anyway, and broadcasting thousands of buffers would be slow."""
+    """Scales already agree across ranks, and broadcasting thousands of buffers would be slow."""
     root = model.module if isinstance(model, DistributedDataParallel) else model
     names = {
         f"{name}.{buffer}".removeprefix(".")

@@ -1,4 +1,4 @@
-"""Watches the casts of a training run."""
+"""Records the scales of a run's FP8 casts, and how many values saturate or underflow."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What was converted, what was not, and how the products run."""
+"""What was converted, what was not, and how the matmuls run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Report:
     def __repr__(self) -> str:
         rows = [(name or "(model)", self.recipes[name], path) for name, path in self.paths.items()]
         rows += [(name or "(model)", "skipped", reason) for name, reason in self.skipped.items()]
-        return format_table([("Layer", "Recipe", "Products"), *rows])
+        return format_table([("Layer", "Recipe", "Matmuls"), *rows])
 
 
 def _path(layer: Float8Layer) -> str:
@@ -36,7 +36,7 @@ def _path(layer: Float8Layer) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """A layer's path is that of its last call's dtype, or before any call of its weight's."""
+    """Each layer's recipe and matmul kernel, for the dtype of its last call or else its weight."""
     require_module("report", model)
     layers, reasons = layers_of(model), obstacles(model)
     return Report(

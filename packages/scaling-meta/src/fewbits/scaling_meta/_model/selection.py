@@ -41,7 +41,7 @@ def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Modul
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:
-    """For each module that multiplies by a weight and cannot be converted, the reason."""
+    """For each module that has a weight matrix and cannot be converted, the reason."""
     found = {module: _obstacle(module) for module in model.modules()}
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):

@@ -15,7 +15,7 @@ from fewbits.kernels import adamw_step_
 
 from .. import _internals
 from .._distributed.dtensor import is_dtensor, local_part
-from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_outline, fresh_state
+from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_structure, fresh_state
 
 
 class AdamW(torch.optim.Optimizer):
@@ -54,7 +54,7 @@ class AdamW(torch.optim.Optimizer):
         self.param_groups.append(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_outline(state_dict)
+        check_structure(state_dict)
         held = {key: Uncast(state) for key, state in state_dict["state"].items()}
         super().load_state_dict({**state_dict, "state": held})
 
@@ -106,6 +106,6 @@ class AdamW(torch.optim.Optimizer):
 
 @functools.lru_cache(maxsize=1024)
 def _first_index(shape: torch.Size, mesh: Any, placements: Any) -> int:
-    """Where this rank's part starts, so that a shard of rows rounds as in one process."""
+    """The global index of the shard's first element, so that rows round as in one process."""
     offsets = _internals.shard_offsets(shape, mesh, placements)
     return sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))

@@ -35,8 +35,8 @@ def _is_below(value: Any, limit: float) -> bool:
         return False
 
 
-def check_outline(state_dict: object) -> None:
-    """What torch takes for granted before it shows us the values."""
+def check_structure(state_dict: object) -> None:
+    """Checks the nesting that torch's load_state_dict relies on before ``adopt`` gets to run."""
     match state_dict:
         case {"state": Mapping(), "param_groups": [*groups]} if all(
             isinstance(group, Mapping)
@@ -119,7 +119,7 @@ def _adopt_moments(param: Tensor, given: object) -> dict[str, Tensor]:
 
 
 def adopt(groups: list[dict[str, Any]], states: dict[Any, Any], seed: int) -> dict[str, Any]:
-    """Checks our groups and states or torch's, and returns what ours need. It changes neither."""
+    """Validates this AdamW's or torch's groups and state, and returns copies in our format."""
     defaults = {"seed": seed, "format": FORMAT_VERSION, "decoupled_weight_decay": True}
     complete = [defaults | {"maximize": False} | group for group in groups]
     for group in complete:

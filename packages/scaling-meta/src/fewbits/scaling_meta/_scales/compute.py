@@ -1,4 +1,4 @@
-"""The rule that turns a largest magnitude into a scale."""
+"""Computes a power-of-two scale from an amax, the largest absolute value in a tensor."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def require_margin(operation: str, margin: int) -> None:
 
 
 def target_of(qtype: Dtypes, margin: int) -> tuple[float, int]:
-    """What a scaled amax may reach, as ``frexp`` gives it."""
+    """The largest value that a scaled amax may have, as a mantissa and an exponent."""
     mantissa, exponent = math.frexp(largest_value(qtype))
     return mantissa, exponent - margin
 
@@ -28,8 +28,8 @@ def is_usable(amax: Tensor) -> Tensor:
     return (amax > 0) & (amax < math.inf)
 
 
-def scale_to_reach(amax: Tensor, mantissa: Tensor | float, exponent: Tensor | int) -> Tensor:
-    """Exact, where a logarithm would be wrong next to each power of two."""
+def power_of_two_scale(amax: Tensor, mantissa: Tensor | float, exponent: Tensor | int) -> Tensor:
+    """Uses ``frexp``, because a rounded logarithm would be off by one near a power of two."""
     own_mantissa, own_exponent = torch.frexp(amax)
     power = exponent - own_exponent - (own_mantissa > mantissa).int()
     return ((power.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT) + 127) << 23).view(torch.float32)
@@ -46,4 +46,6 @@ def compute_scale(
     require_margin("compute_scale", margin)
     amax = torch.as_tensor(amax, dtype=torch.float32).detach()
     previous = torch.as_tensor(previous, dtype=torch.float32, device=amax.device)
-    return torch.where(is_usable(amax), scale_to_reach(amax, *target_of(qtype, margin)), previous)
+    return torch.where(
+        is_usable(amax), power_of_two_scale(amax, *target_of(qtype, margin)), previous
+    )

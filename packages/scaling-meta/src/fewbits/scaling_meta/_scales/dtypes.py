@@ -1,4 +1,4 @@
-"""The types that a scale can aim at."""
+"""The dtypes that a ScalingMeta can scale values for."""
 
 from __future__ import annotations
 

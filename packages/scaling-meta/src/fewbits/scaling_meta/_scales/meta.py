@@ -18,7 +18,7 @@ from fewbits.kernels._shared.protocol import declared
 
 from .._distributed.dtensor import local_part
 from .._distributed.ranks import Replicas, maximum_over
-from .compute import is_usable, require_margin, scale_to_reach, target_of
+from .compute import is_usable, power_of_two_scale, require_margin, target_of
 from .dtypes import Dtypes, require_qtype
 
 FIELDS = "scale", "scale_inv", "amax", "amax_counter"
@@ -58,7 +58,7 @@ class _Rows(NamedTuple):
         usable = is_usable(seen)
         shifted = torch.cat([seen[:, None], self.amaxs[:, :-1]], 1)
         torch.where(usable[:, None], shifted, self.amaxs, out=self.amaxs)
-        scales = scale_to_reach(shifted.amax(1), self.mantissas, self.exponents)
+        scales = power_of_two_scale(shifted.amax(1), self.mantissas, self.exponents)
         torch.where(usable, scales, self.scales, out=self.scales)
         torch.reciprocal(self.scales, out=self.scales_inv)
         self.counters.add_(usable)
@@ -66,6 +66,8 @@ class _Rows(NamedTuple):
 
 @dataclasses.dataclass
 class _Place:
+    """Where one meta is in its table. ``seen`` is its largest amax since the last update."""
+
     index: int
     seen: Tensor
     addresses: list[int]
@@ -73,7 +75,7 @@ class _Place:
     tensors: Sequence[Tensor] = ()
     row: tuple[_Rows, int] | None = None
 
-    def values_left_behind(self, meta: ScalingMeta) -> list[Tensor]:
+    def values_in_table(self, meta: ScalingMeta) -> list[Tensor]:
         """The row's values, if the meta still has its tensors, whatever their ``.data`` is now."""
         is_kept = list(map(id, self.tensors)) == list(map(id, meta._tensors()))
         if self.row is None or not is_kept or 0 in self.addresses:
@@ -91,7 +93,10 @@ def _addresses(meta: ScalingMeta) -> list[int]:
 
 
 class ScaleTable:
-    """Moves, copies and loads replace a module's buffers. ``settle`` makes them views again."""
+    """The flat tensors of metas that are updated together.
+
+    ``to()``, copies and loads replace a module's buffers. ``sync`` makes them views again.
+    """
 
     def __init__(self, metas: dict[str, list[ScalingMeta]], group: Any = None) -> None:
         self._metas, self.replicas = metas, Replicas(group)
@@ -103,9 +108,9 @@ class ScaleTable:
         for meta in itertools.chain(*metas.values()):
             meta._table = self
         # A model that is not yet materialized gets real scales, which are tiny.
-        self._flatten(_CPU if all(meta.scale.is_meta for meta in self._everyone()) else None)
+        self._flatten(_CPU if all(meta.scale.is_meta for meta in self._members()) else None)
 
-    def _everyone(self) -> list[ScalingMeta]:
+    def _members(self) -> list[ScalingMeta]:
         """A meta that was registered again belongs to the later table."""
         return [meta for meta in itertools.chain(*self._metas.values()) if meta._table is self]
 
@@ -114,7 +119,7 @@ class ScaleTable:
         for key, metas in self._metas.items():
             if metas := [meta for meta in metas if meta._table is self]:
                 by_window.setdefault(metas[0].window_size, {})[key] = metas
-        everyone = self._everyone()
+        everyone = self._members()
         devices = (meta.scale.device for meta in everyone)
         ranking = {"meta": 0, "cpu": 1}
         device = device or max(devices, key=lambda d: ranking.get(d.type, 2), default=_CPU)
@@ -126,7 +131,7 @@ class ScaleTable:
             for meta, place in self._places.items():
                 if meta in earlier and not earlier[meta].seen.is_meta:
                     place.seen.copy_(earlier[meta].seen)
-        self.forget_counters()
+        self.invalidate_history_cache()
 
     def _add_rows(self, keyed: dict[str, list[ScalingMeta]], device: torch.device) -> None:
         together = [meta for metas in keyed.values() for meta in metas]
@@ -142,7 +147,7 @@ class ScaleTable:
             tensors = dict(zip(_FLAT_NAMES, parts, strict=True))
             self._flat[key] = {"qtype": keyed[key][0].qtype, **tensors}
 
-    def settle(self, metas: Sequence[ScalingMeta], device: torch.device | None = None) -> None:
+    def sync(self, metas: Sequence[ScalingMeta], device: torch.device | None = None) -> None:
         """With a device, a table that is still on the host follows its layers there."""
         if device and self._seen.device.type in ("cpu", "meta") and self._seen.device != device:
             self._undo_offloading(metas[0])
@@ -152,9 +157,9 @@ class ScaleTable:
             self._flatten(None)
 
     def _undo_offloading(self, present: ScalingMeta) -> None:
-        """Offloading to disk, as in diffusers, leaves arbitrary ``.data`` in every layer but the
-        one at work. If that one came back unchanged, the table holds the others' values."""
-        values, tensors = self._places[present].values_left_behind(present), present._tensors()
+        """Offloading to disk, as in diffusers, leaves garbage in the ``.data`` of all layers but
+        the running one. If its values still equal the table's, so should the other layers'."""
+        values, tensors = self._places[present].values_in_table(present), present._tensors()
         if (
             not values
             or 0 in _addresses(present)
@@ -162,13 +167,13 @@ class ScaleTable:
         ):
             return
         if all(torch.equal(t, value.to(t)) for t, value in zip(tensors, values, strict=True)):
-            for meta in self._everyone():
+            for meta in self._members():
                 if meta is not present:
-                    kept = self._places[meta].values_left_behind(meta)
+                    kept = self._places[meta].values_in_table(meta)
                     meta._home.update(zip(meta._names(), kept, strict=False))
 
     def flattened(self) -> dict[str, dict[str, Any]]:
-        self.settle(self._everyone())
+        self.sync(self._members())
         return self._flat
 
     def observe(self, meta: ScalingMeta, amax: Tensor) -> None:
@@ -185,7 +190,7 @@ class ScaleTable:
         self._counters_moved = True
 
     def has_history(self, meta: ScalingMeta) -> bool:
-        """Asking a GPU stalls it, so the answers are kept, and a yes is final."""
+        """Cached, since reading a counter synchronizes the GPU. An update never undoes a True."""
         index = self._places[meta].index
         if self._counters_moved and index not in self._with_history:
             counters = torch.cat([rows.counters for rows in self._rows]).tolist()
@@ -193,12 +198,12 @@ class ScaleTable:
             self._counters_moved = False
         return index in self._with_history
 
-    def forget_counters(self) -> None:
+    def invalidate_history_cache(self) -> None:
         self._with_history, self._counters_moved = set(), True
 
     def notice_write(self, meta: ScalingMeta) -> None:
         self._places[meta].tensors = ()
-        self.forget_counters()
+        self.invalidate_history_cache()
 
     def forget_observations(self, meta: ScalingMeta) -> None:
         self._places[meta].seen.zero_()
@@ -215,7 +220,7 @@ class _Field:
 
     def __set__(self, meta: ScalingMeta, value: Tensor | float) -> None:
         getattr(meta, self._name).copy_(torch.as_tensor(value).detach())
-        meta._forget_counter()
+        meta._notify_write()
 
 
 class ScalingMeta:
@@ -241,22 +246,22 @@ class ScalingMeta:
         self._table: ScaleTable | None = None
 
     def observe(self, amax: Tensor | float) -> None:
-        """Notes a largest magnitude. The next update records the largest that was noted."""
-        self._settled_table().observe(self, torch.as_tensor(amax).detach())
+        """Observes an amax. The next update adds the largest one observed to the history."""
+        self._synced_table().observe(self, torch.as_tensor(amax).detach())
 
     def update(self) -> None:
         """Updates this meta, and all that were registered with it. See ``ModelState.update``."""
-        self._settled_table().update()
+        self._synced_table().update()
 
     def reset(self) -> None:
         """Forgets the history."""
         for tensor, value in zip(self._tensors(), initial_values(self.window_size), strict=True):
             tensor.copy_(value)
-        self._forget_counter()
+        self._notify_write()
         self._forget_observations()
 
     def clone(self) -> ScalingMeta:
-        """A copy that no update moves."""
+        """An unregistered copy, which updates of the original do not affect."""
         twin = ScalingMeta(self.qtype, window_size=self.window_size, margin=self.margin)
         twin._home = dict(zip(FIELDS, (tensor.clone() for tensor in self._tensors()), strict=True))
         return twin
@@ -276,17 +281,17 @@ class ScalingMeta:
             self._home[name] = tensor = local_part(tensor)
         return tensor
 
-    def _move_home(self, home: dict[str, Any], prefix: str) -> None:
+    def _move_storage(self, home: dict[str, Any], prefix: str) -> None:
         tensors = [self._home.pop(name) for name in self._names()]
         self._home, self._prefix = home, prefix
         home.update(zip(self._names(), tensors, strict=True))
 
-    def _settled_table(self, device: torch.device | None = None) -> ScaleTable:
+    def _synced_table(self, device: torch.device | None = None) -> ScaleTable:
         table = self._table or ScaleTable({"": [self]})
-        table.settle([self], device)
+        table.sync([self], device)
         return table
 
-    def _forget_counter(self) -> None:
+    def _notify_write(self) -> None:
         if self._table is not None:
             self._table.notice_write(self)
 

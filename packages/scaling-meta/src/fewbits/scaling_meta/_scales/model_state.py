@@ -1,4 +1,4 @@
-"""A model's metas, flattened."""
+"""Gathers all the ScalingMetas of a model into one table, as MS-AMP's ModelState does."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ def flatten_metas(named_modules: Iterable[tuple[str, Any]], group: Any) -> Scale
                 )
     for _, module in modules:
         if isinstance(module, ScalingModule):
-            module._house_metas()
-    if group is None:  # registering again must not end an agreement between ranks
+            module._store_metas_in_buffers()
+    if group is None:  # registering again keeps the earlier process group
         earlier = (g for meta in owners if meta._table for g in meta._table.replicas.given)
         group = next(earlier, None)
     return ScaleTable(keyed, group)

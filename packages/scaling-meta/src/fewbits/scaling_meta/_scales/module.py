@@ -38,19 +38,19 @@ class ScalingModule(nn.Module):
                     f"scaling_metas maps identifiers to ScalingMeta, not {key!r} to {meta!r}."
                 )
         for meta in self._own_metas():
-            meta._move_home({}, "")
+            meta._move_storage({}, "")
         vars(self)["_scaling_metas"] = metas
         self._buffers.pop(_VERSION_NAME, None)
-        self._house_metas()
+        self._store_metas_in_buffers()
 
     def _own_metas(self) -> list[ScalingMeta]:
         """A meta that modules share is stored by the first of them."""
         return [m for m in dict.fromkeys(self.scaling_metas.values()) if m._home is self._buffers]
 
-    def _house_metas(self) -> None:
+    def _store_metas_in_buffers(self) -> None:
         for key, meta in self.scaling_metas.items():
             if not meta._prefix:
-                meta._move_home(self._buffers, f"scaling_{key}_")
+                meta._move_storage(self._buffers, f"scaling_{key}_")
         # Reading each meta takes its tensors out of any DTensor.
         tensors = [tensor for meta in self._own_metas() for tensor in meta._tensors()]
         version = self._buffers.get(_VERSION_NAME)
@@ -64,7 +64,7 @@ class ScalingModule(nn.Module):
         return [*names, _VERSION_NAME] if names else []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        self._house_metas()
+        self._store_metas_in_buffers()
         held: dict[str, Any] = {name: self._buffers[name] for name in self._scale_buffer_names()}
         self._buffers.update(dict.fromkeys(held))
         try:
@@ -84,10 +84,10 @@ class ScalingModule(nn.Module):
         self._buffers[_VERSION_NAME] = _version_on(device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._house_metas()
+        self._store_metas_in_buffers()
         for meta in self._own_metas():
             # A loader may write into the state dict's tensors.
-            meta._settled_table().forget_counters()
+            meta._synced_table().invalidate_history_cache()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in [] if keep_vars else self._scale_buffer_names():
             tensor = destination[prefix + name]
@@ -99,7 +99,7 @@ class ScalingModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
     ) -> None:
-        self._house_metas()
+        self._store_metas_in_buffers()
         names = self._scale_buffer_names()
         given = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         if problem := self._problem_with(given):
@@ -112,7 +112,7 @@ class ScalingModule(nn.Module):
                 empty = torch.empty_like(tensor, device=loaded.device) if tensor.is_meta else tensor
                 self._buffers[name] = empty.copy_(loaded)
         for meta in self._own_metas() if given else ():
-            meta._forget_counter()
+            meta._notify_write()
             meta._forget_observations()
         if any(tensor.element_size() < 4 for tensor in given.values()):
             warnings.warn(

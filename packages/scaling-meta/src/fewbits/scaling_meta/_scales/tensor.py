@@ -1,4 +1,4 @@
-"""Codes, and the meta that gives them their values."""
+"""ScalingTensor: low-precision values together with their scale."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme, decode
 
-from .._casts import cast_straight
+from .._casts import cast_untransposed
 from .compute import compute_scale
 from .dtypes import FORMATS, Dtypes, largest_value
 from .meta import ScalingMeta
@@ -48,7 +48,7 @@ class ScalingTensor:
         if meta.qtype in FORMATS:
             scheme = Scheme(FORMATS[meta.qtype], (None, None))
             rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
-            value = cast_straight(rows, scheme, scale).codes.view(x.shape)
+            value = cast_untransposed(rows, scheme, scale).codes.view(x.shape)
         else:
             limit = largest_value(meta.qtype)
             value = ((x.float() * scale).clamp(-limit, limit) + (x - x)).to(meta.qtype.value)
