@@ -73,7 +73,7 @@ def test_torchs_own_scaled_matmul_passes_the_trial_and_a_wrong_layout_fails(monk
     cpu = torch.device("cpu")
     assert matmul.trial_failure("current", cpu, torch.float32) is None
     monkeypatch.setattr(scaled_mm, "_laid_out", lambda _, scales, second: 1 / scales.view(()))
-    assert "wrong result" in matmul.trial_failure("current", cpu, torch.float32)
+    assert "wrong product" in matmul.trial_failure("current", cpu, torch.float32)
     monkeypatch.setattr(scaled_mm, "_laid_out", lambda _, scales, second: scales.expand(3, 3))
     assert "refuses" in matmul.trial_failure("current", cpu, torch.float32)
 
@@ -88,7 +88,7 @@ def test_the_trial_notices_scales_in_another_order(recipe, second, monkeypatch):
         return matmul.decoded_mm(*((a, wrong) if second else (wrong, b)), bias, dtype)
 
     monkeypatch.setattr(matmul, "scaled_mm", misread)
-    assert "wrong result" in matmul.trial_failure(recipe, torch.device("cpu"), torch.float32)
+    assert "wrong product" in matmul.trial_failure(recipe, torch.device("cpu"), torch.float32)
 
 
 def test_a_card_that_has_fp8_tensor_cores_uses_them(recipe, device):

@@ -19,7 +19,7 @@ DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 # Unlike torch.compiler.disable, it does not import Dynamo until it is called.
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
 foreach_copy_ = torch._foreach_copy_
-active_ddp_module = nn.parallel.DistributedDataParallel._get_active_ddp_module
+active_ddp_module: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
 unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
 
 
@@ -43,7 +43,7 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 
 
 def process_group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> Sequence[int]:

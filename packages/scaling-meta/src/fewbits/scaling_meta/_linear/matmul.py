@@ -78,7 +78,7 @@ def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str 
             except (RuntimeError, ValueError) as error:
                 return f"torch's scaled matmul refuses it ({str(error).splitlines()[0]})"
             if not torch.allclose(actual, decoded_mm(a, b, bias, torch.float32), 2**-6, 0):
-                return "torch's scaled matmul gave a wrong result in a trial"
+                return "torch's scaled matmul gave a wrong product in a trial"
     return None
 
 
@@ -87,7 +87,7 @@ def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) 
     """Why the FP8 tensor cores are not used, or None."""
     oldest = RECIPES[recipe].oldest_arch
     if device.type != "cuda" or _architecture(device) < oldest:
-        return f"its FP8 matmuls need an NVIDIA GPU of sm_{oldest} or later"
+        return f"its FP8 products need an NVIDIA GPU of sm_{oldest} or later"
     with torch.autocast(device.type, enabled=False):
         failure = trial_failure(recipe, device, dtype)
     if failure:
