@@ -257,6 +257,10 @@ def o3_gathers_a_quarter_of_the_bytes_and_trains_as_o2_bitwise(folder):
         assert gathered[1] < gathered[0] * (0.6 if "mp_policy" in options else 0.32)
     with pytest.raises(ValueError, match="reshard_after_forward"):
         sharded_run(mesh_of(RANKS), "O3", reshard_after_forward=2)
+    model.unshard()
+    with pytest.raises(RuntimeError, match="Call reshard"):
+        revert(model)
+    model.reshard()
     plain, (x, _) = mlp(512), batch(0)
     plain.load_state_dict(whole(revert(model).state_dict()), strict=True)
     torch.testing.assert_close(model(x) + 0, plain(x), rtol=0, atol=1e-2)

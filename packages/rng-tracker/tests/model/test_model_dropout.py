@@ -289,3 +289,17 @@ def test_a_refusal_swaps_nothing():
         with pytest.raises(ValueError, match="key_dropout: "):
             key_dropout(model, 1, **options)
     assert {type(module) for module in model} == {nn.Dropout}
+
+
+def test_a_rate_of_zero_needs_no_step():
+    module, x = keyed(), torch.ones(2, 4)
+    module.p = 0
+    assert module(x) is x
+
+
+def test_a_model_is_searched_for_tensor_parallelism_once_for_all_its_modules(monkeypatch):
+    searched, model = [], nn.Sequential(nn.Dropout(), nn.Dropout())
+    monkeypatch.setattr("fewbits.rng_tracker._model.dropout.is_tensor_parallel", searched.append)
+    key_dropout(model, 1)
+    masks(model, [0], 4)
+    assert searched == [model]

@@ -200,3 +200,11 @@ def test_bad_input_and_a_second_derivative_are_errors():
     x = torch.ones(2, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+
+
+def test_fp16_autocast_does_not_overflow_an_fp32_weights_gradient(device):
+    layer = Float8Linear(16, 16, device=device)
+    with torch.autocast(torch.device(device).type, torch.float16):
+        out = layer(torch.full((16, 16), 128.0, device=device))
+    out.backward(torch.full_like(out, 128))
+    assert layer.weight.grad.unique().tolist() == [16 * 128 * 128]

@@ -108,3 +108,16 @@ def test_decoding_to_bf16_changes_only_the_order_of_sums(recipe, monkeypatch):
     monkeypatch.setattr(_internals, "cpu_has_bf16_matmul", lambda: True)
     narrow = matmul.decoded_mm(a, b, None, torch.bfloat16)
     torch.testing.assert_close(narrow.float(), exact, rtol=2**-8, atol=1e-4)
+    assert matmul.operand_dtype(torch.device("cpu"), torch.bfloat16) == torch.bfloat16
+
+
+def test_a_bias_is_fused_into_a_16_bit_scaled_matmul(monkeypatch):
+    def record(a, b, *scales, bias, out_dtype):
+        biases.append(bias)
+        return torch.zeros(len(a), b.shape[1], dtype=out_dtype)
+
+    monkeypatch.setattr(_internals, "scaled_mm", record)
+    biases, bias = [], torch.ones(16, dtype=torch.bfloat16)
+    operand = cast_fp8(torch.ones(16, 16), RECIPES["current"].input)[0]
+    assert not scaled_mm.scaled_mm(operand, operand, bias, torch.bfloat16).any()
+    assert biases[0] is bias

@@ -156,3 +156,9 @@ def test_revert_reaches_a_forward_that_a_wrapper_kept():
     model = convert(mlp())
     model[0].kept = model[0].forward
     assert_bitwise(revert(model)[0].kept(batch(0)), mlp()[0](batch(0)))
+
+
+def test_ddp_does_not_broadcast_the_scales(world):
+    model = convert(nn.Sequential(nn.Linear(4, 4)), "delayed")
+    ignored = nn.parallel.DistributedDataParallel(model).parameters_to_ignore
+    assert ignored == {name for name, _ in model.named_buffers()} != set()

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.scaling_meta import AdamW, Float8Linear, convert
+from fewbits.scaling_meta._scales.meta import ScaleTable
 
 
 def counters(layer):
@@ -172,3 +173,14 @@ def test_scales_that_were_cast_to_16_bits_are_not_trusted():
     with pytest.warns(UserWarning, match="cast to 16 bits"):
         model.load_state_dict({name: t.half() for name, t in model.state_dict().items()})
     assert_bitwise(scale_state(model), scale_state(convert(mlp(), "delayed")))
+
+
+def test_later_steps_neither_rebuild_the_table_nor_read_its_counters(monkeypatch):
+    layer = Float8Linear(4, 4, recipe="delayed")
+    for _ in range(2):
+        layer(torch.ones(2, 4)).sum().backward()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("it would stall a GPU"))
+        patch.setattr(ScaleTable, "_flatten", lambda *_: pytest.fail("it was rebuilt"))
+        layer(torch.ones(2, 4)).sum().backward()
+    assert counters(layer)["input"] == 3
