@@ -318,3 +318,66 @@ def test_a_config_that_transformers_cannot_decode_names_the_cause(encoding, comm
     config = folder / "plain" / "config.json"
     config.write_text(config.read_text(), encoding)
     assert "without a byte order mark" in command("convert", "plain", "out", code=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["convert", "plain", "out", "--scheme=fp8", "--scheme=nvfp4"], "given twice"),
+        (["convert", "plain", "out", "--skip=*"], "no weight left"),
+        (["convert", "plain", "out", "--calibrate=letter"], "at least two tokens"),
+        (["compare", "plain", "--plot=plot.gif"], "must end in .png"),
+        (["compare", "plain", "--plot=missing/plot.png"], "'missing' does not exist"),
+        (["generate", "plain", "\udcff"], "not valid text"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused(arguments, cause, command, folder):
+    (folder / "letter").write_text("a")
+    before = snapshot(folder)
+    assert cause in command(*arguments, code=1)
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("temperature", ["-1", "inf", "warm"])
+def test_a_bad_temperature_is_refused(temperature, capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "plain", "Hi", f"--temperature={temperature}"])
+    assert "must be a number, 0 or more" in capsys.readouterr().err
+
+
+def test_compare_needs_the_original_and_generate_a_tokenizer(command, folder):
+    command("convert", "plain", "out")
+    assert "quantized already" in command("compare", "out", code=1)
+    saved("gpt2", "bare")
+    for path in folder.glob("bare/tokenizer*"):
+        path.unlink()
+    assert "has no tokenizer" in command("generate", "bare", "Hi", code=1)
+
+
+@pytest.mark.filterwarnings("always")
+def test_too_little_calibration_text_causes_warnings(folder, capsys):
+    saved("mixtral", "experts", num_local_experts=8, num_experts_per_tok=1)
+    (folder / "short").write_text("ab")
+    assert main(["convert", "experts", "out", "--calibrate=short", "--quiet"]) == 0
+    warnings = capsys.readouterr().err
+    assert "fills only 1 of the 20 windows" in warnings
+    assert "not wholly calibrated" in warnings
+
+
+def test_a_model_that_the_hub_does_not_serve_is_named(command, monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    assert "'some/model' is not a folder, and the hub" in command("inspect", "some/model", code=1)
+
+
+def test_a_tensor_that_is_stored_under_two_names_is_refused(command):
+    edit_weights(lambda weights: weights.update({UP.removeprefix("model."): weights[UP] + 1}))
+    assert f"two tensors that both become {UP!r}" in command("convert", "plain", "out", code=1)
+
+
+def test_compressed_tensors_needs_whole_blocks(command):
+    saved("llama", "odd", intermediate_size=40)
+    error = command("convert", "odd", "out", "--format=compressed-tensors", code=1)
+    assert "has 40 inputs, and compressed-tensors needs a multiple of 16" in error

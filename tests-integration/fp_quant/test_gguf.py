@@ -1,5 +1,7 @@
 """GGUF files, against the gguf package's own quantizer, reader and writer."""
 
+import struct
+
 import gguf
 import numpy as np
 import pytest
@@ -155,3 +157,31 @@ def test_a_truncated_file_and_a_nan_scale_are_refused(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             load_file(path)
+
+
+def test_two_tensors_of_one_name_and_an_alignment_of_zero_are_refused(tmp_path):
+    path = tmp_path / "model.gguf"
+    save_file({"first": torch.ones(2), "other": torch.ones(2)}, path, architecture="llama")
+    path.write_bytes(path.read_bytes().replace(b"other", b"first"))
+    with pytest.raises(ValueError, match="the same name"):
+        load_file(path)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_uint32("general.alignment", 0)
+    with pytest.raises(ValueError, match="power of two"):
+        load_file(finished(writer, path))
+
+
+@pytest.mark.parametrize(
+    ("version", "counts", "body", "cause"),
+    [
+        (4, (0, 0), b"", "version 2 or 3"),
+        (3, (0, 1), struct.pack("<QI", 0, 99), "a value of type 99"),
+        (3, (1, 0), struct.pack("<QI", 0, 65), "65 dimensions"),
+        (3, (1, 0), struct.pack("<QIQIQ", 0, 1, 33, MXFP4, 0), "whole MXFP4 blocks"),
+    ],
+    ids=range(4),
+)
+def test_a_fault_in_the_header_is_named(version, counts, body, cause, tmp_path):
+    (tmp_path / "file").write_bytes(b"GGUF" + struct.pack("<IQQ", version, *counts) + body)
+    with pytest.raises(ValueError, match=cause):
+        load_file(tmp_path / "file")

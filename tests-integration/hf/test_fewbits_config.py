@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 import weakref
 from pathlib import Path
@@ -220,3 +221,15 @@ def test_experts_survive_the_hubs_layout_of_one_tensor_each(tmp_path):
     model = load_quantized(tmp_path / "plain", "mxfp4", "mixtral")
     save_pretrained(model, tmp_path / "out", format="compressed-tensors")
     assert_same_bits(load_pretrained(tmp_path / "out"), model)
+
+
+def test_a_model_that_is_sharded_while_it_loads_is_refused():
+    model = build("llama")
+    model.config.distributed_config = {"tp_size": 2}
+    quantizer = auto.AutoHfQuantizer.from_config(FewbitsConfig("nvfp4"), pre_quantized=False)
+    with pytest.raises(ValueError, match="Drop the distributed_config"):
+        quantizer.preprocess_model(model)
+
+
+def test_nothing_of_ours_stays_on_a_model_that_dequantized_itself(tmp_path):
+    assert b"fewbits" not in pickle.dumps(load_quantized(tmp_path).dequantize())

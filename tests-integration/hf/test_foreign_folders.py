@@ -15,9 +15,10 @@ from compressed_tensors.quantization import (
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from tiny_models import assert_same_bits, build, logits, quantized, saved
 
-from fewbits.fp_quant import dequantize_model, quantize_model
+from fewbits.fp_quant import dequantize_model, quantize, quantize_model
 from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant.hf import load_pretrained, save_pretrained
+from fewbits.fp_quant.hf._names import _on_packed_rows
 
 SCHEMES = ["nvfp4", "mxfp4", "fp8", "fp8-tensor", "fp8-block"]
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
@@ -225,3 +226,9 @@ def test_what_the_format_cannot_hold_is_refused(kind, options, cause, tmp_path, 
     assert convert(tmp_path / "in", tmp_path / "out", "--format=compressed-tensors", *options) == 1
     assert cause in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_conversion_that_moves_the_columns_of_packed_weights_is_refused():
+    tensors = {"w": quantize(torch.randn(32, 32), "mxfp4")}
+    with pytest.raises(ValueError, match="quantized again: its columns move"):
+        _on_packed_rows(lambda given: {"w": given["w"].T}, tensors)

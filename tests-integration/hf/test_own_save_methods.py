@@ -1,6 +1,7 @@
 """The frameworks' own ways to save, on models that were quantized after they were made."""
 
 import copy
+import inspect
 import json
 import pickle
 import subprocess
@@ -13,7 +14,8 @@ import transformers as hf
 from tiny_models import TOKENS, assert_same_bits, build, logits, quantized, saved, tokenizer
 
 from fewbits.fp_quant import dequantize_model, load, quantize_model, quantize_transform, save
-from fewbits.fp_quant.hf import FewbitsConfig
+from fewbits.fp_quant._frameworks import saving
+from fewbits.fp_quant.hf import FewbitsConfig, save_pretrained
 from fewbits.meta_init import init_meta_context, materialize_module
 
 
@@ -203,3 +205,43 @@ def test_a_new_process_refuses_the_folder_without_us_and_saves_with_no_more_impo
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_same_bits(type(model).from_pretrained(tmp_path / "out"), model)
+
+
+def test_what_a_folder_cannot_hold_is_refused(tmp_path):
+    model = in_nvfp4(build("llama"))
+    state, name = model.state_dict(), "model.norm.weight"
+    with pytest.raises(ValueError, match="not a tensor with values"):
+        model.save_pretrained(tmp_path / "out", state_dict=state | {name: state[name].to("meta")})
+    state[name].device_mesh = None  # as a DTensor has
+    with pytest.raises(ValueError, match="is sharded"):
+        model.save_pretrained(tmp_path / "out", state_dict=state)
+    with pytest.raises(ValueError, match="format must be"):
+        save_pretrained(model, tmp_path / "out", format="gguf")
+    with pytest.raises(TypeError, match="must be a PreTrainedModel"):
+        save_pretrained(model.lm_head, tmp_path / "out")
+    model.hf_quantizer = object()
+    with pytest.raises(ValueError, match="both fewbits and object"):
+        model.save_pretrained(tmp_path / "out")
+    assert names_in(tmp_path) == []
+
+
+def test_an_offloaded_or_sharded_diffusers_model_is_not_saved(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = in_nvfp4(diffusers.DiTTransformer2DModel(2, 16, 4, num_layers=1, sample_size=4))
+    model.proj_out_2.to("meta")
+    with pytest.raises(ValueError, match="is offloaded"), pytest.warns(UserWarning, match="size"):
+        model.save_pretrained(tmp_path / "out")
+    model.proj_out_2.bias.device_mesh = None  # as a DTensor has
+    with pytest.raises(ValueError, match="is sharded"), pytest.warns(UserWarning, match="size"):
+        model.save_pretrained(tmp_path / "out")
+    assert names_in(tmp_path) == []
+
+
+def test_unpickling_a_model_teaches_the_process_to_save_it(tmp_path, monkeypatch):
+    model = in_nvfp4(build("llama"))
+    # As in a process that has not quantized anything.
+    original = inspect.unwrap(hf.PreTrainedModel.save_pretrained)
+    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", original)
+    monkeypatch.setattr(saving, "_wrapped", saving._wrapped - {hf.PreTrainedModel})
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
+    assert_same_bits(type(model).from_pretrained(tmp_path), model)

@@ -373,3 +373,31 @@ def test_the_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
     losses = list(map(float, lines["Loss"].split()))
     assert losses[-1] < losses[0] - 0.1
     assert lines["Merged"] == lines["After"]
+
+
+def test_a_damaged_record_and_a_model_without_adapters_are_refused():
+    config = peft.LoraConfig(auto_mapping={"fewbits": {"schemes": "nvfp4"}})
+    with pytest.raises(ValueError, match=r"fewbits record.*it is damaged\."):
+        peft.get_peft_model(build("llama"), config)
+    with pytest.raises(TypeError, match="must be PEFT's"):
+        merge_adapters(build("llama"))
+
+
+def test_nothing_of_ours_stays_on_an_unquantized_model_with_a_learned_prompt():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    assert b"fewbits" not in pickle.dumps(peft.get_peft_model(build("llama"), config))
+
+
+def test_merge_adapters_takes_a_weight_that_was_quantized_by_hand():
+    model = adapted(build("llama"), init_lora_weights=False).eval()
+    layer = model.get_base_model().model.layers[0].mlp.down_proj.base_layer
+    layer.weight = torch.nn.Parameter(quantize(layer.weight, "nvfp4"), requires_grad=False)
+    expected = logits(model)
+    torch.testing.assert_close(logits(merge_adapters(model)), expected)
+
+
+def test_a_rewriting_initialization_leaves_the_adapter_in_the_models_dtype(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
+    base = base_in(tmp_path).to(torch.bfloat16)
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}

@@ -254,3 +254,8 @@ def test_what_cannot_be_saved_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         save(TinyLM(), tmp_path / "absent" / "a")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_lazy_module_is_not_saved(tmp_path):
+    with pytest.raises(ValueError, match="'weight' is lazy"):
+        save(nn.LazyLinear(2), tmp_path / "file")

@@ -7,7 +7,13 @@ import torch.distributed as dist
 from models import SCHEMES, TOKENS, TinyLM, packed_bytes, quantized_names, snapshot
 from torch import nn
 
-from fewbits.fp_quant import QuantizedTensor, dequantize_model, quantize, quantize_model
+from fewbits.fp_quant import (
+    QuantizedTensor,
+    dequantize_model,
+    quantize,
+    quantize_model,
+    quantize_transform,
+)
 
 LINEARS = ["layers.0.weight", "layers.2.weight", "out.weight"]
 
@@ -273,3 +279,10 @@ def test_collectives_cannot_write_but_ddp_trains_the_rest(model, tmp_path):
         assert torch.equal(model.layers[0].bias.grad, expected)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("name", "shape"), [("other", (4, 16)), ("0.weight", (4, 32))])
+def test_a_transform_refuses_the_tensors_of_another_model(name, shape):
+    transform = quantize_transform(nn.Sequential(nn.Linear(16, 4)), "nvfp4")
+    with pytest.raises(ValueError, match="is not a parameter of the model"):
+        transform(name, torch.ones(shape))
