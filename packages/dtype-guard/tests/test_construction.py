@@ -184,3 +184,9 @@ def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message), init_on_device_and_dtype(**options):
         pass
     assert placement(nn.Linear(1, 1).weight) == ("cpu", torch.float32)
+
+
+def test_a_source_that_nobody_else_holds_is_not_copied_for_comparison(monkeypatch):
+    monkeypatch.delattr("fewbits.dtype_guard._late_writes._Pair")
+    with init_on_device_and_dtype("cpu", torch.bfloat16):
+        assert nn.Linear(2, 2).weight.dtype == torch.bfloat16

@@ -234,3 +234,10 @@ print(materialize_module(model[1]).weight.device)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "cpu\n", result.stderr
+
+
+def test_tensor_is_patched_only_until_the_last_context_closes():
+    patched = {"__new__", "_make_subclass", "as_subclass", "data"}
+    with init_meta_context():
+        assert patched <= set(vars(torch.Tensor))
+    assert not patched & set(vars(torch.Tensor))

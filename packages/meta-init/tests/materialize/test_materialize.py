@@ -298,3 +298,10 @@ def test_transform_may_keep_what_it_is_given():
     model = materialize_module(deferred(mlp), transform=seen.setdefault)
     assert type(seen["1.bias"]) is nn.Parameter
     assert seen["1.bias"].data_ptr() == model[1].bias.data_ptr()
+
+
+def test_transform_may_not_return_a_deferred_tensor():
+    model, other = deferred(mlp), deferred(torch.ones, 20)
+    with pytest.raises(ValueError, match="returned a tensor that is still deferred"):
+        materialize_module(model, transform=lambda name, tensor: other)
+    assert is_on_meta_device(model)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fewbits.meta_init import init_meta_context, is_on_meta_device, materialize_module
+from fewbits.meta_init._record import meta_kernels, recorder
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -524,3 +525,14 @@ def test_any_program_in_any_order_of_materializing(program, order):
     for index in order:
         materialize_module(model[index])
     assert differences(expected, model) == []
+
+
+def test_a_result_whose_strides_were_mispredicted_is_an_error(monkeypatch):
+    def transposed(*args):
+        result, given = meta_kernels.predict(*args)
+        return result.t(), given
+
+    monkeypatch.setattr(recorder, "predict", transposed)
+    model = deferred(Built, lambda self: setattr(self, "a", torch.ones(3, 3)))
+    with pytest.raises(RuntimeError, match=r"aten\.ones.*was expected to give"):
+        materialize_module(model)

@@ -66,12 +66,12 @@ class DeferredTensor(DeferredBase):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Gives each class the ``__torch_function__`` calls that it would get in an eager build."""
-        kind, eager_types = eager_class(cls), tuple(filter(overrides_functions, types))
-        if overrides_functions(kind):
+        overriding = tuple(filter(overrides_functions, types))
+        if overrides_functions(cls):
+            eager_types = tuple(map(eager_class, overriding))
             with replaced_constructors():
-                eager_types = tuple(map(eager_class, eager_types))
-                return kind.__torch_function__(func, eager_types, args, kwargs or {})
-        if eager_types:
+                return eager_class(cls).__torch_function__(func, eager_types, args, kwargs or {})
+        if overriding:
             return NotImplemented
         with DisableTorchFunctionSubclass():
             return call_as_eager(func, args, kwargs or {}, as_deferred)
