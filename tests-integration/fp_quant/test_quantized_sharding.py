@@ -269,6 +269,7 @@ def stacks_of_experts_are_cut_between_experts(world):
         assert_trains_alike(world, model, control)
         assert held_bytes(model[0].stack) < control[0].stack.dequantize().nbytes / world.size / 2
         assert torch.equal(model[0].stack.full_tensor(), control[0].stack)
+        assert model[0].stack.stride() == model[0].stack.full_tensor().stride()
 
 
 def peft_adapts_a_llama_with_a_tied_quantized_head(world):

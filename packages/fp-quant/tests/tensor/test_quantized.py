@@ -48,6 +48,7 @@ WRITES = {
     "in place": lambda w: w.mul_(2),
     "through data": lambda w: w.data.zero_(),
     "data setter": lambda w: setattr(w, "data", torch.zeros(6, 40)),
+    "other values as data": lambda w: setattr(w, "data", quantize(torch.ones(6, 40), "nvfp4")),
     "item": lambda w: w.__setitem__((0, 0), 1.0),
     "row": lambda w: w.__setitem__(0, torch.zeros(40)),
     "mask": lambda w: w.__setitem__(torch.ones(6, 40, dtype=torch.bool), 0.0),
@@ -178,6 +179,43 @@ def test_function_transforms_and_forward_mode_give_the_weight(weight, product):
     with torch.no_grad(), forward_ad.dual_level():
         out = product(forward_ad.make_dual(x, torch.eye(40)[3]), weight, bias)
         torch.testing.assert_close(forward_ad.unpack_dual(out).tangent, plain[:, 3])
+
+
+def test_a_second_call_takes_the_shortcut(weight, monkeypatch):
+    x = torch.randn(2, 40)
+    F.linear(x, weight)
+    monkeypatch.setattr(quantized.BoundLinear, "__call__", lambda *_: "shortcut")
+    assert F.linear(x, weight) == "shortcut"
+
+
+def test_a_transposed_weight_does_not_take_the_shortcut():
+    weight, x = quantize(torch.randn(32, 32), "nvfp4").T, torch.randn(2, 32)
+    for _ in range(2):
+        torch.testing.assert_close(F.linear(x, weight), F.linear(x, weight.dequantize()))
+
+
+def test_a_weight_that_requires_grad_gets_its_gradient_on_every_call(weight):
+    x = torch.randn(2, 40)
+    weight.requires_grad_()
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(F.linear(x, weight).sum(), weight)
+        torch.testing.assert_close(gradient, x.sum(0).expand(6, 40))
+
+
+def test_a_pending_backward_pass_notices_a_copy(weight):
+    out = F.linear(torch.randn(2, 40, requires_grad=True), weight)
+    weight.copy_(quantize(torch.randn(6, 40), "nvfp4"))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no grouped matmul")
+def test_a_grouped_matmul_over_experts_is_fused(never_dequantizes):
+    experts, x = quantize(torch.randn(3, 16, 32), "nvfp4"), torch.randn(5, 32)
+    plain = experts.dequantize()
+    never_dequantizes()
+    out = torch._grouped_mm(x, experts.mT, torch.tensor([2, 2, 5], dtype=torch.int32))
+    torch.testing.assert_close(out, torch.cat([x[:2] @ plain[0].T, x[2:] @ plain[2].T]))
 
 
 def test_the_numpy_copy_refuses_writes_too(weight):
