@@ -78,6 +78,18 @@ def test_fp8_runs_bitwise_under_hooks_until_it_is_reverted(hook, hook_first, rec
     assert torch.equal(revert(model)(X), plain)
 
 
+def test_a_state_dict_does_not_spoil_scales_that_are_on_the_disk(tmp_path):
+    model, control = (convert(build(), "delayed") for _ in range(2))
+    HOOKS["leaves on disk"](model, tmp_path)
+    for each in model, control:
+        each[0][0].train(), each[1][0].train()
+    for buffer in model.buffers():  # diffusers leaves them uninitialized
+        buffer.data = torch.full_like(buffer, 7)
+    for _ in range(2):
+        model.state_dict()
+        assert torch.equal(model(X), control(X))
+
+
 def test_a_converted_layer_stays_so_when_it_is_copied_or_its_hook_is_removed():
     model, expected = build(), convert(build())(X)
     hook_every_module(model)

@@ -76,7 +76,7 @@ def audit(module: nn.Module) -> list[Finding]:
 
 def _is_scale_state(slot: Slot) -> bool:
     """scaling-meta's layers keep these buffers out of casts themselves."""
-    names = getattr(type(slot.owner), "_scale_buffer_names", None)
+    names = getattr(type(slot.owner), "__fewbits__", {}).get("uncast_buffers")
     return names is not None and slot.attribute in names(slot.owner)
 
 

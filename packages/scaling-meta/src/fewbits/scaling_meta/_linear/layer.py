@@ -42,7 +42,7 @@ def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dic
 class Float8Layer(LayerState):
     """A mixin that precedes a linear layer's own class in the MRO, and replaces ``forward``."""
 
-    __fewbits__: ClassVar[dict[str, Any]] = {"fp8": True}
+    __fewbits__: ClassVar[dict[str, Any]] = {**LayerState.__fewbits__, "fp8": True}
 
     weight: Any
     bias: Any

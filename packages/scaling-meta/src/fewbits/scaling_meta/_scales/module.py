@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,8 @@ class ScalingModule(nn.Module):
         names = [name for meta in self._own_metas() for name in meta._names()]
         return [*names, _VERSION_NAME] if names else []
 
+    __fewbits__: ClassVar[dict[str, Any]] = {"uncast_buffers": _scale_buffer_names}
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         self._store_metas_in_buffers()
         held: dict[str, Any] = {name: self._buffers[name] for name in self._scale_buffer_names()}
@@ -86,8 +88,10 @@ class ScalingModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._store_metas_in_buffers()
         for meta in self._own_metas():
-            # A loader may write into the state dict's tensors.
-            meta._synced_table().invalidate_history_cache()
+            # A loader may write into the state dict's tensors. The table is not synced, because
+            # the buffers of an offloaded layer hold no values.
+            if meta._table is not None:
+                meta._table.invalidate_history_cache()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in [] if keep_vars else self._scale_buffer_names():
             tensor = destination[prefix + name]
