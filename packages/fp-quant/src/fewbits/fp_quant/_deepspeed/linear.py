@@ -18,8 +18,7 @@ from fewbits.kernels import packed_linear
 
 from .._internals import are_ops_intercepted, is_managed_by_fsdp
 from .._tensor.quantized import autocast_input
-from .._validation import check_version, is_dense
-from .._validation import prefix_errors as blaming
+from .._validation import check_version, is_dense, prefix_errors
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout
 from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device
@@ -105,7 +104,7 @@ def _read_packing(packing: Any) -> list[Any]:
 def _check_packing(layout: Layout, packing: Tensor | None, key: str) -> None:
     if packing is None:
         raise ValueError(f"{key!r} is packed, but {key + _PACKING!r}, its format, is missing.")
-    with blaming(f"load_state_dict: cannot use {key!r}"):
+    with prefix_errors(f"load_state_dict: cannot use {key!r}"):
         theirs, ours = _read_packing(packing), _describe(layout)
         check_version(theirs[0], FORMAT_VERSION)
     if theirs != ours:

@@ -13,8 +13,7 @@ from fewbits.kernels import Scheme
 
 from .._frameworks.call_stack import weight_being_replaced
 from .._tensor.quantized import KERNEL_DTYPES
-from .._validation import check_version, is_dense, is_shape
-from .._validation import prefix_errors as blaming
+from .._validation import check_version, is_dense, is_shape, prefix_errors
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme
 from .quantizer import FP_Quantize
@@ -143,7 +142,7 @@ def _stored_layout(fields: object) -> Layout:
 
 def _unpickle(version: int, *fields: Any) -> QuantizedParameter:
     """Users' pickles name this function and its module, so neither may move."""
-    with blaming("Cannot use this pickled QuantizedParameter"):
+    with prefix_errors("Cannot use this pickled QuantizedParameter"):
         check_version(version, FORMAT_VERSION)
         match fields:
             case data, dict(config), layout if is_dense(data) and config.keys() <= _SETTINGS:

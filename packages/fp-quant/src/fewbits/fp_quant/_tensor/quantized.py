@@ -20,8 +20,7 @@ from .._internals import (
     no_subclass_torch_function,
     without_spare_key,
 )
-from .._validation import check_version, is_dense, is_shape
-from .._validation import prefix_errors as blaming
+from .._validation import check_version, is_dense, is_shape, prefix_errors
 from .memory import make_wrapper
 from .read_only import Kwargs, ReadOnlyTensor, workaround
 
@@ -282,7 +281,7 @@ def assemble(
 
 
 def _unpickle(version: int, *fields: Any) -> Tensor:
-    with blaming("Cannot use this pickled QuantizedTensor"):
+    with prefix_errors("Cannot use this pickled QuantizedTensor"):
         check_version(version, PICKLE_VERSION)
         match fields:
             case (
