@@ -59,10 +59,12 @@ class ScaleChooser {
   }
 
   // Stores the scales of a strip of at most kChunk blocks, and returns its largest magnitude.
-  u32 choose(const Region& strip) const {
+  // min_amax is zero unless the matrix is one block.
+  u32 choose(const Region& strip, u32 min_amax) const {
     const i64 blocks = ceil_div(strip.width(), matrix_.block_cols);
     u32 amaxes[kChunk + kGroup], codes[kChunk + kGroup];
     find_amaxes(strip, blocks, amaxes);
+    amaxes[0] = max(amaxes[0], min_amax);
     std::memset(amaxes + blocks, 0, kGroup * sizeof(u32));
     U largest{};
     const float divisor = matrix_.divisor();

@@ -42,10 +42,13 @@ void encode_region(const Call& call, const Matrix& matrix, const ScaleReader& re
 template <class T>
 void quantize(const Call& call, const T* input) {
   const Matrix matrix(call);
-  if (matrix.scheme.scale_kind == ScaleKind::kSmallFloat) {
+  // The caller's minimum applies to the global scale, or else to the scale of the only block.
+  const bool has_global_scale = matrix.scheme.scale_kind == ScaleKind::kSmallFloat;
+  const u32 min_block_amax = has_global_scale ? 0 : *call.largest;
+  if (has_global_scale) {
     const u32 amax =
         ScaleChooser<T>(matrix, input, call.threads).amax({0, matrix.rows, 0, matrix.cols});
-    *matrix.global_scale = global_scale_for(amax, matrix.scheme);
+    *matrix.global_scale = global_scale_for(max(amax, *call.largest), matrix.scheme);
   }
   const ScaleReader read_scales(matrix, 1, matrix.divisor(), false);
 
@@ -65,7 +68,7 @@ void quantize(const Call& call, const T* input) {
       const i64 row = i / across * matrix.block_rows, col = i % across * width;
       const Region strip{row, min(row + matrix.block_rows, matrix.rows), col,
                          min(col + width, matrix.cols)};
-      raise_to(call.largest, chooser.choose(strip));
+      raise_to(call.largest, chooser.choose(strip, min_block_amax));
       for_pieces(strip, inner_threads, [&](const Region& piece) {
         with_bits(matrix.scheme.element, [&](auto bits) {
           constexpr int kBits = decltype(bits)::value;

@@ -54,7 +54,7 @@ struct Call {
   u8* scales;           // for AdamW, the second moments
   float* global_scale;  // for a cast, what it is given to derive scales from
   const void* bias;
-  u32* largest;    // starts at zero, and is raised to the largest magnitude or code that is read
+  u32* largest;    // is raised to the largest magnitude or code that is read
   const i64* key;  // with one, encode and quantize round stochastically
   const i64* row_ids;
   Options options;

@@ -25,6 +25,7 @@ class Backend(Protocol):
     """Each function fills the contiguous, non-empty outputs that it is given.
 
     ``largest`` is a scalar that receives the input's largest magnitude (fp32) or code (int32).
+    It starts at zero, except that ``quantize`` finds its ``min_amax`` there.
     With ``noise``, rounding is stochastic. ``random`` takes matrices; only dropout has an ``x``.
     ``lines`` starts at zero, and receives the largest magnitude of each row and then each column.
     """

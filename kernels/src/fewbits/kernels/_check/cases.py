@@ -231,10 +231,12 @@ CHECKS = {
             "rounding": _ROUNDINGS,
             "finite": (True, False),
         },
-        {"shape": _SHAPES},
+        {"shape": _SHAPES, "min_amax": [0.0]},
         [
-            (Scheme.parse(name), torch.bfloat16, "search", "nearest", True, _LARGE)
+            (Scheme.parse(name), torch.bfloat16, "search", "nearest", True, shape, min_amax)
             for name in ("nvfp4", "fp8-tensor", "fp8-block")
+            for shape in (_SHAPES[0], _LARGE)
+            for min_amax in ((0.0,) if name == "fp8-block" else (0.0, 1000.0))
         ],
     ),
     "dequantize": Check(

@@ -101,12 +101,12 @@ def _quantize_in_parts(
     blocks, device = out.scales.numel(), x.device
     grid = blocks * ceil_div(gpu.grid(blocks * groups), blocks)
     maxima, errors = largest, None
-    if blocks == 1:
+    if blocks == 1 and out.global_scale is None:
         _find_largest(gpu, x, largest)
     else:
         maxima = x.new_zeros(blocks, dtype=torch.float32)
         driver.run(Launch(PART_MAXIMA, config, grid, REDUCTION_BYTES), device, x, maxima, *x.shape)
-        largest.copy_(maxima.max())
+        torch.maximum(largest, maxima.max(), out=largest)
     if search:
         errors = x.new_zeros((blocks, MAX_CANDIDATES + 1), dtype=torch.int64)
         launch = Launch(PART_ERRORS, config, grid, REDUCTION_BYTES)

@@ -12,6 +12,7 @@ from ..._formats import E8M0, FloatFormat
 from ..._packed import PackedMatrix
 from ..._scheme import Scheme
 from ..draw import Draw
+from ..training_args import WHOLE
 from . import codec
 from .streams import PIECE, words
 
@@ -125,9 +126,11 @@ def quantize(
         tops = (_blocked(x[rows], scheme).view(torch.int32) & 0x7FFFFFFF).amax(-1)
         bits.scatter_reduce_(0, index[:, None].expand_as(tops), tops, "amax")
     amax = bits.view(torch.float32)
-    largest.copy_(amax.max())
+    largest.copy_(torch.maximum(largest, amax.max()))
     if out.global_scale is not None:
         out.global_scale.copy_(_global_scale(largest, scheme))
+    elif scheme.block == WHOLE:
+        amax = largest.view(1, 1)
     scale_codes = _absmax_codes(amax, scheme, out.global_scale)
     if search:
         scale_codes = _search(x, out, amax, scale_codes)

@@ -76,7 +76,5 @@ def best_scales(
 
 def packed_codes(elements: Tensor, fmt: FloatFormat) -> Tensor:
     """The rows of codes for a matrix of the format's own values."""
-    # An extra row of the largest value makes the one scale exactly 1.
-    padded = elements.new_full((len(elements) + 1, elements.shape[1]), fmt.max)
-    padded[:-1] = elements
-    return quantize_blocks(padded, Scheme(fmt, (None, None), E8M0))[0].codes[:-1]
+    # An amax of the format's largest value makes the one scale exactly 1.
+    return quantize_blocks(elements, Scheme(fmt, (None, None), E8M0), min_amax=fmt.max)[0].codes

@@ -31,14 +31,14 @@ def pack_finite(
     scales: ScaleRule,
     subject: str,
     advice: str = "",
-    **rounding: Any,
+    **options: Any,
 ) -> PackedMatrix:
     """Packs a matrix, or raises an error that starts with ``subject``."""
     if matrix.dtype not in KERNEL_DTYPES:
         raise TypeError(
             f"{subject} is {matrix.dtype}, but must be float32, bfloat16 or float16.{advice}"
         )
-    packed, amax = quantize_blocks(matrix, scheme, scales=scales, **rounding)
+    packed, amax = quantize_blocks(matrix, scheme, scales=scales, **options)
     # A traced graph cannot branch on values; there, such blocks dequantize to NaN.
     if not (torch.compiler.is_compiling() or amax.is_meta or math.isfinite(amax)):
         counts = {"NaN": int(matrix.isnan().sum()), "infinite": int(matrix.isinf().sum())}
@@ -94,10 +94,7 @@ def quantize_weight(
     ``amax`` sets the global scale, and is at least the weight's own largest magnitude.
     """
     matrix = _as_matrix(weight, transposed)
-    rows = len(matrix)
-    if amax is not None:
-        matrix = torch.cat([matrix, torch.full_like(matrix[:1], amax)])
-    packed = pack_finite(matrix, scheme, scales, subject, advice).slice_rows(0, rows)
+    packed = pack_finite(matrix, scheme, scales, subject, advice, min_amax=amax or 0.0)
     return wrap(packed, weight.shape, weight.dtype, transposed)
 
 
