@@ -239,3 +239,34 @@ def test_threads_share_one_instance():
     with ThreadPoolExecutor(4) as pool:
         for x, out in zip(inputs, pool.map(BoundLinear(packed), inputs), strict=True):
             assert_same_bits(out, packed_linear(x, packed))
+
+
+class Subclass(torch.Tensor):
+    """It has ordinary memory, but may give ops another meaning."""
+
+
+def test_it_declines_tensor_subclasses(bind):
+    packed, x, bias = nvfp4(), weights(64), weights(6)
+    assert bind(packed)(x.as_subclass(Subclass)) is None
+    assert bind(packed)(x, bias.as_subclass(Subclass)) is None
+    assert bind(packed._replace(codes=packed.codes.as_subclass(Subclass)))(x) is None
+
+
+@pytest.mark.usefixtures("library")
+def test_between_declines_a_parameter_as_its_output():
+    out = torch.nn.Parameter(weights(6), requires_grad=False)
+    assert BoundLinear(nvfp4()).between(weights(64), out) is None
+
+
+def test_it_declines_an_empty_slice_and_a_tensor_on_another_device(bind, monkeypatch):
+    bound, x = bind(nvfp4()), weights(2, 64)
+    assert bound(x[1:1]) is None
+    # A meta tensor's address is zero, which would be declined on that ground alone.
+    elsewhere = x.to("meta")
+    monkeypatch.setattr(elsewhere, "data_ptr", x.data_ptr)
+    assert bound(elsewhere) is None
+
+
+def test_an_invalid_weight_is_refused_at_once():
+    with pytest.raises(ValueError, match="packed codes"):
+        BoundLinear(nvfp4()._replace(cols=32))

@@ -33,3 +33,11 @@ def test_tensor_cores_get_only_weights_that_are_exact_in_bf16(scheme, monkeypatc
     sums = transposed.transposed_matmul(reference, x, packed)
     assert_within_bound(sums, x.float(), dequantize_blocks(packed).T)
     assert matmuls == [(x.dtype, x.dtype)] * (0 if scheme.scale is torch.float32 else 3)
+
+
+def test_an_fp32_gradient_is_not_given_to_the_bf16_matmul(monkeypatch):
+    monkeypatch.setattr(transposed, "cuda", reference)
+    monkeypatch.delattr(torch, "mm")
+    (packed, _), x = quantize_blocks(weights(70, 96), NAMED[0]), weights(5, 70)
+    result = transposed.transposed_matmul(reference, x, packed)
+    assert_within_bound(result, x, dequantize_blocks(packed).T)
