@@ -42,7 +42,7 @@ QUICK_TESTS = {
         *("test_launches_wait_their_turn", "test_a_captured_graph", "test_a_graph_can_capture"),
         *("test_the_bound_linear_gives", "test_the_reference_is_within_the_bound"),
     ),
-    "scaling-meta": ("test_a_card_that_has_fp8", "test_all_three_products_follow_the_recipe"),
+    "scaling-meta": ("test_a_card_that_has_fp8", "test_all_three_matmuls_follow_the_recipe"),
 }
 # The checks end first, so that a kernel that hangs leaves time for the benchmarks.
 QUICK_SECONDS, QUICK_CHECK_SECONDS = 240, 135
