@@ -44,6 +44,9 @@ def step(param, grad, codes=None, **options):
 
 
 REFUSED = {
+    "columns must be from": lambda: keyed_dropout(weights(4), 0.5, KEY, col_offset=(1 << 58) - 3),
+    "not torch.int32": lambda: keyed_dropout(weights(2, 4), 0.5, KEY, rows=torch.arange(2).int()),
+    "gradient must be": lambda: step(weights(4), weights(4).half()),
     "input must be a matrix": lambda: quantize_blocks(weights(2, 2, 16), NAMED[0]),
     "input must be float32": lambda: quantize_blocks(weights(2, 16).double(), NAMED[0]),
     "takes 32 features on cpu": lambda: packed_linear(weights(32).to("meta"), packed()),
