@@ -18,8 +18,8 @@ TORCH_LIBRARY = _C.__file__
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a transform, a tracer, autocast or the profiler must see each op."""
-    return bool(
-        _len_torch_dispatch_stack()
+    return (
+        _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_tracing()
