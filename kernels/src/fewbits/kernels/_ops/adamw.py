@@ -15,10 +15,7 @@ from .._formats import E4M3
 from .._key import WORD
 from .._packed import require_form
 from .codec import decode, encode
-from .registry import (
-    define,
-    require_kernel_dtype,
-)
+from .registry import define, require_kernel_dtype
 
 
 def adamw_step_(

@@ -10,10 +10,7 @@ from .._backends.training_args import EACH_ROW, MEASURED_BLOCKS, WHOLE, Cast
 from .._formats import E4M3, E5M2
 from .._packed import PackedMatrix, require_form
 from .._scheme import Scheme, parse_scheme
-from .registry import (
-    define,
-    require_matrix,
-)
+from .registry import define, require_matrix
 
 
 def largest_magnitudes(x: Tensor, *, lines: bool = False) -> Tensor:

@@ -6,16 +6,11 @@ import torch
 from torch import Tensor
 
 from .._backends.dispatch import backend_for
-from .._backends.draw import (
-    rounding_draw,
-)
+from .._backends.draw import rounding_draw
 from .._formats import FloatFormat, parse_format
 from .._internals import assert_on_device
 from .._key import Key, Rounding, require_usable_key, rounding_key
-from .registry import (
-    define,
-    require_kernel_dtype,
-)
+from .registry import define, require_kernel_dtype
 
 
 def encode(

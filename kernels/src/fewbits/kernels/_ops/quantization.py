@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends.dispatch import backend_for
-from .._backends.draw import (
-    rounding_draw,
-)
+from .._backends.draw import rounding_draw
 from .._backends.training_args import WHOLE
 from .._key import Key, Rounding, require_usable_key, rounding_key
 from .._packed import PackedMatrix

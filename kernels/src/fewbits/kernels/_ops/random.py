@@ -24,11 +24,7 @@ from .._backends.draw import (
 )
 from .._backends.forced import forced_backend
 from .._key import Key, key_tensor, require_usable_key
-from .registry import (
-    define,
-    differentiable,
-    require_kernel_dtype,
-)
+from .registry import define, differentiable, require_kernel_dtype
 
 _POSITION = "Tensor key, Tensor? rows, SymInt col_offset"
 # The top byte of a column's counter holds the purpose.
@@ -208,9 +204,8 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         with keeping_backend(ctx.backend):
-            return _differentiable_dropout(grad, ctx.p, *ctx.saved_tensors, ctx.col_offset), *[
-                None
-            ] * 4
+            grad_x = _differentiable_dropout(grad, ctx.p, *ctx.saved_tensors, ctx.col_offset)
+        return grad_x, *[None] * 4
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
