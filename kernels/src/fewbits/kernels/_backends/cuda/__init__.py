@@ -1,12 +1,12 @@
 """The cuda back end: chooses kernels and grids for contiguous, validated, non-empty tensors."""
 
-from . import blocks, draws, matmul, streaming, training
+from . import blocks, codec, draws, matmul, training
 from .fallback import with_fallback
 
-encode = with_fallback(streaming.encode)
-decode = with_fallback(streaming.decode)
+encode = with_fallback(codec.encode)
+decode = with_fallback(codec.decode)
 quantize = with_fallback(blocks.quantize)
-dequantize = with_fallback(streaming.dequantize)
+dequantize = with_fallback(codec.dequantize)
 linear = with_fallback(matmul.linear)
 philox = with_fallback(draws.philox)
 random = with_fallback(draws.random)

@@ -13,6 +13,7 @@ from ..._packed import PackedMatrix
 from ..._scheme import Scheme, parse_scheme
 from ..structs import DTYPE_IDS, describe_scheme
 from . import driver
+from .codec import dequantize
 from .launch import (
     LINEAR_FEW,
     LINEAR_FP32,
@@ -25,7 +26,6 @@ from .launch import (
     ceil_div,
     is_aligned,
 )
-from .streaming import dequantize
 
 # As in device/matmul/warp_matmul.cuh.
 _RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
