@@ -1,7 +1,5 @@
 """Megatron's RNG tracker on any device, and random numbers that do not depend on sharding."""
 
-from torch import serialization as _serialization
-
 from fewbits.kernels._shared import old_names as _old
 
 from . import _old_names
@@ -71,6 +69,4 @@ __all__ = [
     "uniform_",
 ]
 
-_old.keep_old_names(__name__, _old_names.OLD_NAMES)
-# weights_only=True goes by name, so a user's safe_globals cannot cover a name that has moved.
-_serialization.add_safe_globals([(RNGStatesTracker, f"{__name__}._tracker.RNGStatesTracker")])
+_old.keep_old_names(__name__, _old_names.OLD_NAMES, safe=["_tracker:RNGStatesTracker"])

@@ -1,7 +1,5 @@
 """FP8 training, and the bookkeeping of its scales."""
 
-from torch import serialization as _serialization
-
 from fewbits.kernels._shared import old_names as _old
 
 from . import _old_names
@@ -39,12 +37,8 @@ __all__ = [
     "revert",
 ]
 
-_old.keep_old_names(__name__, _old_names.OLD_NAMES)
-# weights_only=True goes by name, so a user's safe_globals cannot cover a name that has moved.
-_serialization.add_safe_globals(
-    [
-        (Dtypes, f"{__name__}._dtypes.Dtypes"),
-        (ScalingMeta, f"{__name__}._meta.ScalingMeta"),
-        (ScalingTensor, f"{__name__}._tensor.ScalingTensor"),
-    ]
+_old.keep_old_names(
+    __name__,
+    _old_names.OLD_NAMES,
+    safe=["_dtypes:Dtypes", "_meta:ScalingMeta", "_tensor:ScalingTensor"],
 )

@@ -21,10 +21,7 @@ disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
 foreach_copy_ = torch._foreach_copy_
 active_ddp_module: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
 unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
-
-
-def scaled_mm(*operands: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    return torch._scaled_mm(*operands, bias=bias, out_dtype=out_dtype)  # type: ignore[arg-type, misc]
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 
 
 @functools.cache

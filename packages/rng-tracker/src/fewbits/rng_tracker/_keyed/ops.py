@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from fewbits.kernels import Key, keyed_dropout, keyed_normal_, keyed_uniform_
+from fewbits.kernels._shared.protocol import is_dtensor
 
 from .. import _internals
-from .shards import Shard, is_dtensor, like_dtensor, locate
+from .shards import Shard, like_dtensor, locate
 
 
 def dropout(

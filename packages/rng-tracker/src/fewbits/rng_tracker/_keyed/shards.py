@@ -8,15 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fewbits.kernels._shared.protocol import is_dtensor
+
 from .._arguments import integer
 
 # The global indices that a shard holds along one dimension, as (first, count) pairs in order.
 Runs = list[tuple[int, int]]
-
-
-def is_dtensor(t: object) -> bool:
-    # Not isinstance, which would make every user wait for the import of DTensor.
-    return isinstance(t, Tensor) and hasattr(t, "placements") and hasattr(t, "device_mesh")
 
 
 def _length(runs: Runs) -> int:
@@ -139,12 +136,6 @@ def locate(
 def like_dtensor(local: Tensor, template: Any) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    strides: list[int] = []
-    stride = 1
-    for size in reversed(template.shape):
-        strides.insert(0, stride)
-        stride = stride * max(size, 1)
-    mesh, placements = template.device_mesh, template.placements
-    return DTensor.from_local(
-        local.contiguous(), mesh, placements, shape=template.shape, stride=tuple(strides)
-    )
+    mesh, placements, shape = template.device_mesh, template.placements, template.shape
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local.contiguous(), mesh, placements, shape=shape, stride=stride)

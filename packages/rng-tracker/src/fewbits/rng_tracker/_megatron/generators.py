@@ -30,10 +30,6 @@ def with_index(device: torch.device) -> torch.device:
     return device
 
 
-def seeded_state(device: torch.device, seed: int) -> Tensor:
-    return torch.Generator(device).manual_seed(seed).get_state()
-
-
 class Stream(NamedTuple):
     """Where a stream's state is kept while the generator runs another."""
 
@@ -68,6 +64,11 @@ class DeviceGenerator:
         self.save_running_state()
         state: Tensor = self.default.states[self.default.name]
         return state
+
+    def set_default_state(self, state: Tensor) -> None:
+        self.default.states[self.default.name] = state
+        if self.running is self.default:
+            self.set_state(state)
 
 
 GENERATORS: dict[torch.device, DeviceGenerator] = {}

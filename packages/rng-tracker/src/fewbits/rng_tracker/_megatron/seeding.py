@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._arguments import integer, refuse_options
+from .generators import generator_of
 from .layout import rank_and_size
-from .tracker import MODEL_PARALLEL, RNGStatesTracker, set_default_state
+from .tracker import MODEL_PARALLEL, RNGStatesTracker
 
 _TRACKER = RNGStatesTracker()
 
@@ -61,4 +62,6 @@ def model_parallel_cuda_manual_seed(
     draft.add(get_expert_parallel_rng_tracker_name(), expert_seed)
     _TRACKER.set_states(draft._states)
     _TRACKER._seeds = draft._seeds
-    set_default_state(draft.device, draft._states[get_data_parallel_rng_tracker_name()])
+    generator_of(draft.device).set_default_state(
+        draft._states[get_data_parallel_rng_tracker_name()]
+    )

@@ -12,15 +12,7 @@ import torch
 from .. import _internals
 from .._arguments import integer, refuse_options
 from . import saved_state
-from .generators import (
-    CPU,
-    GENERATORS,
-    Stream,
-    default_device,
-    generator_of,
-    seeded_state,
-    with_index,
-)
+from .generators import CPU, GENERATORS, Stream, default_device, generator_of, with_index
 
 MODEL_PARALLEL = "model-parallel-rng"
 
@@ -100,7 +92,7 @@ class RNGStatesTracker:
                     f"add: seed {seed} already exists{alike}, so {name!r} would repeat another "
                     "stream. Choose another seed."
                 )
-        self._states[name] = seeded_state(device, seed)
+        self._states[name] = torch.Generator(device).manual_seed(seed).get_state()
         self._seeds.add(seed)
         self._initialized = True
 
@@ -175,7 +167,7 @@ class RNGStatesTracker:
         device = self.device
         saved = saved_state.decode(state_dict, device)
         for each in CPU, device:
-            set_default_state(each, saved.defaults[each.type])
+            generator_of(each).set_default_state(saved.defaults[each.type])
         self.set_states(saved.streams)
         self._seeds = saved.seeds
 
@@ -185,10 +177,3 @@ class RNGStatesTracker:
 
 
 CudaRNGStatesTracker = RNGStatesTracker
-
-
-def set_default_state(device: torch.device, state: torch.Tensor) -> None:
-    generator = generator_of(device)
-    generator.default.states[generator.default.name] = state
-    if generator.running is generator.default:
-        generator.set_state(state)

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fewbits.kernels._shared.protocol import declared
+from fewbits.kernels._shared.protocol import declared, is_dtensor, local_part
 
 from .. import _internals
 from .._keyed.keys import key
 from .._keyed.ops import normal_, trunc_normal_, uniform_
-from .._keyed.shards import is_dtensor, locate
+from .._keyed.shards import locate
 
 aten = torch.ops.aten
 Write = Callable[[Tensor], object]
@@ -60,13 +60,8 @@ class Draft:
         if isinstance(target, nn.Parameter):
             self.stand_in = nn.Parameter(self.stand_in, target.requires_grad)
         if is_dtensor(target) or not hasattr(target, "__tensor_flatten__"):
-            vars(self.stand_in).update(
-                {
-                    k: v
-                    for k, v in vars(target).items()
-                    if k not in _internals.BOOKKEEPING_ATTRIBUTES
-                }
-            )
+            for attribute in vars(target).keys() - _internals.BOOKKEEPING_ATTRIBUTES:
+                vars(self.stand_in)[attribute] = vars(target)[attribute]
         self.writes: list[Write] = []
         self.overwritten = self.materialized = False
         self.draws = 0
@@ -116,11 +111,8 @@ class Drafting(_internals.TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with (
-            _internals.truncated_normal.replaced_by(self._draw_truncated),
-            self,
-            _DirectReads(self),
-        ):
+        keyed_trunc_normal = _internals.truncated_normal.replaced_by(self._draw_truncated)
+        with keyed_trunc_normal, self, _DirectReads(self):
             yield
 
     def _draw_truncated(self, tensor: Tensor, *arguments: Any, **_: Any) -> Tensor:
@@ -183,11 +175,11 @@ class Drafting(_internals.TorchDispatchMode):
         if isinstance(value, Tensor):
             return False
         if kind is not aten.mul_ and draft.is_covered_by(t):
-            draft.overwrite(lambda whole: locate("init_model", whole)[0].fill_(value))
+            draft.overwrite(lambda whole: local_part(whole).fill_(value))
         elif not draft.overwritten:
             return False
         elif kind is aten.mul_ and draft.is_covered_by(t) and t.is_floating_point():
-            draft.writes.append(lambda whole: locate("init_model", whole)[0].mul_(value))
+            draft.writes.append(lambda whole: local_part(whole).mul_(value))
         elif kind is not aten.mul_ and (rows := draft.rows_of(t)):
             t.new_empty(1).fill_(value)  # Raises now if the value does not fit.
             draft.writes.append(lambda whole: _fill_rows(whole, *rows, value))

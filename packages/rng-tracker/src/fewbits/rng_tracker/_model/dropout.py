@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from fewbits.kernels._shared.hooked_forward import change_class, runs_class_forward
 from fewbits.kernels._shared.patterns import NameIndex
+from fewbits.kernels._shared.protocol import is_dtensor
 
 from .._arguments import integer
 from .._keyed.keys import digest, key
 from .._keyed.ops import drop_shard
-from .._keyed.shards import Shard, is_dtensor, like_dtensor, locate
+from .._keyed.shards import Shard, like_dtensor, locate
 from .._megatron.layout import splits_samples
 from .inspection import is_tensor_parallel, unreachable_dropout
 from .names import matching, module_names, require_distinct, skipped

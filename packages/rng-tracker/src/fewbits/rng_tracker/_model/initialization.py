@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fewbits.kernels._shared.protocol import declared
+from fewbits.kernels._shared.protocol import declared, local_part
 
 from .. import _internals
 from .._arguments import integer
-from .._keyed.shards import is_dtensor, locate
+from .._keyed.shards import locate
 from .drafts import Draft, Drafting
 from .inspection import is_marked_shard
 from .names import join, module_names, require_distinct, skipped
@@ -115,8 +115,8 @@ def _require_writable(name: str, tensor: Tensor) -> None:
     raise ValueError(f"{_OPERATION}: {name!r} {problem}.")
 
 
-def _is_dense(parameter: Any) -> bool:
-    local = parameter.to_local() if is_dtensor(parameter) else parameter
+def _is_dense(parameter: Tensor) -> bool:
+    local = local_part(parameter)
     packed = hasattr(local, "__tensor_flatten__") or declared(parameter, "packed")
     return local.layout == torch.strided and not packed
 
@@ -168,9 +168,8 @@ def _results(slots: list[Slot], drafting: Drafting) -> dict[Draft, Tensor | None
         value = holder.get(attribute)
         if not isinstance(value, Tensor) or value.shape != draft.memory.shape:
             raise ValueError(f"{_OPERATION}: an initialiser removed or reshaped {draft.name!r}.")
-        if drafting.draft_of(value) is not draft or not draft.is_covered_by(
-            value
-        ):  # It was replaced.
+        is_replaced = drafting.draft_of(value) is not draft or not draft.is_covered_by(value)
+        if is_replaced:
             drafting.materialize(value)
             results[draft] = value.detach()
         elif draft.materialized or draft.overwritten:

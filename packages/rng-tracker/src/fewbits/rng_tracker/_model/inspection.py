@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from fewbits.kernels._shared.protocol import is_dtensor
+
 from .. import _internals
-from .._keyed.shards import is_dtensor
 
 _RATE = re.compile(r"drop|stochastic_depth", re.IGNORECASE)
 

@@ -31,9 +31,8 @@ def module_names(
         unused.discard(local)
         name = renamed.get(local, name)
         for part, child in module.named_children():
-            if part in _internals.WRAPPED_MODULES or (
-                part == "module" and isinstance(module, _PARALLEL)
-            ):
+            is_replica = part == "module" and isinstance(module, _PARALLEL)
+            if is_replica or part in _internals.WRAPPED_MODULES:
                 part = ""
             if child not in found:
                 visit(child, join(local, part), join(name, part))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import utils
 
-from .dtensor import is_dtensor, local_part
+from fewbits.kernels._shared.protocol import is_dtensor, local_part
 
 
 @torch.no_grad()

@@ -8,15 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def is_dtensor(tensor: object) -> bool:
-    # Not isinstance, since importing DTensor takes about a second.
-    return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
-
-
-def local_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return part
+from fewbits.kernels._shared.protocol import is_dtensor
 
 
 def sharded_linear(
@@ -60,10 +52,6 @@ def sharded_linear(
         grads = [Shard(0) if place.is_shard() else place for place in weight_grads]
         local_bias, bias = bias.redistribute(mesh, parts).to_local(grad_placements=grads), None
     out = run(local_input, weight.to_local(grad_placements=weight_grads), local_bias, splits)
-    shape, strides = (*x.shape[:-1], weight.shape[inputs_first]), [1]
-    for size in reversed(shape[1:]):
-        strides.insert(0, strides[0] * size)
-    whole = DTensor.from_local(
-        out, mesh, outputs, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
-    )
+    like = torch.empty((*x.shape[:-1], weight.shape[inputs_first]), device="meta")
+    whole = DTensor.from_local(out, mesh, outputs, shape=like.shape, stride=like.stride())
     return whole if bias is None else whole + bias.to(out.dtype)

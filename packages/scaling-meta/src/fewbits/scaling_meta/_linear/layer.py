@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from fewbits.kernels._shared.hooked_forward import change_class
-from fewbits.kernels._shared.protocol import declared
+from fewbits.kernels._shared.protocol import declared, is_dtensor
 
 from .. import _internals
-from .._distributed.dtensor import is_dtensor, sharded_linear
+from .._distributed.dtensor import sharded_linear
 from .._scales.dtypes import QTYPES
 from .._scales.meta import ScalingMeta
 from .._scales.model_state import flatten_metas
 from . import ops
-from .recipes import recipe_named
+from .recipes import RECIPES
 from .state import LayerState, Sharding
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -28,7 +28,10 @@ _ATTRIBUTES = "recipe", "_scaling_metas", "_handle", "_sharding", "_monitor", "_
 
 def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dict[str, ScalingMeta]:
     """Only delayed scaling has metas, but the arguments are checked for every recipe."""
-    schemes = recipe_named(operation, recipe)
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        known = ", ".join(RECIPES)
+        raise ValueError(f"{operation}: recipe must be one of {known}, not {recipe!r}.")
+    schemes = RECIPES[recipe]
     roles = {"input": schemes.input, "weight": schemes.weight, "wgrad": schemes.weight}
     metas = {
         role: ScalingMeta(QTYPES[scheme.element], window_size=window_size, margin=margin)
@@ -58,11 +61,10 @@ class Float8Layer(LayerState):
 
     def _revert(self) -> None:
         kind: type = type(self)
-        plain: Any = unconverted_class(kind)
         self.scaling_metas = {}
         for name in _ATTRIBUTES:
             vars(self).pop(name, None)
-        change_class(self, plain)
+        change_class(self, unconverted_class(kind))
 
     def forward(self, input: Tensor) -> Tensor:
         if is_dtensor(self.weight) or is_dtensor(input):

@@ -100,9 +100,8 @@ def forward(
     if call.delayed:
         table = layer.scaling_metas["input"]._synced_table()
         table.replicas.notice(layer._sharding.mesh)
-        if (
-            _internals.is_in_backward()
-        ):  # a reentrant checkpoint is about to start a backward pass of its own
+        # A reentrant checkpoint is about to start a backward pass of its own.
+        if _internals.is_in_backward():
             update_after_backward(table)
     if call.training and layer._monitor is not None and not _internals.is_in_backward():
         layer._monitor.record("input", x, inputs)
@@ -144,9 +143,8 @@ def backward(
         a, b = (inputs, grads_transposed) if call.inputs_first else (grads_transposed, inputs)
         weight_grad = fp8_matmul(a, b, call.recipe, weight_grad_dtype(weight, call))
     if call.training and layer._monitor is not None:
-        layer._monitor.record(
-            "ograd", *((grad, grads) if wanted[0] else (grad.T, grads_transposed))
-        )
+        values, packed = (grad, grads) if wanted[0] else (grad.T, grads_transposed)
+        layer._monitor.record("ograd", values, packed)
     if call.delayed:
         # A compiled graph sends zeros to a layer that the loss did not use.
         statistics = saved.statistics * (grad_amax != 0)

@@ -27,9 +27,3 @@ RECIPES = {
     "block": Recipe(Scheme(E4M3, 128), Scheme(E4M3, (128, 128)), Scheme(E4M3, 128), 90),
     "mxfp8": Recipe(_MX, _MX, _MX, 100),
 }
-
-
-def recipe_named(operation: str, name: str) -> Recipe:
-    if not isinstance(name, str) or name not in RECIPES:
-        raise ValueError(f"{operation}: recipe must be one of {', '.join(RECIPES)}, not {name!r}.")
-    return RECIPES[name]

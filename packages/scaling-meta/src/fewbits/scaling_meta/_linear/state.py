@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix, decode
+from fewbits.kernels._shared.protocol import is_dtensor
 
-from .._distributed.dtensor import is_dtensor
 from .._scales.module import ScalingModule
 from .recipes import WHOLE
 

@@ -10,13 +10,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fewbits.kernels._shared.hooked_forward import change_class
+from fewbits.kernels._shared.protocol import declared
 
 from .. import _internals
 from .._distributed.all_gather import gather_unquantized
 from .._distributed.ranks import require_group
 from .._linear.layer import Float8Layer, converted_class, new_metas
 from .._scales.model_state import flatten_metas
-from .selection import has_guarded_weight, is_linear, obstacles, skipped_modules
+from .selection import is_linear, obstacles, skipped_modules
 
 M = TypeVar("M", bound=nn.Module)
 _NAMED_IN_WARNING = 5
@@ -57,7 +58,8 @@ def convert(
         problem = f"left out {_listed(left)}" if left else "found no linear layer to convert"
         warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=2)
     convertible = {name: m for name, m in chosen.items() if m not in reasons}
-    if guarded := [name for name, m in convertible.items() if has_guarded_weight(m)]:
+    guarded = [name for name, m in convertible.items() if "weight" in declared(m, "guarded", ())]
+    if guarded:
         warnings.warn(
             f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "
             "their dtype, but their matmuls still run in FP8. To prevent that, pass skip=.",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +13,7 @@ from .._linear.state import ROLES, LayerHealth
 from .convert import layers_of, require_module
 
 _MEASURES = "scale", "saturated", "flushed"
+_AXIS_LABELS = "log2 scale", "% saturated", "% flushed to zero"
 _HEADINGS = "Layer", "Operand", "Calls", "Scale", "Range", "Saturated", "Worst", "Flushed", "Worst"
 _LARGEST_LEGEND = 12
 
@@ -77,12 +76,12 @@ class HealthMonitor:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws each measure of each operand over the calls, with a line for each layer."""
         try:
-            figures: Any = importlib.import_module("matplotlib.figure")
+            from matplotlib.figure import Figure
         except ImportError as error:
             raise ImportError(
                 "HealthMonitor.plot needs matplotlib: install the plot extra."
             ) from error
-        figure = figures.Figure(figsize=(12, 8), layout="constrained")
+        figure = Figure(figsize=(12, 8), layout="constrained")
         grid = figure.subplots(len(_MEASURES), len(ROLES), sharex=True)
         colours, lines = {name: f"C{i}" for i, name in enumerate(self._health)}, {}
         for (name, role), measures in self.history().items():
@@ -92,14 +91,11 @@ class HealthMonitor:
         for column, role in zip(grid.T, ROLES, strict=True):
             column[0].set_title(role)
             column[-1].set_xlabel("call")
-        for row, label in zip(
-            grid, ("log2 scale", "% saturated", "% flushed to zero"), strict=True
-        ):
+        for row, label in zip(grid, _AXIS_LABELS, strict=True):
             row[0].set_ylabel(label)
         if 0 < len(lines) <= _LARGEST_LEGEND:
-            legend = figure.legend(
-                lines.values(), [f" {n}" for n in lines], loc="outside right upper"
-            )
+            labels = [f" {name}" for name in lines]
+            legend = figure.legend(lines.values(), labels, loc="outside right upper")
             for text in legend.get_texts():
                 text.set_parse_math(False)
         figure.savefig(path)

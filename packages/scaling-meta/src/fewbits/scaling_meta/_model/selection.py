@@ -11,9 +11,8 @@ from torch.nn.utils import parametrize
 
 from fewbits.kernels._shared.hooked_forward import runs_class_forward
 from fewbits.kernels._shared.patterns import NameIndex
-from fewbits.kernels._shared.protocol import declared
+from fewbits.kernels._shared.protocol import local_part
 
-from .._distributed.dtensor import local_part
 from .._linear.layer import DTYPES, Float8Layer, is_conv1d
 
 
@@ -23,10 +22,6 @@ def _linear_base(module: nn.Module) -> type | None:
 
 def is_linear(module: nn.Module) -> bool:
     return _linear_base(module) is not None
-
-
-def has_guarded_weight(module: nn.Module) -> bool:
-    return "weight" in declared(module, "guarded", ())
 
 
 def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:

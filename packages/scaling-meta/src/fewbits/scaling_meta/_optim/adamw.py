@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fewbits.kernels import adamw_step_
+from fewbits.kernels._shared.protocol import is_dtensor, local_part
 
 from .. import _internals
-from .._distributed.dtensor import is_dtensor, local_part
 from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_structure, fresh_state
 
 

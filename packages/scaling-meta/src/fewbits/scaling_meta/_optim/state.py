@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fewbits.kernels import encode_adamw_moment
+from fewbits.kernels._shared.protocol import is_dtensor, local_part
 
-from .._distributed.dtensor import is_dtensor, local_part
 from .._linear.layer import DTYPES
 
 FORMAT_VERSION = 1

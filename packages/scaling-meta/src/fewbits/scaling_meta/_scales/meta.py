@@ -14,9 +14,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fewbits.kernels._shared.protocol import declared
+from fewbits.kernels._shared.protocol import declared, local_part
 
-from .._distributed.dtensor import local_part
 from .._distributed.ranks import Replicas, maximum_over
 from .compute import is_usable, power_of_two_scale, require_margin, target_of
 from .dtypes import Dtypes, require_qtype
@@ -160,11 +159,8 @@ class ScaleTable:
         """Offloading to disk, as in diffusers, leaves garbage in the ``.data`` of all layers but
         the running one. If its values still equal the table's, so should the other layers'."""
         values, tensors = self._places[present].values_in_table(present), present._tensors()
-        if (
-            not values
-            or 0 in _addresses(present)
-            or _addresses(present) == [value.data_ptr() for value in values]
-        ):
+        addresses = _addresses(present)
+        if not values or 0 in addresses or addresses == [value.data_ptr() for value in values]:
             return
         if all(torch.equal(t, value.to(t)) for t, value in zip(tensors, values, strict=True)):
             for meta in self._members():
@@ -182,9 +178,8 @@ class ScaleTable:
 
     def update(self) -> None:
         seen = maximum_over(self._seen, self.replicas.groups())
-        for rows, part in zip(
-            self._rows, seen.split([len(r.scales) for r in self._rows]), strict=True
-        ):
+        parts = seen.split([len(rows.scales) for rows in self._rows])
+        for rows, part in zip(self._rows, parts, strict=True):
             rows.record(part)
         self._seen.zero_()
         self._counters_moved = True
@@ -201,12 +196,11 @@ class ScaleTable:
     def invalidate_history_cache(self) -> None:
         self._with_history, self._counters_moved = set(), True
 
-    def notice_write(self, meta: ScalingMeta) -> None:
+    def notice_write(self, meta: ScalingMeta, *, forget_observations: bool) -> None:
         self._places[meta].tensors = ()
         self.invalidate_history_cache()
-
-    def forget_observations(self, meta: ScalingMeta) -> None:
-        self._places[meta].seen.zero_()
+        if forget_observations:
+            self._places[meta].seen.zero_()
 
 
 class _Field:
@@ -257,8 +251,7 @@ class ScalingMeta:
         """Forgets the history."""
         for tensor, value in zip(self._tensors(), initial_values(self.window_size), strict=True):
             tensor.copy_(value)
-        self._notify_write()
-        self._forget_observations()
+        self._notify_write(forget_observations=True)
 
     def clone(self) -> ScalingMeta:
         """An unregistered copy, which updates of the original do not affect."""
@@ -291,10 +284,6 @@ class ScalingMeta:
         table.sync([self], device)
         return table
 
-    def _notify_write(self) -> None:
+    def _notify_write(self, *, forget_observations: bool = False) -> None:
         if self._table is not None:
-            self._table.notice_write(self)
-
-    def _forget_observations(self) -> None:
-        if self._table is not None:
-            self._table.forget_observations(self)
+            self._table.notice_write(self, forget_observations=forget_observations)

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._distributed.dtensor import is_dtensor, local_part
+from fewbits.kernels._shared.protocol import is_dtensor, local_part
+
 from .compute import is_usable
 from .meta import ScalingMeta, initial_values
 
@@ -55,9 +56,8 @@ class ScalingModule(nn.Module):
         tensors = [tensor for meta in self._own_metas() for tensor in meta._tensors()]
         version = self._buffers.get(_VERSION_NAME)
         if tensors and (version is None or is_dtensor(version)):
-            self._buffers[_VERSION_NAME] = _version_on(
-                torch.device("cpu") if tensors[0].is_meta else tensors[0].device
-            )
+            device = "cpu" if tensors[0].is_meta else tensors[0].device
+            self._buffers[_VERSION_NAME] = _version_on(device)
 
     def _scale_buffer_names(self) -> list[str]:
         names = [name for meta in self._own_metas() for name in meta._names()]
@@ -116,29 +116,23 @@ class ScalingModule(nn.Module):
                 empty = torch.empty_like(tensor, device=loaded.device) if tensor.is_meta else tensor
                 self._buffers[name] = empty.copy_(loaded)
         for meta in self._own_metas() if given else ():
-            meta._notify_write()
-            meta._forget_observations()
-        if any(tensor.element_size() < 4 for tensor in given.values()):
+            meta._notify_write(forget_observations=True)
+        if starts_again := any(tensor.element_size() < 4 for tensor in given.values()):
             warnings.warn(
                 "The checkpoint's scales were cast to 16 bits, so their history starts again.",
                 stacklevel=1,
             )
-            for meta in self._own_metas():
-                meta.reset()
-        if names and not given:
+        elif names and not given:
             absent = {prefix + name for name in names}
             missing[earlier:] = [key for key in missing[earlier:] if key not in absent]
-            if any(prefix + name in state_dict for name in self._parameters):
-                for meta in self._own_metas():
-                    meta.reset()
+            starts_again = any(prefix + name in state_dict for name in self._parameters)
+        for meta in self._own_metas() if starts_again else ():
+            meta.reset()
 
     def _problem_with(self, given: dict[str, Tensor]) -> str | None:
         for name, tensor in given.items():
-            if (
-                not isinstance(tensor, Tensor)
-                or tensor.layout != torch.strided
-                or tensor.is_complex()
-            ):
+            is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+            if not is_dense or tensor.is_complex():
                 return f"is damaged: {name} is not a dense tensor of real values."
             if tensor.is_meta and not local_part(self._buffers[name]).is_meta:
                 return f"has no values: {name} is on the meta device."
@@ -151,9 +145,8 @@ class ScalingModule(nn.Module):
                 "Upgrade fewbits-scaling-meta."
             )
         for meta in self._own_metas():
-            if (history := given.get(meta._prefix + "amax")) is not None and (
-                history.shape != meta.amax.shape
-            ):
+            history = given.get(meta._prefix + "amax")
+            if history is not None and history.shape != meta.amax.shape:
                 return (
                     f"has a window of {history.numel()}, not {meta.window_size}. Convert the model "
                     f"with window_size={history.numel()}."
@@ -167,6 +160,6 @@ class ScalingModule(nn.Module):
         return None
 
 
-def _version_on(device: torch.device) -> Tensor:
+def _version_on(device: torch.device | str) -> Tensor:
     with torch.inference_mode(False):
         return torch.full((), FORMAT_VERSION, dtype=torch.int32, device=device)
