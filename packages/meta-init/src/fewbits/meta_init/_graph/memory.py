@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -68,38 +67,23 @@ class Layout(NamedTuple):
         return tensor
 
 
-def storage_of(tensor: Tensor) -> UntypedStorage:
-    storage: UntypedStorage = TensorBase.untyped_storage(tensor)
-    return storage
-
-
-def device_of(tensor: Tensor) -> torch.device:
-    """The device that kernels see, whatever the tensor's class reports."""
-    device: torch.device = TensorBase.device.__get__(tensor)
-    return device
+# What kernels see, whatever the tensor's class reports.
+storage_of: Callable[[Tensor], UntypedStorage] = TensorBase.untyped_storage
+device_of: Callable[[Tensor], torch.device] = TensorBase.device.__get__
 
 
 def allocate(nbytes: int, device: torch.device) -> UntypedStorage:
     return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
 
 
-@functools.cache
-def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
 def return_freed_memory() -> None:
     """glibc keeps freed blocks under 32 MiB, yet seldom reuses them for aligned tensors."""
-    if trim := _malloc_trim():
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return Layout(torch.uint8, (storage.nbytes(),), (1,)).over(storage)
-
-
-def copy_of(storage: UntypedStorage) -> UntypedStorage:
-    return as_bytes(storage).clone().untyped_storage()
 
 
 def snapshot(storage: UntypedStorage, layout: Layout) -> tuple[UntypedStorage, Layout]:

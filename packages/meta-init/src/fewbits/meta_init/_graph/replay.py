@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import cast
 
 from torch import UntypedStorage
 
-from .memory import copy_of
 from .steps import Step, Version
 
 _RECENT_COUNT, _RECENT_BYTES, _RECENT_LARGEST = 64, 8 << 20, 6
@@ -87,7 +87,7 @@ class Replay:
         is_last = self._uses[version] == 0
         storage = self._values.pop(version) if is_last else self._values[version]
         if to_edit and not is_last:
-            return copy_of(storage)
+            return cast(UntypedStorage, storage.clone())
         if self._recent is not None:
             if to_edit:
                 self._recent.pop(version, None)

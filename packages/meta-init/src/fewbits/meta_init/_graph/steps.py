@@ -13,7 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from .memory import allocate, as_bytes, copy_of
+from .memory import storage_of
+
+Outputs = Mapping[int, UntypedStorage]  # by their positions among a step's outputs
 
 _serials = itertools.count()
 
@@ -47,44 +49,36 @@ class Step:
 
     def run(
         self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
-    ) -> Mapping[int, UntypedStorage]:
+    ) -> Outputs:
         raise NotImplementedError
 
 
-class Source(Step):
-    """A step without inputs."""
+class FunctionStep(Step):
+    """Makes one storage by calling a function on the storages that it reads, if any."""
 
     __slots__ = ("_make",)
 
-    def __init__(self, make: Callable[[], UntypedStorage]) -> None:
-        super().__init__()
+    def __init__(self, make: Callable[..., UntypedStorage], *reads: Version) -> None:
+        super().__init__(reads=reads)
         self._make = make
 
-    def run(self, *_: object) -> Mapping[int, UntypedStorage]:
-        return {0: self._make()}
+    def run(self, edits: object, reads: list[UntypedStorage], wanted: object) -> Outputs:
+        return {0: self._make(*reads)}
 
 
-class Unwritten(Source):
+class Unwritten(FunctionStep):
     """What ``torch.empty`` leaves. It reads as zeros."""
 
     __slots__ = ()
 
 
-def _zeroed(nbytes: int, device: torch.device) -> UntypedStorage:
-    return as_bytes(allocate(nbytes, device)).zero_().untyped_storage()
-
-
-def unwritten(nbytes: int, device: torch.device) -> Version:
-    return Version(Unwritten(lambda: _zeroed(nbytes, device)))
-
-
-def zeros(nbytes: int, device: torch.device) -> Version:
-    return Version(Source(lambda: _zeroed(nbytes, device)))
+def zeros(nbytes: int, device: torch.device, kind: type[FunctionStep]) -> Version:
+    return Version(kind(lambda: storage_of(torch.zeros(nbytes, dtype=torch.uint8, device=device))))
 
 
 def constant(storage: UntypedStorage) -> Version:
     """Takes the storage over: nobody else may write to it."""
-    return Version(Source(lambda: copy_of(storage)))
+    return Version(FunctionStep(storage.clone))
 
 
 class UnavailableError(RuntimeError):
@@ -97,7 +91,7 @@ def unavailable(reason: str) -> Version:
     def refuse() -> UntypedStorage:
         raise UnavailableError(f"init_meta_context: {reason}")
 
-    return Version(Source(refuse))
+    return Version(FunctionStep(refuse))
 
 
 class Cell:
@@ -117,8 +111,13 @@ class Cell:
         return not isinstance(self.contents, Version)
 
     @property
+    def step(self) -> Step | None:
+        """The step that makes the contents, unless they are resident."""
+        return self.contents.step if isinstance(self.contents, Version) else None
+
+    @property
     def version(self) -> Version:
         """The contents as they are now, whatever is written later."""
         if isinstance(self.contents, Version):
             return self.contents
-        return constant(copy_of(self.contents))
+        return constant(self.contents.clone())

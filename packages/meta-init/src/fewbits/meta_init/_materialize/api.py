@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .._graph.memory import META, device_of
-from .._graph.steps import Unwritten, Version
 from .._internals import BareKernels, DisableTorchFunction
 from .._record.meta_kernels import result_device
 from .._record.session import suspended
@@ -140,15 +139,8 @@ def _check_mesh_device(holdings: list[HeldTensor], target: torch.device) -> None
             )
 
 
-def _is_unwritten(holding: HeldTensor) -> bool:
-    return any(
-        cell.nbytes and isinstance(cell.contents, Version) and type(cell.contents.step) is Unwritten
-        for cell in holding.cells
-    )
-
-
 def _report_unwritten(holdings: list[HeldTensor]) -> str:
-    names = [held.name for held in holdings if held.places and _is_unwritten(held)]
+    names = [held.name for held in holdings if held.places and held.is_unwritten]
     return f"Never initialised, and so filled with zeros: {listed(names)}." if names else ""
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 from .._graph.memory import Layout, as_bytes, return_freed_memory, storage_of
 from .._graph.placeholders import cell_of
 from .._graph.replay import Replay
-from .._graph.steps import Cell, Source, Version
+from .._graph.steps import Cell, FunctionStep, Version
 from .._internals import DTENSOR_SHARD, IS_PARAM, BareKernels, make_subclass
 from .._tensor.base import eager_class, has_own_dispatch, set_class, slots_of
 from .discovery import HeldTensor, cells_of, inner_names, is_dtensor, leaves_of
@@ -23,14 +23,13 @@ _TRIM_AFTER_BYTES = 1 << 20
 
 def _replay_order(holding: HeldTensor) -> tuple[int, int]:
     """Tensors with a common source come together, so that it is computed once and freed soon."""
-    steps = [c.contents.step for c in holding.cells if isinstance(c.contents, Version)]
+    steps = [cell.step for cell in holding.cells if cell.step]
     return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
 
 
 def _needs_temporaries(cell: Cell) -> bool:
     """Whether computing it allocates more than the result, as a cast or a load does."""
-    step = cell.contents.step if isinstance(cell.contents, Version) else None
-    return step is not None and (bool(step.reads) or type(step) is Source)
+    return cell.step is not None and (bool(cell.step.reads) or type(cell.step) is FunctionStep)
 
 
 class Builder:

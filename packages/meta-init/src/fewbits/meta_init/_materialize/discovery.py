@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._graph.placeholders import cell_of
-from .._graph.steps import Cell
+from .._graph.steps import Cell, Unwritten
 from .._internals import (
     MODULE_REGISTRIES,
     DisableTorchFunction,
@@ -46,6 +46,10 @@ class HeldTensor:
     @functools.cached_property
     def cells(self) -> list[Cell]:
         return cells_of(self.tensor)
+
+    @property
+    def is_unwritten(self) -> bool:
+        return any(cell.nbytes and type(cell.step) is Unwritten for cell in self.cells)
 
     @property
     def is_parameter(self) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._graph.memory import CPU, Layout, as_bytes, copy_of, device_of, storage_of
+from .._graph.memory import CPU, Layout, as_bytes, device_of, storage_of
 from .._graph.placeholders import cell_of, placeholder
-from .._graph.steps import Cell, Source, Version
+from .._graph.steps import Cell, FunctionStep, Version
 from .._internals import BareKernels
 from .._tensor.deferred import as_deferred
 from .checkpoint import Entry
@@ -107,7 +107,7 @@ def _back_up(cell: Cell, undo: contextlib.ExitStack) -> None:
     undo.callback(setattr, cell, "contents", cell.contents)
     if not isinstance(cell.contents, Version):
         with BareKernels():
-            undo.callback(as_bytes(cell.contents).copy_, as_bytes(copy_of(cell.contents)))
+            undo.callback(as_bytes(cell.contents).copy_, as_bytes(cell.contents).clone())
 
 
 def _check(tensor: Tensor, entry: Entry) -> None:
@@ -163,7 +163,7 @@ def _load(tensor: Any, entry: Entry) -> None:
     dtype = tensor.dtype
     with BareKernels():
         layout = Layout.of(torch.empty(entry.shape, dtype=dtype, device="meta"))
-        version = Version(Source(lambda: _read(entry, dtype)))
+        version = Version(FunctionStep(lambda: _read(entry, dtype)))
         cell = cell_of(tensor)
         is_whole = cell and cell.nbytes == layout.end and layout.reads_like(Layout.of(tensor))
         if cell and is_whole and not cell.is_resident and device_of(tensor) == CPU:

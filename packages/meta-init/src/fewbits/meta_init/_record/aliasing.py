@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from .._graph.memory import META, Layout, allocate, as_bytes, device_of, storage_of
 from .._graph.placeholders import Wrap, cell_of, placeholder_for, placeholder_storage, value_of
 from .._graph.replay import RecentValues
-from .._graph.steps import Cell, Step, Version, unavailable
+from .._graph.steps import Cell, FunctionStep, Version, unavailable
 from .._internals import BareKernels, Op
 from .operators import Kwargs, substitute
 
@@ -31,18 +32,9 @@ def change_layout(op: Op, args: Any, kwargs: Kwargs) -> Any:
     return tensor
 
 
-class _ResizeStorage(Step):
-    __slots__ = ("_nbytes",)
-
-    def __init__(self, version: Version, nbytes: int) -> None:
-        super().__init__(reads=[version])
-        self._nbytes = nbytes
-
-    def run(
-        self, edits: Any, reads: list[UntypedStorage], wanted: Any
-    ) -> dict[int, UntypedStorage]:
-        old = as_bytes(reads[0])[: self._nbytes]
-        return {0: storage_of(torch.cat([old, old.new_zeros(self._nbytes - len(old))]))}
+def _padded(nbytes: int, storage: UntypedStorage) -> UntypedStorage:
+    old = as_bytes(storage)[:nbytes]
+    return storage_of(torch.cat([old, old.new_zeros(nbytes - len(old))]))
 
 
 def adopt_layout(tensor: Tensor, result: Tensor) -> None:
@@ -54,7 +46,7 @@ def adopt_layout(tensor: Tensor, result: Tensor) -> None:
     if layout.end > cell.nbytes:
         contents = cell.contents
         if isinstance(contents, Version):
-            contents = Version(_ResizeStorage(contents, layout.end))
+            contents = Version(FunctionStep(functools.partial(_padded, layout.end), contents))
             # A placeholder's storage cannot grow, so the tensor's other views are left behind.
             if cell.nbytes:
                 cell.contents = unavailable(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._graph.placeholders import cell_of
-from .._graph.steps import Bounds, Version
+from .._graph.steps import Bounds
 from .._internals import Op
 from .operators import aten
 
@@ -32,9 +32,7 @@ def bounds_of_normal(dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) ->
 
 def _known(value: Any) -> Bounds | None:
     cell = cell_of(value) if isinstance(value, Tensor) else None
-    if cell is None or not isinstance(cell.contents, Version) or value.is_neg():
-        return None
-    bounds = cell.contents.step.bounds
+    bounds = cell.step.bounds if cell and cell.step and not value.is_neg() else None
     return bounds if bounds and bounds.dtype == value.dtype else None
 
 

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._graph.memory import Layout, allocate, copy_of, device_of, snapshot, storage_of
+from .._graph.memory import Layout, allocate, device_of, snapshot, storage_of
 from .._graph.placeholders import Wrap, cell_of, placeholder
-from .._graph.steps import Cell, Step, UnavailableError, Version, constant
+from .._graph.steps import Cell, Outputs, Step, UnavailableError, Version, constant
 from .._internals import Op
-from .._rng.reservations import SavedState
+from .._rng.reservations import copy_generator
 from .aliasing import adopt_layout
 from .operators import Kwargs, substitute, tensors_in, traits_of
+
+
+class Request(NamedTuple):
+    """An op to record, with the cells that it writes to and the device of its results."""
+
+    op: Op
+    args: Any
+    kwargs: Kwargs
+    cells: list[Cell]
+    device: torch.device
 
 
 class Operand(NamedTuple):
@@ -55,10 +65,10 @@ class Settings(NamedTuple):
 class Call(Step):
     """Its outputs are the storages that the op writes to, and then those of its new tensors."""
 
-    __slots__ = ("arguments", "draw", "op", "results", "settings", "written")
+    __slots__ = ("arguments", "generator", "op", "results", "settings", "written")
 
-    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, cells: list[Cell]) -> None:
-        """``cells`` are those that the op writes to. None may be resident."""
+    def __init__(self, request: Request) -> None:
+        op, args, kwargs, cells, _ = request
         traits = traits_of(op)
         edits: list[Version] = []
         reads: list[Version] = []
@@ -89,7 +99,8 @@ class Call(Step):
         super().__init__(edits, reads)
         self.op = op
         self.settings = None if traits.overwrites else Settings.current()
-        self.draw: SavedState | None = None
+        # For a draw of unpredictable length, a copy of its generator from before it.
+        self.generator: torch.Generator | None = None
         self.results: list[Layout] = []
 
     def invoke(
@@ -118,8 +129,8 @@ class Call(Step):
 
     def run(
         self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
-    ) -> Mapping[int, UntypedStorage]:
-        generator = self.draw.generator() if self.draw else None
+    ) -> Outputs:
+        generator = copy_generator(self.generator) if self.generator else None
         try:
             written, returned, given = self.invoke(edits, reads, generator)
         except (RuntimeError, IndexError) as error:
@@ -154,27 +165,29 @@ def new_tensors(returned: Any, given: list[Tensor]) -> list[Tensor]:
 def unshared(storage: UntypedStorage, taken: list[UntypedStorage]) -> UntypedStorage:
     """A few kernels return an input's memory, or one tensor twice, without saying so."""
     if any(storage is other for other in taken):
-        storage = copy_of(storage)
+        storage = storage.clone()
     taken.append(storage)
     return storage
 
 
 def record_results(
     call: Call,
-    arguments: Any,
-    cells: list[Cell],
+    request: Request,
     returned: Any,
     given: list[Tensor],
     wrap: Wrap,
-    device: torch.device | None,
     versions: list[Version] | None = None,
 ) -> Any:
-    """Turns what a meta or real run returned into deferred tensors, and updates written cells."""
+    """Turns what a run returned into deferred tensors, and updates the written cells.
+
+    A real run gives the ``versions`` of its outputs, and a run on meta tensors gives none.
+    """
+    _, args, kwargs, cells, device = request
 
     def version(output: int) -> Version:
         return versions[output] if versions else Version(call, output)
 
-    originals = dict(zip(map(id, given), tensors_in(arguments), strict=True))
+    originals = dict(zip(map(id, given), tensors_in((args, kwargs)), strict=True))
     for output, cell in enumerate(cells):
         cell.contents = version(output)
     for value in given if cells else ():
@@ -186,7 +199,7 @@ def record_results(
             return originals[id(value)]
         layout, output = Layout.of(value), len(call.written) + len(call.results)
         call.results.append(layout)
-        nbytes = layout.end if device else storage_of(value).nbytes()
-        return wrap(placeholder(version(output), layout, nbytes, device or value.device))
+        memory = (storage_of(value).nbytes(), value.device) if versions else (layout.end, device)
+        return wrap(placeholder(version(output), layout, *memory))
 
     return substitute(Tensor, defer, returned)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from .._graph.memory import CPU, Layout, allocate
 from .._graph.placeholders import cell_of
-from .._graph.steps import Cell, Step, UnavailableError, Version
+from .._graph.steps import Cell, Outputs, Step, UnavailableError, Version
 from .._internals import Op
 from .._rng import mersenne
 from .._rng.mersenne import STATE_BYTES, WORDS
@@ -35,9 +34,7 @@ class Fill(Step):
         if op is _NORMAL and not (self.edits or self._layout.negated):
             self.bounds = bounds_of_normal(self._layout.dtype, *self._parameters)
 
-    def run(
-        self, edits: list[UntypedStorage], reads: list[UntypedStorage], wanted: Sequence[int]
-    ) -> Mapping[int, UntypedStorage]:
+    def run(self, edits: list[UntypedStorage], reads: object, wanted: object) -> Outputs:
         storage = edits[0] if edits else allocate(self._nbytes, CPU)
         generator = self._numbers.generator()
         self._op(self._layout.over(storage), *self._parameters, generator=generator)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,13 +30,15 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 def is_predictable(op: Op, args: Any) -> bool:
     """Whether the meta kernel gives the real strides. Draws and reductions depend on them."""
-    traits = traits_of(op)
-    if traits.is_pointwise and _has_obvious_strides(op, args):
+    if _is_plain_pointwise(op, args):
         return True
-    return traits.is_predictable and not _is_short_range(op, args)
+    return traits_of(op).is_predictable and not _is_short_range(op, args)
 
 
-def _has_obvious_strides(op: Op, args: Any) -> bool:
+def _is_plain_pointwise(op: Op, args: Any) -> bool:
+    """Whether it is pointwise, and its result either keeps its strides or is contiguous."""
+    if not traits_of(op).is_pointwise:
+        return False
     return bool(traits_of(op).written) or all(map(_is_row_major, tensors_in(args)))
 
 
@@ -61,7 +62,7 @@ def predict(op: Op, args: Any, kwargs: Kwargs) -> tuple[Any, list[Tensor]]:
     """Returns what the op gave on meta tensors, and those tensors."""
     args, kwargs = substitute(Tensor, on_meta, (args, kwargs))
     given = list(tensors_in((args, kwargs)))
-    if traits_of(op).is_pointwise and _has_obvious_strides(op, args):
+    if _is_plain_pointwise(op, args):
         return _predict_pointwise(op, args, kwargs, given), given
     if traits_of(op).takes_device:
         kwargs["device"] = META
@@ -87,18 +88,10 @@ def _predict_pointwise(op: Op, args: Any, kwargs: Kwargs, given: list[Tensor]) -
     return given[0]
 
 
-def _draw_into(allocation: Op, fill: Op, parameter_count: int = 0) -> Callable[..., Any]:
-    def split(make: Callable[..., Tensor], args: Any, kwargs: Kwargs) -> Any:
-        options = {name: value for name, value in kwargs.items() if name != "generator"}
-        tensor = make(allocation, *args[parameter_count:], **options)
-        return tensor, fill, args[:parameter_count], kwargs.get("generator")
-
-    return split
-
-
 # torch itself makes these as an allocation and a fill, and a fill can be given our generator.
+# Each maps to those two ops, and to how many of its first arguments are the fill's.
 SEPARATE_DRAWS = {
-    getattr(packet, overload): _draw_into(allocation, fill)
+    getattr(packet, overload): (allocation, fill, 0)
     for packet, allocation, fill in [
         (aten.rand, aten.empty.memory_format, aten.uniform_.default),
         (aten.randn, aten.empty.memory_format, aten.normal_.default),
@@ -108,6 +101,4 @@ SEPARATE_DRAWS = {
     for overload in ("default", "generator")
     if overload in packet.overloads()
 }
-SEPARATE_DRAWS[aten.normal.float_float] = _draw_into(
-    aten.empty.memory_format, aten.normal_.default, parameter_count=2
-)
+SEPARATE_DRAWS[aten.normal.float_float] = aten.empty.memory_format, aten.normal_.default, 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,59 +51,47 @@ _PREDICTABLE = _names(
 )
 
 
-class OpTraits(NamedTuple):
-    is_composite: bool
-    is_pure: bool  # it has no effect beyond its results and the arguments that it writes to
-    is_view: bool
-    changes_layout: bool
-    allocates: bool
-    reads_only_layout: bool
-    overwrites: bool
-    is_predictable: bool  # its meta kernel gives the real strides
-    is_pointwise: bool
-    is_random: bool
-    takes_generator: bool
-    takes_device: bool
-    written: tuple[tuple[int, str], ...]  # the positions and names of the arguments
+class OpTraits:
+    """What an op's schema, tags and name say about it."""
+
+    def __init__(self, op: Op) -> None:
+        schema = schema_of(op)
+        name = schema.name.removeprefix("aten::")
+        arguments = schema.arguments
+        has_out = any(argument.is_out for argument in arguments)
+        decomposes = has_kernel(op, "CompositeImplicitAutograd")
+        self.is_composite = decomposes and not has_kernel(op, "CPU")
+        # It has no effect beyond its results and the arguments that it writes to.
+        self.is_pure = op.namespace in _PURE_NAMESPACES
+        self.is_view = op.namespace == "aten" and (op.is_view or name in _UNDECLARED_VIEWS)
+        self.changes_layout = torch.Tag.inplace_view in op.tags
+        self.allocates = name in _ALLOCATIONS and not has_out
+        self.reads_only_layout = name in _LAYOUT_ONLY
+        self.overwrites = name in _OVERWRITES
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.takes_generator = any(a.name == "generator" and a.kwarg_only for a in arguments)
+        self.takes_device = any(a.name == "device" and a.kwarg_only for a in arguments)
+
+        # Its meta kernel gives the real strides. A kernel may give an ``out`` tensor any strides.
+        known = _ALLOCATIONS | _LAYOUT_ONLY | _OVERWRITES | _PREDICTABLE
+        self.is_predictable = (name in known or op is aten.div.Tensor) and not has_out
+        pointwise = name == "floor_divide" or (torch.Tag.pointwise in op.tags and name != "clone")
+        # ``equal`` has the tag too, and returns a bool that depends on every element.
+        returns_tensors = {str(result.type) for result in schema.returns} == {"Tensor"}
+        self.is_pointwise = pointwise and returns_tensors and not has_out
+        self.written = [
+            (position, argument.name)
+            for position, argument in enumerate(arguments)
+            if (argument.alias_info is not None and argument.alias_info.is_write)
+            or (argument.name in _UNDECLARED_WRITES and "backward" not in name)
+        ]
+
+    def written_tensors(self, args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
+        values = [args[at] if at < len(args) else kwargs.get(name) for at, name in self.written]
+        return list(tensors_in(values))
 
 
-@functools.cache
-def traits_of(op: Op) -> OpTraits:
-    schema = schema_of(op)
-    name = schema.name.removeprefix("aten::")
-    arguments = schema.arguments
-    written = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(arguments)
-        if (argument.alias_info is not None and argument.alias_info.is_write)
-        or (argument.name in _UNDECLARED_WRITES and "backward" not in name)
-    )
-    has_out = any(argument.is_out for argument in arguments)
-    known = _ALLOCATIONS | _LAYOUT_ONLY | _OVERWRITES | _PREDICTABLE
-    is_pointwise = name == "floor_divide" or (torch.Tag.pointwise in op.tags and name != "clone")
-    # ``equal`` has the tag too, and returns a bool that depends on every element.
-    is_pointwise &= {str(result.type) for result in schema.returns} == {"Tensor"}
-    return OpTraits(
-        is_composite=has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"),
-        is_pure=op.namespace in _PURE_NAMESPACES,
-        is_view=op.namespace == "aten" and (op.is_view or name in _UNDECLARED_VIEWS),
-        changes_layout=torch.Tag.inplace_view in op.tags,
-        allocates=name in _ALLOCATIONS and not has_out,
-        reads_only_layout=name in _LAYOUT_ONLY,
-        overwrites=name in _OVERWRITES,
-        # A kernel may give an ``out`` tensor any strides when it resizes it.
-        is_predictable=(name in known or op is aten.div.Tensor) and not has_out,
-        is_pointwise=is_pointwise and not has_out,
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        takes_generator=any(a.name == "generator" and a.kwarg_only for a in arguments),
-        takes_device=any(a.name == "device" and a.kwarg_only for a in arguments),
-        written=written,
-    )
-
-
-def written_tensors(traits: OpTraits, args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
-    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
-    return list(tensors_in(values))
+traits_of = functools.cache(OpTraits)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

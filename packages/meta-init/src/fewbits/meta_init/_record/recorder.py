@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,29 +11,19 @@ from torch import Tensor
 from .._graph.memory import META, Layout, device_of, storage_of
 from .._graph.placeholders import Wrap, cell_of, placeholder, placeholder_for, value_of
 from .._graph.replay import RecentValues, Replay
-from .._graph.steps import Cell, UnavailableError, Version, constant, unwritten, zeros
+from .._graph.steps import FunctionStep, UnavailableError, Unwritten, Version, constant, zeros
 from .._internals import BareKernels, Op, is_zero_tensor
 from .._rng import reservations
 from .aliasing import adopt_layout, change_layout, lift_fresh, make_view, set_storage
 from .bounds import ALL_FALSE, is_all_false
-from .call import Call, new_tensors, record_results, unshared
+from .call import Call, Request, new_tensors, record_results, unshared
 from .callers import is_importing
 from .fill import record_fill
 from .meta_kernels import SEPARATE_DRAWS, is_predictable, on_meta, predict, result_device
-from .operators import Kwargs, OpTraits, aten, substitute, traits_of, written_tensors
+from .operators import Kwargs, aten, substitute, tensors_in, traits_of
 
 # A result this small costs less to keep than the steps behind it cost to run again.
 _KEPT_BYTES = 1024
-
-
-class _Request(NamedTuple):
-    """An op whose writes, if any, all go to cells that are not resident."""
-
-    op: Op
-    args: Any
-    kwargs: Kwargs
-    cells: list[Cell]
-    device: torch.device
 
 
 class Recorder:
@@ -70,7 +60,7 @@ class Recorder:
                 return make_view(op, args, kwargs, self._wrap)
             return change_layout(op, args, kwargs)
 
-        written = written_tensors(traits, args, kwargs)
+        written = traits.written_tensors(args, kwargs)
         device = result_device(kwargs, written or tensors)
         if any(map(cell_of, written)) and any(map(_is_meta, tensors)):
             raise RuntimeError(
@@ -82,26 +72,18 @@ class Recorder:
         if device == META:
             args, kwargs = substitute(Tensor, _meta_if_deferred, (args, kwargs))
             return op(*args, **kwargs)
-        cells = list(dict.fromkeys(map(cell_of, written)))
-        if not self._can_defer(traits, kwargs, tensors, deferred, cells):
+        cells: list[Any] = list(dict.fromkeys(map(cell_of, written)))  # None for real memory
+        request = Request(op, args, kwargs, cells, device)
+        if not self._can_defer(request, tensors, deferred):
             keep_real = not (deferred and self._in_context)
             return self._run(op, args, kwargs, keep_real=keep_real)
         if op in SEPARATE_DRAWS:
-            tensor, fill, parameters, generator = SEPARATE_DRAWS[op](self._make, args, kwargs)
-            return self.record(fill, (tensor, *parameters), {"generator": generator}, [tensor])
-        return self._defer(_Request(op, args, kwargs, [cell for cell in cells if cell], device))
+            return self._defer_as_fill(request)
+        return self._defer_draw(request) if traits.is_random else self._defer(request)
 
-    def _make(self, op: Op, *args: Any, **kwargs: Any) -> Any:
-        return self.record(op, args, kwargs, [arg for arg in args if isinstance(arg, Tensor)])
-
-    def _can_defer(
-        self,
-        traits: OpTraits,
-        kwargs: Kwargs,
-        tensors: list[Tensor],
-        deferred: list[Tensor],
-        cells: list[Cell | None],
-    ) -> bool:
+    def _can_defer(self, request: Request, tensors: list[Tensor], deferred: list[Tensor]) -> bool:
+        op, _, kwargs, cells, _ = request
+        traits = traits_of(op)
         if not traits.is_pure or any(cell is None or cell.is_resident for cell in cells):
             return False
         if kwargs.get("layout") not in (None, torch.strided):
@@ -115,11 +97,9 @@ class Recorder:
             return bool(deferred) or not tensors
         return len(deferred) == len(tensors)
 
-    def _defer(self, request: _Request) -> Any:
-        op, args, kwargs, cells, device = request
+    def _defer(self, request: Request) -> Any:
+        op, args, kwargs, _, device = request
         traits = traits_of(op)
-        if traits.is_random:
-            return self._defer_draw(request)
         if not is_predictable(op, args):
             # What depends on an unavailable value is unavailable too, and needs only a shape.
             with contextlib.suppress(UnavailableError):
@@ -131,13 +111,20 @@ class Recorder:
             return self._run_and_record(request)
         if traits.allocates or is_all_false(op, args):
             nbytes = storage_of(returned).nbytes()
-            version = (unwritten if traits.allocates else zeros)(nbytes, device)
+            version = zeros(nbytes, device, Unwritten if traits.allocates else FunctionStep)
             version.step.bounds = None if traits.allocates else ALL_FALSE
             return self._wrap(placeholder(version, Layout.of(returned), nbytes, device))
-        call = Call(op, args, kwargs, cells)
-        return record_results(call, (args, kwargs), cells, returned, given, self._wrap, device)
+        return record_results(Call(request), request, returned, given, self._wrap)
 
-    def _defer_draw(self, request: _Request) -> Any:
+    def _defer_as_fill(self, request: Request) -> Any:
+        op, args, kwargs, _, _ = request
+        allocation, fill, count = SEPARATE_DRAWS[op]
+        options = dict(kwargs)
+        generator = options.pop("generator", None)
+        tensor = self.record(allocation, args[count:], options, list(tensors_in(args)))
+        return self.record(fill, (tensor, *args[:count]), {"generator": generator}, [tensor])
+
+    def _defer_draw(self, request: Request) -> Any:
         op, args, kwargs, _, device = request
         generator = kwargs.get("generator") or reservations.default_generator(device)
         if generator is None or not traits_of(op).takes_generator:
@@ -145,13 +132,12 @@ class Recorder:
         kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
         return self._run_and_record(request._replace(kwargs=kwargs), generator)
 
-    def _run_and_record(self, request: _Request, generator: torch.Generator | None = None) -> Any:
+    def _run_and_record(self, request: Request, generator: torch.Generator | None = None) -> Any:
         """For an op that must run to reveal its strides, its Python result or how much it draws."""
-        op, args, kwargs, cells, _ = request
-        call = Call(op, args, kwargs, cells)
+        call = Call(request)
         if generator is not None:
             reservations.settle(generator)
-            call.draw = reservations.SavedState(generator.device, generator.get_state())
+            call.generator = reservations.copy_generator(generator)
         edits, reads = Replay(call.edits + call.reads, self.recent).inputs(call)
         storages, returned, given = call.invoke(edits, reads, generator)
         fresh = new_tensors(returned, given)
@@ -165,9 +151,7 @@ class Recorder:
                 versions[output] = constant(storage)
             else:
                 self.recent.offer(versions[output], storage)
-        return record_results(
-            call, (args, kwargs), cells, returned, given, self._wrap, None, versions
-        )
+        return record_results(call, request, returned, given, self._wrap, versions)
 
     def _run(self, op: Op, args: Any, kwargs: Kwargs, *, keep_real: bool) -> Any:
         """Runs an op as an eager build would. Whatever it writes to becomes resident."""
@@ -176,7 +160,7 @@ class Recorder:
             for generator in torch.default_generator, *args, *kwargs.values():
                 if isinstance(generator, torch.Generator):
                     reservations.settle(generator)
-        written = written_tensors(traits, args, kwargs)
+        written = traits.written_tensors(args, kwargs)
         for tensor in written:
             value_of(tensor, self.recent, shared=True)
         originals: dict[int, tuple[Tensor, Tensor]] = {}

@@ -30,23 +30,20 @@ EXACT_WORDS = 1 << 22
 class Stream:
     """The numbers that follow one real state of a CPU generator."""
 
-    __slots__ = ("_latest", "start")
+    __slots__ = ("latest", "start")
 
     def __init__(self, start: bytes) -> None:
         self.start = start
-        self._latest = 0, start
+        self.latest = 0, start  # the last known offset and its state
 
     def state_at(self, offset: int) -> bytes:
-        known, state = self._latest
+        known, state = self.latest
         if known > offset:
             known, state = 0, self.start
         if known < offset:
             state = mersenne.advanced(state, offset - known)
-            self.remember(offset, state)
+            self.latest = offset, state
         return state
-
-    def remember(self, offset: int, state: bytes) -> None:
-        self._latest = offset, state
 
 
 class Reservation(NamedTuple):
@@ -64,18 +61,8 @@ class Reservation(NamedTuple):
         moved = mersenne.index_in_block(state) - mersenne.index_in_block(self.stream.start)
         if (moved - end) % BLOCK:
             return False
-        self.stream.remember(end, state)
+        self.stream.latest = end, state
         return True
-
-
-class SavedState(NamedTuple):
-    """The generator's state before a draw of unpredictable length, which was run to record it."""
-
-    device: torch.device
-    state: Tensor
-
-    def generator(self) -> torch.Generator:
-        return torch.Generator(self.device).set_state(self.state)
 
 
 # Never emptied: a caller may keep a stand-in, and bring it back in a later context.
@@ -148,6 +135,10 @@ class RngReserver:
         for found in gc.get_referrers(Tensor) if self._with_stand_in else ():
             if type(found) is Tensor:
                 settle_saved_state(found)
+
+
+def copy_generator(generator: torch.Generator) -> torch.Generator:
+    return torch.Generator(generator.device).set_state(generator.get_state())
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:
