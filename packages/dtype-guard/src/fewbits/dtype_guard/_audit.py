@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._damage import NARROW_DTYPES, Damage, earlier_rounding, range_damage, rotary_damage
+from ._damage import NARROW_DTYPES, Damage, range_damage, rotary_damage
 from ._internals import fsdp_dtypes
 from ._invariant import castable
 from ._module_guard import guard_of, guarded_slots
@@ -122,7 +122,6 @@ def _value_findings(slot: Slot, tensor: Tensor, is_guarded: bool) -> Iterator[Da
         return
     if "float4" in str(values.dtype):  # torch cannot convert it, so neither can a cast
         return
-    yield from earlier_rounding(slot.attribute, values)
+    yield from rotary_damage(slot.attribute, values, is_guarded=is_guarded)
     if not is_guarded:
-        yield from rotary_damage(slot.attribute, values)
         yield from range_damage(values, is_parameter=slot.is_parameter)

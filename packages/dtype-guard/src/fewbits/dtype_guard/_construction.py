@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+from torch.nn.modules import module as hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._internals import APPLY, parameters_of
@@ -39,7 +39,7 @@ def init_on_device_and_dtype(
     placement = _Placement(torch.device(device), dtype)
     outer, _thread.placement = _thread.placement, placement
     try:
-        with _hooks.installed(), placement.device:
+        with _shared_hooks.installed(), placement.device:
             yield
     finally:
         _thread.placement = outer
@@ -64,7 +64,7 @@ class _Placement:
                 self._guard(parent)
         return installed
 
-    def note_parent(self, parent: nn.Module, child: nn.Module) -> None:
+    def note_parent(self, parent: nn.Module, name: str, child: nn.Module) -> None:
         if guard_of(child):
             self._guard(parent)
         else:
@@ -104,9 +104,7 @@ class _Placement:
         self.late_writes.watch(f"{type(module).__name__}.{name}", source, placed)
         return placed
 
-    def place_buffer(self, module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
-        if buffer is None:
-            return None
+    def place_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> Tensor:
         keep_dtype = self._keeps_dtype(module, name, buffer)
         copies = self._copied_buffers[keep_dtype]
         placed: Tensor | None = copies.get(buffer)
@@ -126,19 +124,14 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _on_parameter(module: nn.Module, name: str, parameter: Tensor) -> Any:
-    placement = _thread.placement
-    return placement.place_parameter(module, name, parameter) if placement else None
+def _hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A registration hook that calls a method of this thread's placement, if it has one."""
 
+    def hook(module: nn.Module, name: str, value: object) -> Any:
+        placement = _thread.placement
+        return method(placement, module, name, value) if placement and value is not None else None
 
-def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Any:
-    placement = _thread.placement
-    return placement.place_buffer(module, name, buffer) if placement else None
-
-
-def _on_submodule(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    if _thread.placement and child is not None:
-        _thread.placement.note_parent(module, child)
+    return hook
 
 
 class _SharedHooks:
@@ -153,12 +146,12 @@ class _SharedHooks:
     def installed(self) -> Iterator[None]:
         with self._lock:
             if self._users == 0:
-                for handle in (
-                    torch_module.register_module_parameter_registration_hook(_on_parameter),
-                    torch_module.register_module_buffer_registration_hook(_on_buffer),
-                    torch_module.register_module_module_registration_hook(_on_submodule),
+                for register, method in (
+                    (hooks.register_module_parameter_registration_hook, _Placement.place_parameter),
+                    (hooks.register_module_buffer_registration_hook, _Placement.place_buffer),
+                    (hooks.register_module_module_registration_hook, _Placement.note_parent),
                 ):
-                    self._handles.enter_context(handle)
+                    self._handles.enter_context(register(_hook(method)))
             self._users += 1
         try:
             yield
@@ -169,4 +162,4 @@ class _SharedHooks:
                     self._handles.close()
 
 
-_hooks = _SharedHooks()
+_shared_hooks = _SharedHooks()

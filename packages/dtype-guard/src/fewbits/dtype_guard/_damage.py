@@ -37,18 +37,6 @@ def range_damage(values: Tensor, *, is_parameter: bool) -> Iterator[Damage]:
             yield "underflow", dtype, f"{flushed} of {nonzero} non-zero values become zero"
 
 
-def _as_series(values: Tensor) -> Tensor | None:
-    """The values in float64, if they have the shape of a list of frequencies."""
-    if not 2 <= values.numel() <= _MAX_FREQUENCIES or values.squeeze().ndim != 1:
-        return None
-    series = values.flatten().cpu().double()
-    return series if series.isfinite().all() else None
-
-
-def _is_named_as_frequencies(attribute: str) -> bool:
-    return "freq" in attribute.lower()
-
-
 def _falls_geometrically(series: Tensor) -> bool:
     if len(series) < 4 or not (series > 0).all():
         return False
@@ -56,26 +44,28 @@ def _falls_geometrically(series: Tensor) -> bool:
     return bool(steps[0] < -1e-2 and torch.allclose(steps, steps[0], rtol=1e-3, atol=0))
 
 
-def rotary_damage(attribute: str, values: Tensor) -> Iterator[Damage]:
-    """Frequencies are multiplied by positions, which turns a rounding error into a wrong angle."""
-    series = _as_series(values)
-    if series is None or not (_is_named_as_frequencies(attribute) or _falls_geometrically(series)):
+def _was_rounded_to(series: Tensor, dtype: torch.dtype) -> bool:
+    # Whole numbers and powers of two are exact in 16 bits without having been rounded.
+    always_exact = (series == series.round()) | (series.frexp().mantissa.abs() == 0.5)
+    return not always_exact.all() and torch.equal(series.to(dtype).double(), series)
+
+
+def rotary_damage(attribute: str, values: Tensor, *, is_guarded: bool) -> Iterator[Damage]:
+    """Frequencies that have been through a 16-bit dtype, and unguarded ones that one would round.
+
+    Frequencies are multiplied by positions, which turns a rounding error into a wrong angle.
+    """
+    if not 2 <= values.numel() <= _MAX_FREQUENCIES or values.squeeze().ndim != 1:
+        return
+    series = values.flatten().cpu().double()
+    is_named = "freq" in attribute.lower()
+    if not series.isfinite().all() or not (is_named or _falls_geometrically(series)):
         return
     for dtype in NARROW_DTYPES:
+        if is_named and _was_rounded_to(series, dtype):
+            yield "rounded", dtype, "these frequencies are already rounded; compute them again"
+            break
+    for dtype in () if is_guarded else NARROW_DTYPES:
         if error := float((series.to(dtype).double() - series).abs().max()):
             angle = error * _QUOTED_POSITION
             yield "rotary", dtype, f"up to {angle:.3g} rad off at position {_QUOTED_POSITION}"
-
-
-def earlier_rounding(attribute: str, values: Tensor) -> Iterator[Damage]:
-    """Frequencies that have been through a 16-bit dtype, whichever they have now."""
-    series = _as_series(values)
-    if series is None or not _is_named_as_frequencies(attribute):
-        return
-    # Whole numbers and powers of two are exact in 16 bits without having been rounded.
-    if ((series == series.round()) | (series.frexp().mantissa.abs() == 0.5)).all():
-        return
-    for dtype in NARROW_DTYPES:
-        if torch.equal(series.to(dtype).double(), series):
-            yield "rounded", dtype, "these frequencies are already rounded; compute them again"
-            return

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -54,3 +55,24 @@ def fsdp_dtypes(root: nn.Module) -> dict[tuple[int, str], torch.dtype | None]:
                     info = parameter._module_info
                     dtypes[id(info.module), info.param_name] = parameter.mp_policy.param_dtype
     return dtypes
+
+
+class AdmitWhenCompiled:
+    """Lets compiled graphs take a plain tensor subclass as an input.
+
+    On a graph's first call, torch 2.13 checks its ops for aliasing. The check hands each type that
+    it does not list to that type's ``__torch_dispatch__``, and raises if there is none. torch 2.16
+    has no such list, so this class can go when that is the oldest release supported.
+
+    As a class's ``__tensor_flatten__``, this seems absent, and lists the class when the compiler
+    looks for it. So importing patches nothing, and making a tensor does not import the compiler.
+    """
+
+    _lock = threading.Lock()
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        names = getattr(sys.modules.get(ALIAS_CHECK_MODULE), "__dict__", {})
+        with self._lock:
+            if "HANDLED_TYPES" in names and owner not in names["HANDLED_TYPES"]:
+                names["HANDLED_TYPES"] = (*names["HANDLED_TYPES"], owner)
+        raise AttributeError(f"{owner.__name__} is not a wrapper subclass.")

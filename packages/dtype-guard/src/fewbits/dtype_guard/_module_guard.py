@@ -126,7 +126,7 @@ class _GuardedConversion:
         # Not before the first call: FSDP2's _apply begins by exchanging the parameters.
         if self._guarded is None:
             self.snapshots = take_snapshots(self._module, guarded_slots(self._module))
-            guarded = [snapshot.tensor for snapshot in self.snapshots if snapshot.is_guarded]
+            guarded = [snapshot.tensor for snapshot in self.snapshots if snapshot.guarded_dtype]
             guarded += [t.grad for t in guarded if t.is_leaf and t.grad is not None]
             self._guarded = {id(t): t for t in guarded}
         if id(tensor) in self._guarded:

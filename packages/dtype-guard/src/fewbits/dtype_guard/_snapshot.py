@@ -19,8 +19,7 @@ class Snapshot:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.slots: list[Slot] = []
-        self.is_guarded = False
-        self.guarded_dtype: torch.dtype | None = None
+        self.guarded_dtype: torch.dtype | None = None  # None unless it is guarded
         # Read now, because torch may swap all three inside the same object.
         self._dtype, self._kind, self._attributes = tensor.dtype, type(tensor), dict(vars(tensor))
 
@@ -69,6 +68,5 @@ def take_snapshots(root: nn.Module, guarded: Mapping[Slot, torch.dtype | None]) 
         if snapshot := snapshots.get(id(tensor)):
             snapshot.slots.append(slot)
             if slot in guarded:
-                snapshot.is_guarded = True
                 snapshot.guarded_dtype = guarded[slot] or tensor.dtype
     return list(snapshots.values())
