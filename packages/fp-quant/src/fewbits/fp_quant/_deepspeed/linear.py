@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import warnings
 from collections.abc import Callable
@@ -268,13 +269,10 @@ class LoRAOptimizedLinear(_BaseLinear):
 
     def init_lora(self) -> None:
         """Makes fresh adapters, which at first add nothing."""
-        options: dict[str, Any] = {
-            "bias": False,
-            "device": self.weight.device,
-            "dtype": self._dtype,
-        }
-        self.lora_weight_1 = self._linear_cls(self.in_features, self.lora_config.lora_r, **options)
-        self.lora_weight_2 = self._linear_cls(self.lora_config.lora_r, self.out_features, **options)
+        rank, device = self.lora_config.lora_r, self.weight.device
+        adapter = functools.partial(self._linear_cls, bias=False, device=device, dtype=self._dtype)
+        self.lora_weight_1 = adapter(self.in_features, rank)
+        self.lora_weight_2 = adapter(rank, self.out_features)
         nn.init.zeros_(self.lora_weight_2.weight)
         if self._mesh is not None:
             shard_adapters([self.lora_weight_1, self.lora_weight_2], self._mesh)

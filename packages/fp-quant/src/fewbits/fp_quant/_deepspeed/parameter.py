@@ -122,12 +122,9 @@ class QuantizedParameter(nn.Parameter):
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        layout = self._layout and (
-            self._layout.scheme._spec,
-            self._layout.shape,
-            self._layout.dtype,
-        )
-        return _unpickle, (FORMAT_VERSION, self.data, vars(self.quantization_config), layout)
+        layout = self._layout
+        stored = layout and (layout.scheme._spec, layout.shape, layout.dtype)
+        return _unpickle, (FORMAT_VERSION, self.data, vars(self.quantization_config), stored)
 
 
 def _stored_layout(fields: object) -> Layout:

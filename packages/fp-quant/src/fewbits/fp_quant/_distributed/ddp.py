@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._internals import broadcast_coalesced, disabled_torch_function
 from .._tensor.quantized import QuantizedTensor
@@ -20,25 +19,21 @@ class AlreadyBroadcast(Tensor):
     __torch_function__ = disabled_torch_function
 
 
-def broadcast_packed(
-    module: nn.Module,
-    group: Any,
-    *,
-    source: int,
-    bucket_size: int,
-    with_buffers: bool,
-    ignored: Container[str],
-) -> None:
-    """Gives every rank the source rank's quantized weights. The module must have one."""
-    named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
+def broadcast_packed(sync: dict[str, Any]) -> None:
+    """Gives every rank the source rank's quantized weights. The module must have one.
+
+    ``sync`` holds the arguments of torch's ``_sync_module_states``.
+    """
+    module, group = sync["module"], sync["process_group"]
+    buffers = module.named_buffers() if sync["broadcast_buffers"] else ()
     weights = {
         name: weight
-        for name, weight in named
-        if type(weight) is QuantizedTensor and name not in ignored
+        for name, weight in (*module.named_parameters(), *buffers)
+        if type(weight) is QuantizedTensor and name not in sync["params_and_buffers_to_ignore"]
     }
     parts = [part for weight in weights.values() for part in weight._parts()]
     _require_same_packing(weights, group, parts[0].device)
-    broadcast_coalesced(group, parts, bucket_size, source)
+    broadcast_coalesced(group, parts, sync["broadcast_bucket_size"], sync["src"])
 
 
 def _require_same_packing(

@@ -38,12 +38,12 @@ class Whole(NamedTuple):
         return math.ceil(self.length / self.ranks)
 
 
-def with_row_scales(tensor: QuantizedTensor) -> QuantizedTensor:
-    """The same values with each row holding its own scales, so that a shard can end at any row."""
-    if tensor.scheme.block[0] == 1:
-        return tensor
-    packed = with_a_scale_for_each_row(tensor.packed)
-    return wrap(packed, tensor.shape, tensor.dtype, tensor._transposed)
+def with_row_scales(source: Tensor) -> Any:
+    """Gives each quantized row its own scales, so that a shard can end at any row."""
+    rows = source._rows if isinstance(source, QuantizedShard) else source
+    if not isinstance(rows, QuantizedTensor) or rows.scheme.block[0] == 1:
+        return rows
+    return wrap(with_a_scale_for_each_row(rows.packed), rows.shape, rows.dtype, rows._transposed)
 
 
 class QuantizedShard(ReadOnlyTensor):
@@ -92,7 +92,7 @@ class QuantizedShard(ReadOnlyTensor):
         return self._made_of(length, parts)
 
     def is_packed_like(self, source: Tensor) -> bool:
-        return self._rows._is_packed_like(_rows_of(source))
+        return self._rows._is_packed_like(with_row_scales(source))
 
     def can_take(self, source: Tensor) -> bool:
         has_no_values = self.is_meta or not self.numel()
@@ -200,23 +200,14 @@ def _new_zeros(shard: QuantizedShard, size: Sequence[int], **options: Any) -> An
     return QuantizedShard(moved, shard._whole).padded(size[0])
 
 
-def _empty_like(shard: QuantizedShard, **options: Any) -> Any:
-    return _new_zeros(shard, shard.shape, **options)
-
-
 def _new_empty(shard: QuantizedShard, size: Sequence[int], **options: Any) -> Any:
     """``async_save`` stages a shard by putting its attributes on an empty twin on the CPU."""
     is_twin = tuple(size) == shard.shape and options.get("device") is not None
     return _new_zeros(shard, size, **options) if is_twin else NotImplemented
 
 
-def _rows_of(source: Tensor) -> Any:
-    rows = source._rows if isinstance(source, QuantizedShard) else source
-    return with_row_scales(rows) if isinstance(rows, QuantizedTensor) else rows
-
-
 def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> QuantizedShard:
-    theirs = _rows_of(source)
+    theirs = with_row_scales(source)
     if shard.is_packed_like(theirs):
         for to, part in zip(shard._rows._parts(), theirs._parts(), strict=True):
             to.copy_(part, non_blocking=non_blocking)
@@ -230,16 +221,12 @@ def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> 
     return shard
 
 
-def _is_pinned(shard: QuantizedShard, *_: Any) -> bool:
-    return shard._rows.is_pinned()
-
-
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.view.default: _view,
     aten.new_zeros.default: _new_zeros,
     aten.new_empty.default: _new_empty,
-    aten.empty_like.default: _empty_like,
+    aten.empty_like.default: lambda shard, **options: _new_zeros(shard, shard.shape, **options),
     aten.copy_.default: _copy,
-    aten.is_pinned.default: _is_pinned,
+    aten.is_pinned.default: PACKED_OPS[aten.is_pinned.default],
 }

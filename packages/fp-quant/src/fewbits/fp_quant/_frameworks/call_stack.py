@@ -172,14 +172,7 @@ def _detach_to_replicate(caller: Locals, tensor: Any) -> Any:
     if type(tensor) is not QuantizedTensor:
         return NotImplemented
     if not any(isinstance(state, ddp.AlreadyBroadcast) for state in caller["module_states"]):
-        ddp.broadcast_packed(
-            caller["module"],
-            caller["process_group"],
-            source=caller["src"],
-            bucket_size=caller["broadcast_bucket_size"],
-            with_buffers=caller["broadcast_buffers"],
-            ignored=caller["params_and_buffers_to_ignore"],
-        )
+        ddp.broadcast_packed(caller)
     return torch.zeros(1, dtype=torch.uint8, device=tensor.device).as_subclass(ddp.AlreadyBroadcast)
 
 

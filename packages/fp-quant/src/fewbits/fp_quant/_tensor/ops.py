@@ -37,17 +37,13 @@ def _implements(*ops: Any) -> Callable[[Handler], Handler]:
 
 # Inference mode delivers composite ops whole. Decomposing them reaches the handlers below, and
 # tells a view from a copy for those that can be either.
-def _decompose(op: Any) -> None:
-    PACKED_OPS[op] = op.decompose
-
-
 for _op in (
     *(aten.linear.default, aten.matmul.default, aten.to.dtype, aten.to.device, aten.to.other),
     *(aten.to.dtype_layout, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
     *(aten.flatten.using_ints, aten.numpy_T.default, aten.mT.default, aten.chunk.default),
     aten.pin_memory.default,
 ):
-    _decompose(_op)
+    PACKED_OPS[_op] = _op.decompose
 
 
 @_implements(aten.detach.default, aten.alias.default)
@@ -262,4 +258,4 @@ def _grouped_mm(x: Tensor, weight: Any, offs: Any = None, *extras: Any, **option
 
 
 if hasattr(aten, "_grouped_mm"):  # from torch 2.8
-    _implements(aten._grouped_mm.default)(_grouped_mm)
+    PACKED_OPS[aten._grouped_mm.default] = _grouped_mm
