@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._internals import tree_map_only
 from .inputs import Input, run
 
 
@@ -65,7 +65,6 @@ class Replay:
     def __init__(self, model: nn.Module, inputs: list[Input]) -> None:
         self._model, self._inputs, self._lists = model, inputs, blocks_of(model)
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in inputs]
-        self._latest: list[dict[nn.Module, nn.Module]] = [{} for _ in inputs]
 
     def run(
         self, index: int, until: nn.Module | None, watcher: AbstractContextManager[Any], keep: bool
@@ -90,7 +89,7 @@ class Replay:
             run(self._model, self._inputs, index)
 
     def _remember(self, index: int, block: nn.Module, output: Any) -> None:
-        outputs, latest = self._outputs[index], self._latest[index]
-        if (previous := latest.get(self._lists[block])) is not None:
-            outputs[previous] = tree_map_only(Tensor, _nan_placeholder, outputs[previous])
-        outputs[block], latest[self._lists[block]] = output, block
+        outputs = self._outputs[index]
+        if earlier := [done for done in outputs if self._lists[done] is self._lists[block]]:
+            outputs[earlier[-1]] = tree_map_only(Tensor, _nan_placeholder, outputs[earlier[-1]])
+        outputs[block] = output

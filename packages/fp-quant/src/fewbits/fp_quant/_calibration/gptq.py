@@ -22,19 +22,14 @@ _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would ove
 
 
 class _Target(NamedTuple):
-    """A view of the model's weight with its inputs last, and that weight rounded to nearest."""
+    """A weight as [experts, outputs, inputs], and the same weight rounded to nearest."""
 
-    weight: Tensor
+    stack: Tensor
     packed: PackedMatrix
 
-    @property
-    def experts(self) -> int:
-        return len(self.weight) if self.weight.ndim == 3 else 1
-
     def part(self, expert: int) -> tuple[Tensor, PackedMatrix]:
-        rows = self.weight.shape[-2]
-        matrix = self.weight[expert] if self.weight.ndim == 3 else self.weight
-        return matrix, self.packed.slice_rows(expert * rows, (expert + 1) * rows)
+        rows = self.stack.shape[1]
+        return self.stack[expert], self.packed.slice_rows(expert * rows, (expert + 1) * rows)
 
 
 def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[Reader, str | None]:
@@ -72,15 +67,14 @@ def calibrate(
     The model is only read. Every layer sees the inputs that it has in the unquantized model, so
     each block runs once.
     """
-    targets, left = {}, {}
+    weights, targets, left = {}, {}, {}
     for group, quantized in rounded:
         name, weight = group[0].name, group[0].tensor.detach()
         if all(isinstance(slot.module, nn.Embedding) for slot in group):
             left[name] = LOOKED_UP
         else:
-            targets[name] = _Target(
-                weight.mT if quantized._transposed else weight, quantized.packed
-            )
+            weights[name] = weight = weight.mT if quantized._transposed else weight
+            targets[name] = _Target(weight if weight.ndim == 3 else weight[None], quantized.packed)
     if not targets:
         return left
     outcomes: dict[Reader, str | None] = {}
@@ -90,12 +84,11 @@ def calibrate(
             outcomes.update(_apply(hessian, targets, search))
         bar.update(len(names))
 
-    weights = {name: target.weight for name, target in targets.items()}
     bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
     with bar, evaluating(model):
         Passes(model, weights, inputs).run(use)
     summaries = {
-        name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(target.experts)])
-        for name, target in targets.items()
+        name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))])
+        for name, (stack, _) in targets.items()
     }
     return left | {name: summary for name, summary in summaries.items() if summary}

@@ -228,5 +228,5 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.new_empty.default: _new_empty,
     aten.empty_like.default: lambda shard, **options: _new_zeros(shard, shard.shape, **options),
     aten.copy_.default: _copy,
-    aten.is_pinned.default: PACKED_OPS[aten.is_pinned.default],
+    aten.is_pinned.default: lambda shard, *_: shard._rows.is_pinned(),
 }
