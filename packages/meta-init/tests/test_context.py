@@ -217,6 +217,18 @@ print(torch.compile(function, backend="eager", fullgraph=can_trace)(torch.ones(1
     assert result.stdout == "2.0\n", result.stderr
 
 
+def test_the_compiler_can_be_first_imported_by_a_meta_kernel():
+    program = """
+import torch
+from fewbits.meta_init import init_meta_context, materialize_module
+with init_meta_context():
+    model = torch.nn.utils.weight_norm(torch.nn.Linear(8, 8))
+print(torch.optim.SGD(materialize_module(model).parameters(), lr=0.5).defaults["lr"])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "0.5\n", result.stderr
+
+
 def test_importing_patches_nothing_and_a_build_needs_no_numpy():
     program = """
 import sys

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -85,6 +87,12 @@ class BareKernels:
     def __exit__(self, *error: object) -> None:
         self._functions.__exit__(*error)
         self._keys.__exit__(*error)
+
+
+def allowing_dynamo_import() -> Any:
+    """A meta kernel may import Dynamo. Before torch 2.11, that fails with torch functions off."""
+    is_at_risk = "torch._dynamo" not in sys.modules and torch.__version__ < "2.11"
+    return _C._EnableTorchFunction() if is_at_risk else contextlib.nullcontext()
 
 
 # torch saves process-wide flags on a mode's own stacks. If threads did not share those stacks, the

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._graph.memory import CPU, META, Layout, allocate, device_of
-from .._internals import Op, call_kernel
+from .._internals import Op, allowing_dynamo_import, call_kernel
 from .operators import Kwargs, aten, substitute, tensors_in, traits_of
 
 _SHORT_RANGE = 1 << 18
@@ -69,7 +69,8 @@ def predict(op: Op, args: Any, kwargs: Kwargs) -> tuple[Any, list[Tensor]]:
         kwargs.pop("pin_memory", None)
     if op is aten.empty_like.default:  # its meta kernel, in Python, orders strides differently
         return call_kernel(op, "CompositeExplicitAutograd", *args, **kwargs), given
-    return op(*args, **kwargs), given
+    with allowing_dynamo_import():
+        return op(*args, **kwargs), given
 
 
 def _predict_pointwise(op: Op, args: Any, kwargs: Kwargs, given: list[Tensor]) -> Any:
