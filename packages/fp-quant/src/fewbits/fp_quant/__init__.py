@@ -11,9 +11,8 @@ from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
 from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the workarounds)
 from ._model.checkpoint import load, save
-from ._model.quantize import dequantize_model, quantize_model
+from ._model.quantize import dequantize_model, quantize_model, quantize_transform
 from ._model.report import Report
-from ._model.transform import quantize_transform
 from ._tensor.quantize import quantize
 from ._tensor.quantized import QuantizedTensor
 

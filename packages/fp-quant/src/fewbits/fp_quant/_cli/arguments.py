@@ -61,6 +61,11 @@ def _device(text: str) -> torch.device:
     return torch.device(text)
 
 
+def _add_windows(parser: argparse.ArgumentParser, verb: str, default: int) -> None:
+    summary = f"{verb} on the first N windows of {WINDOW} tokens (default: %(default)s)"
+    parser.add_argument("--windows", metavar="N", type=_count, default=default, help=summary)
+
+
 def _add_convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="the folder to write")
@@ -85,13 +90,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         type=read_text,
         help=f"run GPTQ on this {_TEXT}. The model must then fit in memory",
     )
-    add(
-        "--windows",
-        metavar="N",
-        type=_count,
-        default=20,
-        help=f"calibrate on the first N windows of {WINDOW} tokens (default: %(default)s)",
-    )
+    _add_windows(parser, "calibrate", default=20)
     add(
         "--format",
         choices=["fewbits", "compressed-tensors"],
@@ -131,13 +130,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         help=f"{_SCHEMES}; may be repeated (default: nvfp4, mxfp4, mxfp6, mxfp8 and fp8)",
     )
     add("--text", metavar="FILE", type=read_text, help=f"{_TEXT} (default: Python's manual)")
-    add(
-        "--windows",
-        metavar="N",
-        type=_count,
-        default=4,
-        help=f"measure on the first N windows of {WINDOW} tokens (default: %(default)s)",
-    )
+    _add_windows(parser, "measure", default=4)
     add(
         "--plot",
         metavar="FILE",

@@ -14,8 +14,7 @@ from tqdm.auto import tqdm
 from .._model.quantize import quantize_model
 from .._model.report import in_units
 from .._validation import name_of
-from ..hf._loading import load_source
-from ..hf._source import Source
+from ..hf._loading import Source
 from . import plot
 from .measures import qualities, seconds_per_token, size_of
 from .output import Result, table
@@ -64,7 +63,7 @@ def _compare(options: argparse.Namespace) -> Result:
     text, context = options.text or python_manual(), context_of(source.config)
     windows = windows_of(text, source.tokenizer(), options.windows, context).to(options.device)
     schemes = list(dict.fromkeys(map(str, options.scheme or _SCHEMES)))
-    models = _variants(load_source(source).to(options.device), schemes, options.quiet)
+    models = _variants(source.load().to(options.device), schemes, options.quiet)
 
     sizes = [size_of(model) for model in models.values()]
     prompt = windows[:1, :_PROMPT_TOKENS]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,21 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .._calibration.gptq import LOOKED_UP, calibrate
+from .._calibration.inputs import Input
 from .._io.folder import files, writer
 from .._io.folder.compressed_tensors import check_storable, fused_with
 from .._model.report import in_units
+from .._slots import slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from .._weights.choices import Choice, Plan
 from ..hf._config import FewbitsConfig, plan
+from ..hf._loading import Source
 from ..hf._names import Incoming
 from ..hf._saving import check_layer_kind, write_config, write_weights
-from ..hf._source import Source
-from .calibration import calibrated_weights
 from .output import Result
+from .text import context_of, windows_of
 
 
 def _config(options: argparse.Namespace) -> FewbitsConfig:
@@ -52,6 +55,46 @@ def _shared_maxima(
             finite = [float(top) for top in tops if top.isfinite()]
             maxima |= dict.fromkeys(group, max(finite, default=0.0))
     return maxima
+
+
+def _windows(source: Source, text: str, count: int) -> Tensor:
+    if source.skeleton.main_input_name != "input_ids":
+        raise ValueError(
+            f"A {type(source.skeleton).__name__} does not read text. Calibrate it in Python, with "
+            "quantize_model(..., calibration=inputs)."
+        )
+    windows = windows_of(text, source.tokenizer(), count, context_of(source.config))
+    if len(windows) < count:
+        warnings.warn(
+            f"The text fills only {len(windows)} of the {count} windows. More would help.",
+            stacklevel=1,
+        )
+    return windows
+
+
+def _calibrated_weights(
+    source: Source,
+    names: Collection[str],
+    rounded: Callable[[str, Tensor], QuantizedTensor],
+    options: argparse.Namespace,
+) -> tuple[dict[str, QuantizedTensor], int]:
+    """The named weights after GPTQ, which keeps their global scales, and the number of tokens."""
+    windows = _windows(source, options.calibrate, options.windows)
+    keywords = ["input_ids", "decoder_input_ids"][: 1 + source.config.is_encoder_decoder]
+    inputs: list[Input] = [dict.fromkeys(keywords, window[None]) for window in windows]
+    # Many CPUs multiply 16-bit matrices several times slower than fp32 ones.
+    model = source.load(torch.float32 if options.device.type == "cpu" else None)
+    model.to(options.device).config.use_cache = False
+    groups = [group for group in tied_groups(slots_of(model, "convert")) if group[0].name in names]
+    weights = [(group, rounded(group[0].name, group[0].tensor)) for group in groups]
+    reasons = calibrate(model, weights, inputs, True, not options.quiet)
+    if left := [(name, reason) for name, reason in reasons.items() if reason != LOOKED_UP]:
+        name, reason = left[0]
+        warnings.warn(
+            f"{len(left)} weights are not wholly calibrated, such as {name!r}: {reason}.",
+            stacklevel=1,
+        )
+    return {slot.name: weight for group, weight in weights for slot in group}, windows.numel()
 
 
 def _warn_of_damaged_settings(folder: Path) -> None:
@@ -95,7 +138,7 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         return choices[name].quantize("convert", name, weight, maxima.get(name))
 
     calibrated, tokens = (
-        calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
+        _calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
     )
     read_bytes, dtypes = 0, collections.Counter[torch.dtype]()
 

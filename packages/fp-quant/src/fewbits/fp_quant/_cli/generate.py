@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from ..hf._decoding.context import fast_decoding
-from ..hf._loading import load_source
-from ..hf._source import Source
+from ..hf._loading import Source
 from .output import Result, printable
 from .text import context_of
 
@@ -44,14 +43,13 @@ def run(options: argparse.Namespace) -> Result:
         raise ValueError(f"The prompt has {length} tokens, but the model's context is {context}.")
     # A decoder's output starts with the prompt, and an encoder-decoder's with one start token.
     start = 1 if source.config.is_encoder_decoder else length
-    model = load_source(source).to(options.device)
+    limit = min(options.max_tokens, context - start) if context else options.max_tokens
+    model = source.load().to(options.device)
     printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     with torch.inference_mode(), fast_decoding(model):
         tokens = model.generate(
             **inputs,
-            max_new_tokens=min(
-                options.max_tokens, context - start if context else options.max_tokens
-            ),
+            max_new_tokens=limit,
             do_sample=options.temperature > 0,
             temperature=options.temperature or None,
             num_beams=1,

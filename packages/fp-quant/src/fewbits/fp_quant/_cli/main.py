@@ -10,15 +10,18 @@ import json
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .arguments import build_parser
-from .output import Result, printable
-from .signals import exit_on_signals
+from .output import printable
 
 _HF_EXTRA = "transformers", "huggingface_hub", "matplotlib"
+_NOT_FATAL = "CHLD", "CONT", "INFO", "TSTP", "TTIN", "TTOU", "URG", "WINCH"
+# A Python handler runs too late for a fault: the instruction would fail again forever.
+_NOT_CATCHABLE = "KILL", "STOP", "BUS", "FPE", "ILL", "SEGV", "SYS", "TRAP"
 
 
 def _say(kind: str, message: object, *_: Any, **__: Any) -> None:
@@ -41,11 +44,32 @@ def _quiet_libraries(options: argparse.Namespace) -> Iterator[None]:
         yield
 
 
-def _run(options: argparse.Namespace) -> Result:
-    with exit_on_signals(), _quiet_libraries(options):
-        # Imported late: transformers takes seconds, and inspect works without it.
-        result: Result = importlib.import_module(f".{options.command}", __package__).run(options)
-    return result
+@contextlib.contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Turns the signals that would end the process into exceptions, so that it cleans up first.
+
+    A signal that is ignored, as under nohup, or that has a handler is left as it is.
+    """
+    spared = {getattr(signal, f"SIG{name}", None) for name in _NOT_FATAL + _NOT_CATCHABLE}
+    is_main = threading.current_thread() is threading.main_thread()
+    defaults = {
+        number: handler
+        for number in (signal.valid_signals() - spared if is_main else ())
+        if (handler := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler)
+    }
+
+    def leave(number: int, _: object) -> NoReturn:
+        for other in defaults:  # a second signal must not cut the clean-up short
+            signal.signal(other, signal.SIG_IGN)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    try:
+        for number in defaults:
+            signal.signal(number, leave)
+        yield
+    finally:
+        for number, handler in defaults.items():
+            signal.signal(number, handler)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,7 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(arguments)
     try:
-        result = _run(options)
+        with _exit_on_signals(), _quiet_libraries(options):
+            # Imported late: transformers takes seconds, and inspect works without it.
+            result = importlib.import_module(f".{options.command}", __package__).run(options)
         text = json.dumps(result.data, allow_nan=False) if options.json else result.text
         print(printable(text), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would complain again as it exits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,22 +16,10 @@ def size_of(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-class _TokenClock:
-    """A streamer that notes when each token arrives."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def seconds_per_token(model: Any, prompt: Tensor, tokens: int = 24) -> float:
     """Decoding alone: the clock starts at the first new token, after the prompt."""
-    clock = _TokenClock()
+    times: list[float] = []
+    clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
@@ -40,7 +29,7 @@ def seconds_per_token(model: Any, prompt: Tensor, tokens: int = 24) -> float:
         num_beams=1,
         streamer=clock,
     )
-    return (clock.times[-1] - clock.times[1]) / (len(clock.times) - 2)
+    return (times[-1] - times[1]) / (len(times) - 2)
 
 
 class Quality(NamedTuple):

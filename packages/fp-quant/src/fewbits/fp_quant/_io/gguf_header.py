@@ -17,12 +17,8 @@ from .._validation import MAX_DIMENSIONS, is_shape
 MAX_HEADER_BYTES = 100 << 20
 _MAX_ARRAY_DEPTH = 8
 _VALUES = gguf.GGUFValueType
-_VALUE_BYTES = {
-    **dict.fromkeys([_VALUES.UINT8, _VALUES.INT8, _VALUES.BOOL], 1),
-    **dict.fromkeys([_VALUES.UINT16, _VALUES.INT16], 2),
-    **dict.fromkeys([_VALUES.UINT32, _VALUES.INT32, _VALUES.FLOAT32], 4),
-    **dict.fromkeys([_VALUES.UINT64, _VALUES.INT64, _VALUES.FLOAT64], 8),
-}
+_SCALARS = gguf.GGUFReader.gguf_scalar_to_np
+_VALUE_BYTES = {int(kind): scalar().itemsize for kind, scalar in _SCALARS.items()}
 
 
 class Entry(NamedTuple):

@@ -129,64 +129,55 @@ def _remove(folder: Path) -> None:
             warnings.warn(f"Could not delete {str(folder)!r}: {error}.", stacklevel=1)
 
 
-class FolderDraft:
-    """A hidden folder, ``path``, whose files become those of the destination on ``commit``.
+def _move_into_place(draft: Path, place: Path, last: str) -> None:
+    old = draft.with_suffix(".old")
+    if draft.parent == place:
+        leaving = sorted(contents(place), key=lambda path: path.name != last)
+        arriving = sorted(contents(draft), key=lambda path: path.name == last)
+        moves = [(path, old / path.name) for path in leaving]
+        moves += [(path, place / path.name) for path in arriving]
+        old.mkdir()
+    else:
+        moves = [(place, old)] * exists(place) + [(draft, place)]
+    try:
+        _rename_all(moves)
+    finally:
+        if all(os.path.lexists(source) for source, _ in moves) or exists(place / last):
+            _remove(old)
 
-    Entering proves that the destination can be written. One that has files is exchanged in a single
+
+@contextlib.contextmanager
+def replacing_folder(folder: Path, last: str) -> Iterator[Path]:
+    """A hidden folder whose files become those of ``folder`` if the block succeeds.
+
+    Entering proves that the folder can be written. One that has files is exchanged in a single
     step. One that is empty, a mount point or in a read-only parent is filled where it stands.
+    The file named ``last`` then leaves first and arrives last, so it marks a whole folder.
     """
-
-    def __init__(self, destination: Path) -> None:
-        self._place = place = real(destination)
-        self._inside, self._beside = (
-            _temporary(place, place.name),
-            _temporary(place.parent, place.name),
-        )
-        self.path = self._inside if exists(place) else self._beside
-
-    def __enter__(self) -> FolderDraft:
-        pattern = f".{glob.escape(self._place.name[:_NAME_CHARACTERS])}.*"
-        for other in *self._place.glob(pattern), *self._place.parent.glob(pattern):
-            if _TEMPORARY.fullmatch(other.name):
-                warnings.warn(
-                    f"{str(other)!r} is from another run. If that has ended, delete it.",
-                    stacklevel=1,
-                )
-        try:
-            with _writing_in(self.path.parent):
-                self.path.mkdir()
-            self._file_mode = self.path.stat().st_mode & 0o666
-            if contents(self._place):
-                with contextlib.suppress(OSError):  # the only sure test for a mount point
-                    self.path = self.path.rename(self._beside)
-                    shutil.copystat(self._place, self.path)
-                    owner = self._place.stat()
-                    shutil.chown(self.path, owner.st_uid, owner.st_gid)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _remove(self._inside)
-        _remove(self._beside)
-
-    def commit(self, last: str) -> None:
-        """The file named ``last`` leaves first and arrives last, so it marks a whole folder."""
-        for path in filter(Path.is_file, self.path.rglob("*")):
-            path.chmod(self._file_mode)  # safetensors ignores the umask
+    place = real(folder)
+    inside, beside = _temporary(place, place.name), _temporary(place.parent, place.name)
+    draft = inside if exists(place) else beside
+    pattern = f".{glob.escape(place.name[:_NAME_CHARACTERS])}.*"
+    for other in *place.glob(pattern), *place.parent.glob(pattern):
+        if _TEMPORARY.fullmatch(other.name):
+            warnings.warn(
+                f"{str(other)!r} is from another run. If that has ended, delete it.", stacklevel=1
+            )
+    try:
+        with _writing_in(draft.parent):
+            draft.mkdir()
+        file_mode = draft.stat().st_mode & 0o666
+        if contents(place):
+            with contextlib.suppress(OSError):  # the only sure test for a mount point
+                draft = draft.rename(beside)
+                shutil.copystat(place, draft)
+                owner = place.stat()
+                shutil.chown(draft, owner.st_uid, owner.st_gid)
+        yield draft
+        for path in filter(Path.is_file, draft.rglob("*")):
+            path.chmod(file_mode)  # safetensors ignores the umask
             _sync(path)
-        place, old = self._place, self.path.with_suffix(".old")
-        if self.path == self._beside:
-            moves = [(place, old)] * exists(place) + [(self.path, place)]
-        else:
-            leaving = sorted(contents(place), key=lambda path: path.name != last)
-            arriving = sorted(contents(self.path), key=lambda path: path.name == last)
-            moves = [(path, old / path.name) for path in leaving]
-            moves += [(path, place / path.name) for path in arriving]
-            old.mkdir()
-        try:
-            _rename_all(moves)
-        finally:
-            if all(os.path.lexists(source) for source, _ in moves) or exists(place / last):
-                _remove(old)
+        _move_into_place(draft, place, last)
+    finally:
+        _remove(inside)
+        _remove(beside)

@@ -43,11 +43,9 @@ def canonical(value: object) -> str:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return (
-        tensor.reshape(-1).view(torch.uint8)
-        if tensor.numel()
-        else torch.empty(0, dtype=torch.uint8, device="cpu")
-    )
+    if not tensor.numel():
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return tensor.reshape(-1).view(torch.uint8)
 
 
 def checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
@@ -178,22 +176,6 @@ def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quanti
     return assemble(spec, shape, _DTYPES[dtype], swap, parts)
 
 
-def _read(path: Path) -> Contents:
-    metadata, readers = open_entries(path)
-    manifest = _parse_manifest(metadata)
-    entries = {name: read_entry() for name, read_entry in readers.items()}
-    if manifest.pop("sha256") != checksum(manifest, entries):
-        raise ValueError(
-            "its checksum does not match, so it was altered or damaged after it was saved"
-        )
-    for name, layout in manifest["quantized"].items():
-        entries[name] = take_quantized(name, layout, entries)
-    for alias, name in manifest["aliases"].items():
-        if name not in entries or alias in entries:
-            raise ValueError(f"its alias {alias!r} is damaged")
-    return Contents(entries, manifest["aliases"], manifest["non_persistent"])
-
-
 def read(path: Path) -> Contents:
     """The verified contents, on the CPU. Raises ValueError for any fault in the file."""
     if path.is_dir():
@@ -203,4 +185,16 @@ def read(path: Path) -> Contents:
     if not is_file(path):
         raise FileNotFoundError(f"load: there is no file {str(path)!r}.")
     with prefix_errors(f"load: cannot use {str(path)!r}"), torch.device("cpu"):
-        return _read(path)
+        metadata, readers = open_entries(path)
+        manifest = _parse_manifest(metadata)
+        entries = {name: read_entry() for name, read_entry in readers.items()}
+        if manifest.pop("sha256") != checksum(manifest, entries):
+            raise ValueError(
+                "its checksum does not match, so it was altered or damaged after it was saved"
+            )
+        for name, layout in manifest["quantized"].items():
+            entries[name] = take_quantized(name, layout, entries)
+        for alias, name in manifest["aliases"].items():
+            if name not in entries or alias in entries:
+                raise ValueError(f"its alias {alias!r} is damaged")
+        return Contents(entries, manifest["aliases"], manifest["non_persistent"])

@@ -111,16 +111,6 @@ def _is_replaced(mine: Tensor, value: Tensor) -> bool:
     return mine.is_meta or mine.is_inference() or 0 in mine.stride()
 
 
-def _install(group: list[Slot], value: Tensor) -> None:
-    current = group[0].tensor
-    if isinstance(value, QuantizedTensor):
-        install_quantized(group, value)
-    elif _is_replaced(current, value):
-        install_plain(group, value)
-    else:
-        current.detach().copy_(value)
-
-
 @torch.inference_mode(False)
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """Fills a model of the saved architecture from a file that ``save`` wrote, and returns it.
@@ -152,7 +142,12 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
             value = value.to(mine.device, mine.dtype, copy=name != group[0].name)
         values.append(value)
     for group, value in zip(groups.values(), values, strict=True):
-        _install(group, value)
+        if isinstance(value, QuantizedTensor):
+            install_quantized(group, value)
+        elif _is_replaced(group[0].tensor, value):
+            install_plain(group, value)
+        else:
+            group[0].tensor.detach().copy_(value)
     if any_quantized(values):
         support_frameworks(model)
     return model

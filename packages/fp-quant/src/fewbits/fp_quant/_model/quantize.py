@@ -1,22 +1,17 @@
-"""Quantizes and restores whole models, in place."""
+"""Quantizes and restores whole models, at once or as something else makes their weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._calibration.gptq import calibrate
 from .._calibration.inputs import Input, checked_inputs
-from .._slots import Slot, install_quantized
-from .._tensor.quantize import (
-    ScaleRule,
-    as_scheme,
-    check_scale_rule,
-    relative_error,
-)
+from .._slots import Slot, install_quantized, refuse_shards, remember_if_frozen, slots_of
+from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule, relative_error
 from .._tensor.quantized import QuantizedTensor
 from .._weights.choices import Choice, SchemeOrMapping, choose_weights
 from .._weights.dequantize import dequantize_weights
@@ -76,6 +71,42 @@ def quantize_model(
         install_quantized(group, weight)
     support_frameworks(model)
     return Report(layers, skipped, uncalibrated)
+
+
+def quantize_transform(
+    model: nn.Module,
+    scheme: SchemeOrMapping,
+    *,
+    skip: str | Iterable[str] = (),
+    scales: ScaleRule = "search",
+) -> Callable[[str, Tensor], Tensor]:
+    """``quantize_model`` for a model without values: a ``transform=`` for ``materialize_module``.
+
+    It takes the same weights and gives the same bytes. The function gets a parameter's name in
+    ``model`` and its values, and raises ValueError if ``model`` has no such parameter.
+    """
+    check_scale_rule("quantize_transform", scales)
+    refuse_shards(slots_of(model, "quantize_transform"), "quantize_transform")
+    plan = choose_weights(model, scheme, skip, scales)
+    chosen = {slot.name: (group, choice) for group, choice in plan.chosen for slot in group}
+    parameters = model.named_parameters(remove_duplicate=False)
+    shapes = {name: parameter.shape for name, parameter in parameters}
+    support_frameworks(model)
+
+    def transform(name: str, tensor: Tensor) -> Tensor:
+        if shapes.get(name) != tensor.shape:
+            raise ValueError(
+                f"quantize_transform: {name!r} of shape {tuple(tensor.shape)} is not a parameter "
+                "of the model. Make the transform from the module that you materialize."
+            )
+        if name not in chosen:
+            return tensor
+        group, choice = chosen[name]
+        weight = choice.quantize("quantize_transform", name, tensor)
+        remember_if_frozen(group)
+        return nn.Parameter(weight, requires_grad=False)
+
+    return transform
 
 
 def dequantize_model(model: nn.Module) -> nn.Module:

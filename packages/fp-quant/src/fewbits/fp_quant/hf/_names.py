@@ -39,9 +39,9 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
     packed = [tensor for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
     if len(packed) < len(tensors):
         return convert({name: _dequantized(tensor) for name, tensor in tensors.items()})
-    numbers = torch.arange(sum(t.packed.rows for t in packed)).split(
-        [t.packed.rows for t in packed]
-    )
+    counts = [tensor.packed.rows for tensor in packed]
+    numbers = torch.arange(sum(counts)).split(counts)
+    is_transposed = any(tensor._transposed for tensor in packed)
     try:
         shapes = convert({n: torch.empty(t.shape, device="meta") for n, t in tensors.items()})
         # Two columns, because transformers 5.17 squeezes a single one away.
@@ -54,11 +54,7 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
         for name, result in shapes.items():
             rows = take_rows([tensor.packed for tensor in packed], moved[name][..., 0].flatten())
             keeps_rows = moved[name].shape == (*result.shape[:-1], 2)
-            if (
-                not keeps_rows
-                or result.shape[-1] != rows.cols
-                or any(t._transposed for t in packed)
-            ):
+            if is_transposed or not keeps_rows or result.shape[-1] != rows.cols:
                 raise ValueError("its columns move")
             results[name] = wrap(rows, result.shape, packed[0].dtype)
     except (ValueError, RuntimeError, KeyError) as error:

@@ -21,10 +21,10 @@ from .._weights.choices import Choice
 from .._weights.dequantize import dequantize_weights
 from ._config import FewbitsConfig, plan
 from ._internals import WEIGHT_CONVERSIONS
+from ._loading import loaded_dtype
 from ._names import places_of
 from ._own_methods import SavingQuantizer, prepare_model, restore_model
 from ._peft.adapters import register_with_peft
-from ._source import loaded_dtype
 
 
 def _frozen(weight: Tensor) -> Tensor:
@@ -117,10 +117,8 @@ class _Router(WeightConverter):
     __slots__ = ()
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        route: tuple[str, str | None] = self.operations[0].routes.get(
-            source_key, (source_key, None)
-        )
-        return route
+        read: _Read = self.operations[0]
+        return read.routes.get(source_key, (source_key, None))
 
 
 class FewbitsQuantizer(SavingQuantizer):

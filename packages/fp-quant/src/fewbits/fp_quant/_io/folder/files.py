@@ -55,24 +55,21 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _listed_files(folder: Path, weights: str) -> list[str]:
-    if is_file(folder / weights):
-        return [weights]
-    index = folder / (weights + INDEX_SUFFIX)
-    return _shard_names(index) if is_file(index) else []
+def _listed_files(folder: Path, allow_pickle: bool) -> list[str]:
+    for weights in (WEIGHTS, _PICKLED_WEIGHTS) if allow_pickle else (WEIGHTS,):
+        if is_file(folder / weights):
+            return [weights]
+        if is_file(index := folder / (weights + INDEX_SUFFIX)):
+            return _shard_names(index)
+    return []
 
 
 def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
-    names = _listed_files(folder, WEIGHTS)
-    if not names and allow_pickle:
-        names = _listed_files(folder, _PICKLED_WEIGHTS)
+    names = _listed_files(folder, allow_pickle)
     if not names:
-        advice = (
-            ""
-            if allow_pickle
-            else f" Pickled weights ({_PICKLED_WEIGHTS}) are read only with --allow-pickle."
-        )
-        raise FileNotFoundError(f"{str(folder)!r} has no {WEIGHTS} and no index of shards.{advice}")
+        problem = f"{str(folder)!r} has no {WEIGHTS} and no index of shards."
+        advice = f" Pickled weights ({_PICKLED_WEIGHTS}) are read only with --allow-pickle."
+        raise FileNotFoundError(problem if allow_pickle else problem + advice)
     for name in names:
         if not is_file(folder / name):
             raise FileNotFoundError(f"The shard {str(folder / name)!r} is missing.")
@@ -106,9 +103,9 @@ def _download(name: str, allow_pickle: bool) -> Path:
         patterns = [*_COMPANIONS, WEIGHTS, _NESTED_WEIGHTS]
         folder = Path(snapshot_download(name, allow_patterns=patterns))
         # The same commit for every file, and only the shards that the index names.
-        shards = _listed_files(folder, WEIGHTS)
+        shards = _listed_files(folder, allow_pickle)
         if not shards and allow_pickle:
-            shards = _listed_files(folder, _PICKLED_WEIGHTS) or [_PICKLED_WEIGHTS]
+            shards = [_PICKLED_WEIGHTS]
         if missing := [shard for shard in shards if not (folder / shard).is_file()]:
             snapshot_download(name, revision=folder.name, allow_patterns=missing)
     except OSError as error:

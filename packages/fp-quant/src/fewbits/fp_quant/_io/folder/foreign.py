@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewbits.kernels import E2M1, E4M3, E8M0, FloatFormat, PackedMatrix, Scheme
+from fewbits.kernels import E2M1, E4M3, E8M0, PackedMatrix, Scheme
 
 from ..._tensor.quantized import QuantizedTensor, wrap
 from ..._tensor.rows import join_rows, multipliers
@@ -18,6 +18,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 MAX_EXPERTS = 4096
 Block = tuple[int | None, int | None]
 
+_SCALE_FORMATS = {torch.uint8: E8M0, torch.float8_e4m3fn: E4M3}
 _SCALES = "_scale", "_scale_inv"
 _PARTS = "", "_packed", *_SCALES, "_global_scale", "_zero_point", "_shape", "_g_idx"
 # Activations and the key-value cache are never quantized here, so these have no use.
@@ -78,10 +79,6 @@ def group_entries(entries: Collection[str]) -> dict[str, list[str]]:
     }
 
 
-def _scale_format(scales: Tensor) -> FloatFormat | torch.dtype:
-    return {torch.uint8: E8M0, torch.float8_e4m3fn: E4M3}.get(scales.dtype) or torch.float32
-
-
 def _fitting_scheme(
     name: str, schemes: list[Scheme], rows: int, cols: int, scales: Tensor
 ) -> Scheme:
@@ -118,7 +115,7 @@ def assemble(
             f"{MAX_EXPERTS} experts"
         )
     scales = parts["_scale" if "_scale" in parts else "_scale_inv"]
-    scale, divisor = _scale_format(scales), parts.get("_global_scale")
+    scale, divisor = _SCALE_FORMATS.get(scales.dtype) or torch.float32, parts.get("_global_scale")
     for part in scales if scale is torch.float32 else None, divisor:
         if part is not None and not part.is_floating_point():
             raise ValueError(f"{name!r} has a scale of {part.dtype}, which is no known format")

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..paths import FolderDraft, adding_files, contents, exists, is_file, real
+from ..paths import adding_files, contents, exists, is_file, real, replacing_folder
 from . import files
 from .manifest import Manifest
 
@@ -41,10 +41,9 @@ def check_destination(folder: Path, overwrite: bool, source: Path | None = None)
 def staging(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder that takes the place of ``folder`` if the block succeeds."""
     check_destination(folder, overwrite)
-    with FolderDraft(folder) as draft:
-        yield draft.path
+    with replacing_folder(folder, last=files.CONFIG) as draft:
+        yield draft
         check_destination(folder, overwrite)  # it may have appeared meanwhile
-        draft.commit(last=files.CONFIG)
 
 
 def _variant_of(path: Path) -> frozenset[str]:

@@ -100,10 +100,8 @@ def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
 
     past = random(1, form.keys // form.head_dim, 3, form.head_dim)
     cache = SimpleNamespace(update=lambda k, v, *_, **__: [torch.cat([past, t], 2) for t in (k, v)])
-    x, angles = (
-        random(1, 1, form.hidden),
-        (random(1, 1, form.head_dim), random(1, 1, form.head_dim)),
-    )
+    x = random(1, 1, form.hidden)
+    angles = random(1, 1, form.head_dim), random(1, 1, form.head_dim)
     expected = layer.forward(x, position_embeddings=angles, **{cache_name: cache})
     return step.space.accept(x, angles) and torch.equal(step.run(x, None, cache), expected)
 

@@ -52,11 +52,8 @@ class Workspace:
     """The buffers that the layers of one form share, in one thread."""
 
     def __init__(self, form: Form) -> None:
-        like, size, half = (
-            torch.empty(0, dtype=form.dtype, device="cpu"),
-            form.head_dim,
-            form.head_dim // 2,
-        )
+        like = torch.empty(0, dtype=form.dtype, device="cpu")
+        size, half = form.head_dim, form.head_dim // 2
         counts = form.queries // size, form.keys // size
         self.form = form
         self.normal = like.new_empty(1, 1, form.hidden)

@@ -68,11 +68,9 @@ def _writable_base(layer: Any, dtype: torch.dtype | None) -> Iterator[None]:
 def _fixed_seed(device: torch.device) -> Iterator[None]:
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[gpu.index] for gpu in gpus),
-        ):
-            generator.manual_seed(0)
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(0)
         yield
 
 
