@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from .._calibration.gptq import LOOKED_UP, calibrate
 from .._calibration.inputs import Input
 from .._io.folder import files, writer
-from .._io.folder.compressed_tensors import check_storable, fused_with
+from .._io.folder.compressed_tensors_writer import check_storable, fused_with
 from .._model.report import in_units
 from .._slots import slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor

@@ -14,10 +14,10 @@ def _transformers_support() -> ModuleType | None:
     if "transformers.modeling_utils" not in sys.modules:
         return None
     try:
-        from ..hf import _own_methods
+        from ..hf import _model_patches
     except ImportError:  # quantizing works with any release; only the plug-in needs a recent one
         return None
-    return _own_methods
+    return _model_patches
 
 
 def support_frameworks(model: nn.Module) -> None:

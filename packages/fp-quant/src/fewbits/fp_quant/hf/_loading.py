@@ -27,8 +27,8 @@ from ._internals import (
     dtype_overrides,
     patterns_that_may_be_missing,
 )
+from ._model_patches import restore_model
 from ._names import Incoming
-from ._own_methods import restore_model
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.

@@ -22,8 +22,8 @@ from .._weights.dequantize import dequantize_weights
 from ._config import FewbitsConfig, plan
 from ._internals import WEIGHT_CONVERSIONS
 from ._loading import loaded_dtype
+from ._model_patches import SavingQuantizer, prepare_model, restore_model
 from ._names import places_of
-from ._own_methods import SavingQuantizer, prepare_model, restore_model
 from ._peft.adapters import register_with_peft
 
 

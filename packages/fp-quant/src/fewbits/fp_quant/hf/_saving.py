@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from fewbits.kernels import Scheme
 
 from .._io.folder import files
-from .._io.folder.compressed_tensors import Encoder
+from .._io.folder.compressed_tensors_writer import Encoder
 from .._io.folder.writer import ShardWriter, staging, write_json
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from ._config import config_for_schemes
+from ._model_patches import stored_state
 from ._names import Outgoing
-from ._own_methods import stored_state
 
 Format = Literal["fewbits", "compressed-tensors"]
 Stream = Iterable[tuple[str, Tensor]]

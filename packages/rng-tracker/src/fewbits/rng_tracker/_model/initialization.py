@@ -15,7 +15,7 @@ from fewbits.kernels._shared.protocol import declared, local_part
 from .. import _internals
 from .._arguments import integer
 from .._keyed.shards import locate
-from .drafts import Draft, Drafting
+from .init_recording import Draft, Drafting
 from .inspection import is_marked_shard
 from .names import join, module_names, require_distinct, skipped
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._tensor.quantized import QuantizedTensor
 from ..._validation import check_version, is_dense, prefix_errors
 from .. import tensor_file
-from . import files, foreign
+from . import files, foreign_reader
 from .manifest import METHOD, VERSION, Manifest
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16}
@@ -53,7 +53,7 @@ class Checkpoint:
         self.folder, self.config = paths[0].parent, config
         self.dtype_name = config.get("dtype") or config.get("torch_dtype")
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        self._blocks: list[foreign.Block] = []
+        self._blocks: list[foreign_reader.Block] = []
         self.method: str | None = None
         with self._naming_the_folder():
             self.manifest = Manifest.find([self._open(path, allow_pickle) for path in paths])
@@ -104,8 +104,8 @@ class Checkpoint:
             state = "is not in its manifest" if min(odd) in entries else "is missing"
             raise ValueError(f"{min(odd)!r} {state}")
         if quantization is not None and self.method != METHOD:
-            self._blocks = foreign.blocks_of(quantization)
-            return foreign.group_entries(entries)
+            self._blocks = foreign_reader.blocks_of(quantization)
+            return foreign_reader.group_entries(entries)
         groups = {
             name: [name + suffix for suffix in tensor_file.SUFFIXES if name + suffix in entries]
             for name in (manifest.quantized if manifest else ())
@@ -125,9 +125,9 @@ class Checkpoint:
                 if name in self.manifest.quantized:
                     return tensor_file.take_quantized(name, self.manifest.quantized[name], entries)
             if len(entries) > 1:
-                # Only the config records the logical dtype of foreign weights.
+                # Only the config records the logical dtype of foreign_reader weights.
                 dtype = _FLOATS.get(str(self.dtype_name), torch.bfloat16)
-                return foreign.assemble(name, entries, self._blocks, dtype)
+                return foreign_reader.assemble(name, entries, self._blocks, dtype)
             tensor = entries[name]
             if tensor.is_floating_point() and tensor.element_size() == 1:
                 raise ValueError(f"{name!r} is {tensor.dtype}, and has no scales that we know of")

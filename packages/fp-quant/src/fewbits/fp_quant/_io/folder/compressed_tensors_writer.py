@@ -10,7 +10,7 @@ from torch import Tensor
 from fewbits.kernels import E4M3, Scheme
 
 from ..._tensor.quantized import QuantizedTensor
-from .foreign import COMPRESSED_TENSORS
+from .foreign_reader import COMPRESSED_TENSORS
 
 _E4M3 = torch.float8_e4m3fn
 _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
