@@ -100,6 +100,12 @@ def test_shapes_that_gguf_writes_but_ggml_lacks_are_read(shape, tmp_path):
     torch.testing.assert_close(*load_file(path).values(), values, rtol=0, atol=0)
 
 
+def test_a_bf16_column_that_was_a_row_is_saved(tmp_path):
+    column = torch.arange(4, dtype=torch.bfloat16)[None].T
+    save_file({"w": column}, tmp_path / "file", architecture="llama")
+    assert torch.equal(load_file(tmp_path / "file")["w"], column)
+
+
 def nvfp4_file(path, data, scale):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tensor("up.scale", np.array(scale, np.float32))

@@ -76,7 +76,7 @@ def _encode(name: str, tensor: Tensor) -> tuple[Tensor, Any]:
         return _to_blocks(tensor), _TYPES.MXFP4
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.uint8), _TYPES.BF16
+        return tensor.flatten().view(torch.uint8).view(*tensor.shape[:-1], -1), _TYPES.BF16
     if tensor.dtype not in _UNQUANTIZED.values():
         raise ValueError(f"{subject} is {tensor.dtype}, which GGUF cannot store.")
     return tensor, None

@@ -91,7 +91,7 @@ def write_weights(
             shards.add({name: tensor})
         config = config_for_schemes(schemes).to_dict()
     else:
-        config = _write_compressed_tensors(model, noted(), shards)
+        config = {"compressed-tensors": _write_compressed_tensors}[format](model, noted(), shards)
     shards.finish()
     return config, schemes
 

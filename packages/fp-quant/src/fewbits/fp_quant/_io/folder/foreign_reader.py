@@ -44,7 +44,7 @@ def _block_of(weights: Any) -> Block:
     raise ValueError(f"only symmetric FP4 and FP8 weights can be read, and it has {weights!r:.200}")
 
 
-def blocks_of(config: dict[str, Any]) -> list[Block]:
+def block_shapes(config: dict[str, Any]) -> list[Block]:
     """The block shapes that a quantization config declares. Raises for what we cannot run."""
     match config:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(cols)]}:

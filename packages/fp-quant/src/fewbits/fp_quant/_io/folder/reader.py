@@ -104,7 +104,7 @@ class Checkpoint:
             state = "is not in its manifest" if min(odd) in entries else "is missing"
             raise ValueError(f"{min(odd)!r} {state}")
         if quantization is not None and self.method != METHOD:
-            self._blocks = foreign_reader.blocks_of(quantization)
+            self._blocks = foreign_reader.block_shapes(quantization)
             return foreign_reader.group_entries(entries)
         groups = {
             name: [name + suffix for suffix in tensor_file.SUFFIXES if name + suffix in entries]
