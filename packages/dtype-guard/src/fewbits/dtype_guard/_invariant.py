@@ -15,9 +15,6 @@ from ._subclass import StoredSubclass, has_own_dispatch
 _CANNOT_CHANGE = "Cannot change the type of an DTypeInvariantTensor"
 _CANNOT_CONVERT = "Cannot convert the type of an DTypeInvariantTensor to {}"
 
-_SAME_DTYPE_METHODS = "clone contiguous cpu cuda detach pin_memory xpu"
-_CAST_METHODS = "bfloat16 bool byte cdouble cfloat chalf char double float half int long short"
-
 
 def as_invariant(tensor: Tensor) -> Tensor:
     """The same memory and autograd history, in the class that refuses casts."""
@@ -107,10 +104,27 @@ class DTypeInvariantTensor(StoredSubclass):
     def __format__(self, format_spec: str) -> str:
         return format(castable(self), format_spec) if format_spec else repr(self)
 
+    clone = _keeping_class(Tensor.clone)
+    contiguous = _keeping_class(Tensor.contiguous)
+    cpu = _keeping_class(Tensor.cpu)
+    cuda = _keeping_class(Tensor.cuda)
+    detach = _keeping_class(Tensor.detach)
+    pin_memory = _keeping_class(Tensor.pin_memory)
+    xpu = _keeping_class(Tensor.xpu)
 
-for _name in _SAME_DTYPE_METHODS.split():
-    setattr(DTypeInvariantTensor, _name, _keeping_class(getattr(Tensor, _name)))
-for _name in _CAST_METHODS.split():
-    setattr(DTypeInvariantTensor, _name, _raising_cast(_name))
+    bfloat16 = _raising_cast("bfloat16")
+    bool = _raising_cast("bool")
+    byte = _raising_cast("byte")
+    cdouble = _raising_cast("cdouble")
+    cfloat = _raising_cast("cfloat")
+    chalf = _raising_cast("chalf")
+    char = _raising_cast("char")
+    double = _raising_cast("double")
+    float = _raising_cast("float")
+    half = _raising_cast("half")
+    int = _raising_cast("int")
+    long = _raising_cast("long")
+    short = _raising_cast("short")
+
 
 torch.serialization.add_safe_globals([DTypeInvariantTensor])
