@@ -107,6 +107,12 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     add("--force", action="store_true", help="replace OUT if it holds a model")
 
 
+def add_decoding_options(parser: argparse.ArgumentParser) -> None:
+    """The options that ``generate.decoding`` reads."""
+    add = parser.add_argument
+    add("--exact", action="store_true", help="round exactly as transformers does, which is slower")
+
+
 def _add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", help="a chat message, or the text to continue")
@@ -119,6 +125,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         help="sample if above 0 (default: always the likeliest token)",
     )
     add("--raw", action="store_true", help="do not apply the model's chat template")
+    add_decoding_options(parser)
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
 
+def decoding(model: Any, options: argparse.Namespace) -> AbstractContextManager[int]:
+    """The block in which a command generates."""
+    return fast_decoding(model, exact=options.exact)
+
+
 def run(options: argparse.Namespace) -> Result:
     source = Source(options.model, options.trust_remote_code, options.allow_pickle)
     if not (source.skeleton.can_generate() and source.skeleton.main_input_name == "input_ids"):
@@ -46,7 +52,7 @@ def run(options: argparse.Namespace) -> Result:
     limit = min(options.max_tokens, context - start) if context else options.max_tokens
     model = source.load().to(options.device)
     printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    with torch.inference_mode(), fast_decoding(model):
+    with torch.inference_mode(), decoding(model, options):
         tokens = model.generate(
             **inputs,
             max_new_tokens=limit,

@@ -90,13 +90,15 @@ def _routing(decoder: nn.Module) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def fast_decoding(model: nn.Module) -> Iterator[int]:
+def fast_decoding(model: nn.Module, *, exact: bool = True) -> Iterator[int]:
     """Speeds up ``model.generate`` for one sequence on a CPU, without changing a bit of its logits.
 
     Yields the number of layers that can take the fast path: those of Llama, Mistral, Qwen2 and
     Qwen3 without hooks or adapters. All others run as usual. The model may be changed, copied or
     saved inside the block, and a change takes effect at the next token. Only the thread that enters
     is affected; several may enter at once, and blocks may be nested.
+
+    ``exact=False`` allows intermediate results to be rounded otherwise than in transformers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
