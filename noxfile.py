@@ -37,6 +37,9 @@ TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
 INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transformers", "matplotlib"
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
+LLAMA_CPP = "llama-cpp-python==0.3.38"
+# What the tests in tests-engines import, besides vLLM and llama.cpp.
+ENGINE_TOOLS = ("accelerate",)
 RUFF = "ruff==0.17.8"
 SOURCES = "wheel", "sdist", "git"
 GRIFFE = "griffelib==2.4.1"
@@ -297,6 +300,20 @@ def integration(session: nox.Session) -> None:
     session.run("pytest", "-q", "tests-integration", *session.posargs)
 
 
+def install_llama_cpp(session: nox.Session) -> None:
+    """Compiles it for this processor, unless the environment has it already."""
+    options = "--no-binary=llama-cpp-python", "--no-cache-dir"
+    session.install(*options, LLAMA_CPP, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"})
+
+
+@nox.session
+def engines(session: nox.Session) -> None:
+    """Our folders in other engines and tools, and theirs in ours."""
+    install(session, ["fp-quant"], TRANSFORMERS, *ORACLES, *ENGINE_TOOLS, extras="[test]")
+    install_llama_cpp(session)
+    session.run("pytest", "-q", *(session.posargs or ["tests-engines"]))
+
+
 @nox.session(name="transformers", reuse_venv=False)
 @nox.parametrize("end", list(TRANSFORMERS_ENDS), ids=list(TRANSFORMERS_ENDS))
 def transformers_ends(session: nox.Session, end: str) -> None:
@@ -383,8 +400,7 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Measures fp-quant beside its peers. The first run compiles ggml for this processor."""
     install(session, ["fp-quant"], TRANSFORMERS, *PEERS, "matplotlib", "gguf")
-    ggml = "--no-binary=llama-cpp-python", "--no-cache-dir", "llama-cpp-python==0.3.38"
-    session.install(*ggml, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"})
+    install_llama_cpp(session)
     script = FP_QUANT / "benchmarks" / "run.py"
     session.run("python", script, *session.posargs, env={"PYTHONPATH": str(FP_QUANT / "examples")})
 
