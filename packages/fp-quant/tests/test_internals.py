@@ -95,3 +95,14 @@ def test_one_module_reads_the_call_stack():
         if isinstance(node, ast.Attribute) and node.attr in ("_getframe", "currentframe")
     }
     assert readers == {"call_stack.py"}
+
+
+def test_one_module_imports_torchs_private_modules():
+    importers = {
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch")
+        if any("._" in f"{node.module}.{alias.name}" for alias in node.names)
+    }
+    assert importers == {"_internals.py"}

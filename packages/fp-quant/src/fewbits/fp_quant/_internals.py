@@ -14,12 +14,13 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 forbid_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
-tree_map_only = _pytree.tree_map_only
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 # Their public forms take several times as long, and every linear layer asks.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing

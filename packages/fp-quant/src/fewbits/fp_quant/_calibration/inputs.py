@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+
+from .._internals import tree_map
 
 Input = Tensor | Mapping[str, Any]
 
