@@ -3,6 +3,7 @@
 import torch
 
 from fewbits.kernels import PackedMatrix
+from fewbits.kernels._activations import InputRounding
 from fewbits.kernels._backends import cuda
 from fewbits.kernels._backends.draw import Draw
 from fewbits.kernels._backends.training_args import Cast
@@ -24,7 +25,7 @@ class GpuRelay:
         return relayed
 
     def _send(self, value, pairs):
-        if isinstance(value, PackedMatrix | Draw | Cast):
+        if isinstance(value, PackedMatrix | Draw | Cast | InputRounding):
             return type(value)(*(self._send(part, pairs) for part in value))
         if not isinstance(value, torch.Tensor):
             return value

@@ -58,9 +58,9 @@ def assert_same_packed(actual, expected):
     assert_same_bits(actual.codes, expected.codes)
 
 
-def assert_within_bound(out, x, weight, bias=None):
+def assert_within_bound(out, x, weight, bias=None, dtype=None):
     """The standard bound for an fp32 sum in any order, plus one rounding of the result."""
-    assert out.dtype == x.dtype
+    assert out.dtype == (dtype or x.dtype)
     x, weight = x.double(), weight.double()
     bias = torch.zeros(len(weight)).double() if bias is None else bias.double()
     exact = x @ weight.T + bias

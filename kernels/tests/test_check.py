@@ -106,6 +106,8 @@ OUTPUTS = {
     "quantize": ("quantize", lambda x, search, out, largest, _: [*out[2:], largest]),
     "dequantize": ("dequantize", lambda packed, out: [out]),
     "linear": ("linear", lambda x, packed, bias, out: [out]),
+    "grouped_linear": ("grouped_linear", lambda x, packed, bias, out, *_: [out]),
+    "round_activations": ("round_input", lambda x, rounding, out: [out]),
     "philox": ("philox", lambda counter, key, out: [out]),
     "dropout": ("random", lambda x, draw, out: [out]),
     "fill_uniform": ("random", lambda x, draw, out: [out]),
@@ -127,7 +129,7 @@ def test_one_wrong_bit_on_one_instruction_set_is_named(op, library, monkeypatch,
         count = len(outputs(*arguments))
         if library.isa == faulty_isa and (out := outputs(*arguments)[index]) is not None:
             last = out.view(-1)[-1:].view(torch.uint8)
-            last[-1 if op == "linear" else 0] ^= 1  # a sum's lowest bit is within its bound
+            last[-1 if op.endswith("linear") else 0] ^= 1  # a sum's lowest bit is within its bound
 
     monkeypatch.setattr(cpu, name, faulty)
     monkeypatch.setitem(CHECKS, op, CHECKS[op]._replace(always=()))

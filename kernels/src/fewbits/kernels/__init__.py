@@ -1,13 +1,16 @@
 """Low-precision number formats and the kernels that the fewbits packages share."""
 
 from . import _old_names
+from ._activations import Activations
 from ._backends.dispatch import backend
 from ._bound_linear import BoundLinear
 from ._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, FloatFormat
 from ._key import Key
+from ._ops.activations import round_activations
 from ._ops.adamw import adamw_moment, adamw_step_, encode_adamw_moment
 from ._ops.casts import cast_fp8, largest_magnitudes
 from ._ops.codec import decode, encode
+from ._ops.grouped import grouped_linear
 from ._ops.linear import packed_linear
 from ._ops.quantization import dequantize_blocks, quantize_blocks
 from ._ops.random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
@@ -23,6 +26,7 @@ __all__ = [
     "E4M7",
     "E5M2",
     "E8M0",
+    "Activations",
     "BoundLinear",
     "FloatFormat",
     "Key",
@@ -36,6 +40,7 @@ __all__ = [
     "dequantize_blocks",
     "encode",
     "encode_adamw_moment",
+    "grouped_linear",
     "keyed_dropout",
     "keyed_normal_",
     "keyed_uniform_",
@@ -43,6 +48,7 @@ __all__ = [
     "packed_linear",
     "philox4x32",
     "quantize_blocks",
+    "round_activations",
 ]
 
 _old.keep_old_names(__name__, _old_names.OLD_NAMES)

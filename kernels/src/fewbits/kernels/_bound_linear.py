@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from ._activations import Activations, input_rounding
 from ._backends import cpu, cuda
 from ._backends.cpu import extension
 from ._backends.cuda import driver
@@ -42,14 +45,25 @@ class BoundLinear:
     changed in size, the call validates them again. Threads may share one instance.
     """
 
-    __slots__ = ("_binding", "_parts", "_weight")
+    __slots__ = ("_binding", "_is_composed", "_options", "_parts", "_weight")
 
-    def __init__(self, weight: PackedMatrix) -> None:
+    def __init__(
+        self,
+        weight: PackedMatrix,
+        *,
+        activations: Activations | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
         weight.validate()
+        input_rounding("BoundLinear", activations, input_scale, weight.codes.device)
         self._weight, self._parts, self._binding = weight, weight[2:], _Binding()
+        self._options: dict[str, Any] = {"activations": activations, "input_scale": input_scale}
+        has_runs = weight.global_scale is not None and weight.global_scale.ndim > 0
+        self._is_composed = activations is not None or has_runs
 
-    def __reduce__(self) -> tuple[type[BoundLinear], tuple[PackedMatrix]]:
-        return type(self), (self._weight,)
+    def __reduce__(self) -> tuple[Callable[..., BoundLinear], tuple[PackedMatrix]]:
+        has_options = self._options["activations"] is not None
+        return partial(type(self), **self._options) if has_options else type(self), (self._weight,)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if type(x) is not Tensor or is_intercepted():
@@ -76,6 +90,8 @@ class BoundLinear:
             if bias_id is None or bias.shape != (rows,):
                 return None
             bias_dtype, bias_address = bias_id, bias.data_ptr()
+        if self._is_composed:
+            return packed_linear(x, self._weight, bias, **self._options)
         out = x.new_empty(*shape, rows)
         # fmt: off
         run(
@@ -126,13 +142,15 @@ class BoundLinear:
             return [], None
         if (out.shape, out.dtype) != (result.shape, result.dtype) or _dtype_of(out) is None:
             return [], None
+        if self._is_composed:
+            return key, partial(self._fill, x, out, bias)
         return key, cpu.bind_linear(x, self._weight, bias, out)
 
     def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """The slow path, for tensors that can no longer be passed by address."""
         cpu.require_memory("BoundLinear.between", (x, out, bias))
         with torch.no_grad():
-            result = packed_linear(x, self._weight, bias)
+            result = packed_linear(x, self._weight, bias, **self._options)
             require_form("The output of between", out, result.shape, x.dtype, x.device)
             out.copy_(result)
 
@@ -147,6 +165,8 @@ class BoundLinear:
             return None
         if bias is not None and bias.shape != (weight.rows,):
             return None
+        if self._is_composed:
+            return packed_linear(x, weight, bias, **self._options)
         out = x.new_empty(*x.shape[:-1], weight.rows)
         cuda.linear(x, weight, bias, out)
         return out

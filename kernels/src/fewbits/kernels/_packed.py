@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,8 @@ class PackedMatrix(NamedTuple):
     """Codes and scales. An element's value is ``decode(code) * (scale / global_scale)``.
 
     ``codes`` is uint8, one little-endian bit stream to a row. ``scales`` has one entry to a block.
-    ``global_scale`` is an fp32 scalar, or None where the scheme has none.
+    ``global_scale`` is None where the scheme has none. Otherwise it is an fp32 scalar, or a vector
+    whose length divides the rows: each run of rows, such as an expert of a stack, has its own.
     """
 
     scheme: Scheme
@@ -39,7 +42,32 @@ class PackedMatrix(NamedTuple):
         else:
             scheme = Scheme(scheme.element, (1, scheme.block[1]), scheme.scale)
             scales = self.scales[torch.arange(start, stop, device=self.scales.device) // height]
-        return PackedMatrix(scheme, self.cols, self.codes[start:stop], scales, self.global_scale)
+        global_scale = self._global_scale_of(start, stop)
+        return PackedMatrix(scheme, self.cols, self.codes[start:stop], scales, global_scale)
+
+    def _global_scale_of(self, start: int, stop: int) -> Tensor | None:
+        """A scalar if one serves all these rows. It is copied only if they cut a run."""
+        scale = self.global_scale
+        if scale is None or not scale.ndim:
+            return scale
+        if start == stop:
+            return scale[0]
+        run = self.rows // len(scale)
+        if start // run == (stop - 1) // run:
+            return scale[start // run]
+        if start % run == stop % run == 0:
+            return scale[start // run : stop // run]
+        step = math.gcd(run, start, stop)
+        return scale[torch.arange(start, stop, step, device=scale.device) // run]
+
+    def _runs(self) -> Iterator[tuple[slice, PackedMatrix]]:
+        """The runs of rows that have one global scale, which is all that a kernel takes."""
+        if self.global_scale is None or not self.global_scale.ndim:
+            yield slice(0, self.rows), self
+            return
+        run = self.rows // len(self.global_scale)
+        for start in range(0, self.rows, run):
+            yield slice(start, start + run), self.slice_rows(start, start + run)
 
     def validate(self) -> None:
         """Raises ValueError unless the tensors have the shapes and types that the scheme needs."""
@@ -58,7 +86,13 @@ class PackedMatrix(NamedTuple):
             need = "needs a" if scheme.has_global_scale else "has no"
             raise ValueError(f"{scheme} {need} global scale.")
         if global_scale is not None:
-            require_form("The packed global scale", global_scale, (), torch.float32, device)
+            runs = global_scale.shape[:1]
+            if runs and (runs[0] == 0 or rows % runs[0]):
+                raise ValueError(
+                    "The packed global scale must be a scalar, or a vector whose length divides "
+                    f"the {rows} rows, not of shape {tuple(global_scale.shape)}."
+                )
+            require_form("The packed global scale", global_scale, runs, torch.float32, device)
 
 
 def require_form(

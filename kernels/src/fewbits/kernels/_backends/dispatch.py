@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from .._activations import InputRounding
 from .._formats import FloatFormat
 from .._packed import PackedMatrix
 from . import cpu, cuda, reference
@@ -28,6 +29,9 @@ class Backend(Protocol):
     It starts at zero, except that ``quantize`` finds its ``min_amax`` there.
     With ``noise``, rounding is stochastic. ``random`` takes matrices; only dropout has an ``x``.
     ``lines`` starts at zero, and receives the largest magnitude of each row and then each column.
+    A global scale is a scalar, except that ``grouped_linear`` may get one for each expert. That
+    takes matrices and int64 ``experts``, whose range it must check. Row ``n`` of its output is
+    row ``n // (len(out) // len(x))`` of ``x`` times expert ``experts[n]``.
     """
 
     def encode(
@@ -39,6 +43,25 @@ class Backend(Protocol):
     ) -> None: ...
     def dequantize(self, packed: PackedMatrix, out: Tensor) -> None: ...
     def linear(self, x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None: ...
+    def round_input(self, x: Tensor, rounding: InputRounding, out: Tensor) -> None: ...
+    def rounded_linear(
+        self,
+        x: Tensor,
+        packed: PackedMatrix,
+        bias: Tensor | None,
+        out: Tensor,
+        rounding: InputRounding,
+    ) -> None: ...
+    def grouped_linear(
+        self,
+        x: Tensor,
+        packed: PackedMatrix,
+        bias: Tensor | None,
+        out: Tensor,
+        rounding: InputRounding | None,
+        experts: Tensor,
+        num_experts: int,
+    ) -> None: ...
     def philox(self, counter: Tensor, key: Tensor, out: Tensor) -> None: ...
     def random(self, x: Tensor | None, draw: Draw, out: Tensor) -> None: ...
     def maxima(self, x: Tensor, lines: Tensor | None, largest: Tensor) -> None: ...

@@ -7,16 +7,19 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from .._activations import Activations
 from .._formats import E2M1, E2M3, E3M2, E4M3, E4M7, E5M2, E8M0, KERNEL_DTYPES, FloatFormat
 from .._key import Key
+from .._ops.activations import round_activations
 from .._ops.adamw import adamw_step_
 from .._ops.casts import cast_fp8, largest_magnitudes
 from .._ops.codec import decode, encode
+from .._ops.grouped import grouped_linear
 from .._ops.linear import packed_linear
 from .._ops.quantization import dequantize_blocks, quantize_blocks
 from .._ops.random import keyed_dropout, keyed_normal_, keyed_uniform_, philox4x32
@@ -64,6 +67,7 @@ class Check(NamedTuple):
 _KEY_WORDS = 0x9E3779B9, 0xFFFFFFFF
 _BOTH = False, True
 _ROUNDINGS = "nearest", "stochastic"
+_INPUTS = *get_args(Activations), "fp8 static", "nvfp4 static"
 _FORMATS = E2M1, E2M3, E3M2, E4M3, E5M2, E4M7, E8M0
 # Every width of code, kind of scale and shape of block that has code of its own.
 _SCHEMES = [
@@ -122,6 +126,20 @@ def _dequantize(scheme: Scheme, dtype: torch.dtype, shape: tuple[int, int], fini
     return Case(call, (_weight(shape, scheme, finite),))
 
 
+def _input_options(rounding: str | None) -> tuple[Any, Tensor | None]:
+    activations, is_static, _ = (rounding or "").partition(" static")
+    return activations or None, torch.tensor(3.0) if is_static else None
+
+
+def _round_activations(rounding: str, dtype: torch.dtype, finite: bool) -> Case:
+    activations, scale = _input_options(rounding)
+
+    def call(x: Tensor, scale: Tensor | None) -> Tensor:
+        return round_activations(x, activations, input_scale=scale)
+
+    return Case(call, (_values(_SHAPES[0], dtype, finite), scale))
+
+
 def _linear(
     scheme: Scheme,
     dtype: torch.dtype,
@@ -129,16 +147,23 @@ def _linear(
     shape: tuple[int, int],
     bias_dtype: torch.dtype | None,
     transposed: bool,
+    rounding: str | None,
+    num_experts: int = 0,
 ) -> Case:
-    packed = _weight(shape, scheme)
-    weight = dequantize_blocks(packed).double()
-    weight = weight if transposed else weight.T
-    x = _values((batch, len(weight)), dtype)
+    packed, count = _weight(shape, scheme), num_experts or 1
+    if count > 1 and packed.global_scale is not None:
+        packed = packed._replace(global_scale=packed.global_scale * torch.arange(1, count + 1))
+    stack = dequantize_blocks(packed).double().unflatten(0, (count, -1))
+    stack = stack if transposed else stack.mT
+    x = _values((batch, stack.shape[1]), dtype)
     x = x.masked_fill(x.abs() < 2.0**-60, 0)  # the bound is promised from there on
-    bias = None if bias_dtype is None else _values(weight.shape[1:], bias_dtype)
-    added = torch.zeros(()) if bias is None else bias.double()
-    exact = x.double() @ weight + added
-    summing = (len(weight) + 8) * 2.0**-24 * (x.double().abs() @ weight.abs() + added.abs())
+    activations, scale = _input_options(rounding)
+    wide = (round_activations(x, activations, input_scale=scale) if activations else x).double()
+    bias = None if bias_dtype is None else _values((count, stack.shape[2]), bias_dtype)
+    added = torch.zeros(()) if bias is None else bias.double()[:, None]
+    chosen = torch.arange(batch) * 2 % count, torch.arange(batch)
+    exact = (wide @ stack + added)[chosen]
+    summing = (x.shape[1] + 8) * 2.0**-24 * (wide.abs() @ stack.abs() + added.abs())[chosen]
 
     def bound(device: torch.device) -> Tensor:
         """As in docs/formats.md. Tensor cores truncate as they accumulate."""
@@ -146,8 +171,13 @@ def _linear(
         info = torch.finfo(dtype)
         return error + info.eps / 2 * (exact.abs() + error + info.smallest_normal)
 
-    call = functools.partial(packed_linear, transposed=transposed)
-    return Case(call, (x, packed, bias), exact, bound)
+    def call(x: Tensor, packed: PackedMatrix, ids: Tensor, bias: Any, scale: Any) -> Tensor:
+        options = {"transposed": transposed, "activations": activations, "input_scale": scale}
+        if num_experts:
+            return grouped_linear(x, packed, ids, bias, num_experts=num_experts, **options)
+        return packed_linear(x, packed, None if bias is None else bias[0], **options)
+
+    return Case(call, (x, packed, chosen[0], bias, scale), exact, bound)
 
 
 def _philox(key: tuple[int, int]) -> Case:
@@ -256,12 +286,29 @@ CHECKS = {
             "shape": [(37, 555), (37, 576)],
             "bias_dtype": (None, *KERNEL_DTYPES),
             "transposed": [False],
+            "rounding": [None],
         },
         [
-            (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False),
-            (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False),
-            (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True),
+            (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False, None),
+            (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False, None),
+            (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True, None),
+            *((_SCHEMES[0], torch.bfloat16, 3, (37, 576), None, False, r) for r in _INPUTS),
         ],
+    ),
+    "grouped_linear": Check(
+        _linear,
+        {"scheme": _SCHEMES[:2], "dtype": [torch.float32], "batch": (1, 11)},
+        {
+            "shape": [(36, 576)],
+            "bias_dtype": (None, torch.bfloat16),
+            "transposed": [False],
+            "rounding": (None, "int8", "nvfp4 static"),
+            "num_experts": [3],
+        },
+        [(_SCHEMES[0], torch.float32, 5, (36, 64), None, True, None, 2)],
+    ),
+    "round_activations": Check(
+        _round_activations, {"rounding": _INPUTS}, {"dtype": KERNEL_DTYPES, "finite": _BOTH}
     ),
     "philox": Check(_philox, {}, {"key": [(0, 0), _KEY_WORDS]}),
     "dropout": _draws(keyed_dropout, p=(0.1, 0.75)),

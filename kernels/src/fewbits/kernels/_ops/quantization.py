@@ -109,7 +109,8 @@ def _allocate_dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
 def _dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
     out = _allocate_dequantize(dtype, packed)
     if out.numel():
-        backend_for(out).dequantize(packed, out)
+        for rows, run in packed._runs():
+            backend_for(out).dequantize(run, out[rows])
     return out
 
 

@@ -55,6 +55,7 @@ def to_arguments(packed: PackedMatrix) -> tuple[Any, ...]:
 def from_arguments(
     scheme: str, cols: int, codes: Tensor, scales: Tensor, global_scale: Tensor | None
 ) -> PackedMatrix:
+    global_scale = None if global_scale is None else global_scale.contiguous()
     packed = PackedMatrix(
         parse_scheme(scheme), cols, codes.contiguous(), scales.contiguous(), global_scale
     )

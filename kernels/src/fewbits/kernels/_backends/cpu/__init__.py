@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
 from ..draw import Constants, Draw, Purpose
+from ..reference import activations, composed
 from ..structs import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
 from ..training_args import AdamStep, Cast
 from . import extension
@@ -95,6 +96,11 @@ def _linear_arguments(
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
     require_memory("packed_linear", packed[2:])
     launch(LINEAR, *_linear_arguments(x, packed, bias, out))
+
+
+round_input = activations.round_input
+rounded_linear = functools.partial(composed.round_then_multiply, linear)
+grouped_linear = functools.partial(composed.expert_by_expert, linear, rounded_linear)
 
 
 def bind_linear(

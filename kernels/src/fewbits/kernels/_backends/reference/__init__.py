@@ -5,9 +5,16 @@ Rows are taken a few at a time, so that no full fp32 copy exists. Divisors are a
 because torch turns division by a number into a multiplication on some devices.
 """
 
+from functools import partial as _partial
+
+from . import composed
+from .activations import round_input
 from .quantization import decode, dequantize, encode, linear, quantize
 from .streams import philox, random
 from .training import adamw, cast, maxima
+
+rounded_linear = _partial(composed.round_then_multiply, linear)
+grouped_linear = _partial(composed.expert_by_expert, linear, rounded_linear)
 
 __all__ = [
     "adamw",
@@ -15,9 +22,12 @@ __all__ = [
     "decode",
     "dequantize",
     "encode",
+    "grouped_linear",
     "linear",
     "maxima",
     "philox",
     "quantize",
     "random",
+    "round_input",
+    "rounded_linear",
 ]

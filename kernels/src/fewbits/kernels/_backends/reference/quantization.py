@@ -18,7 +18,7 @@ from .streams import PIECE, words
 
 _SMALLEST_NORMAL, _INFINITY, _QUIET_NAN = 1 << 23, 0x7F800000, 0x7FC00000
 # Just below the largest fp32 number, so that element * scale cannot round up to infinity.
-_LARGEST_AMAX = 2.0**128 - 2.0**108
+LARGEST_AMAX = 2.0**128 - 2.0**108
 # Errors are summed as integers, so that the order of the sum cannot change which scale wins.
 _ERROR_UNIT = 8192.0
 
@@ -46,9 +46,9 @@ def _row_pieces(packed: PackedMatrix) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + step), index // packed.scheme._sides[0]
 
 
-def _blocked(rows: Tensor, scheme: Scheme) -> Tensor:
+def blocked(rows: Tensor, width: int) -> Tensor:
     """fp32 [rows, blocks, block width], padded with zeros."""
-    width = min(scheme._sides[1], rows.shape[1])
+    width = min(width, rows.shape[1])
     return F.pad(rows.float(), (0, -rows.shape[1] % width)).reshape(len(rows), -1, width)
 
 
@@ -63,10 +63,10 @@ def _scaled(magnitude: Tensor, scale: Tensor) -> Tensor:
     return (magnitude / scale).nan_to_num(0.0)
 
 
-def _global_scale(amax: Tensor, scheme: Scheme) -> Tensor:
+def global_scale_for(amax: Tensor, scheme: Scheme) -> Tensor:
     assert isinstance(scheme.scale, FloatFormat)
     span = amax.new_full((), scheme.element.max * scheme.scale.max)
-    scale = (span / amax.clamp(max=_LARGEST_AMAX)).clamp(max=2.0**126)
+    scale = (span / amax.clamp(max=LARGEST_AMAX)).clamp(max=2.0**126)
     return scale.masked_fill(amax == 0, 1.0).masked_fill(~amax.isfinite(), torch.nan)
 
 
@@ -75,7 +75,7 @@ def _absmax_codes(amax: Tensor, scheme: Scheme, global_scale: Tensor | None) -> 
     if scheme.scale == E8M0:
         codes = ((amax.view(torch.int32) >> 23) - scheme.element._max_exponent).clamp(min=0)
         return codes.masked_fill(~amax.isfinite(), E8M0._magnitude_mask)
-    scale = amax.clamp(max=_LARGEST_AMAX) / amax.new_full((), scheme.element.max)
+    scale = amax.clamp(max=LARGEST_AMAX) / amax.new_full((), scheme.element.max)
     if not isinstance(scheme.scale, FloatFormat):
         codes = scale.view(torch.int32).clamp(min=_SMALLEST_NORMAL)
         return codes.masked_fill(~amax.isfinite(), _QUIET_NAN)
@@ -87,7 +87,7 @@ def _absmax_codes(amax: Tensor, scheme: Scheme, global_scale: Tensor | None) -> 
 def _block_errors(x: Tensor, out: PackedMatrix, scale: Tensor, unit: Tensor) -> Tensor:
     errors = torch.zeros_like(scale, dtype=torch.int64)
     for rows, index in _row_pieces(out):
-        scaled = _scaled(_blocked(x[rows], out.scheme).abs(), scale[index, :, None])
+        scaled = _scaled(blocked(x[rows], out.scheme._sides[1]).abs(), scale[index, :, None])
         miss = (scaled - codec.round_magnitude(scaled, out.scheme.element)[0]) * unit[
             index, :, None
         ]
@@ -123,12 +123,12 @@ def quantize(
     # As integers, magnitudes order with infinity and NaN on top.
     bits = torch.zeros_like(out.scales, dtype=torch.int32)
     for rows, index in _row_pieces(out):
-        tops = (_blocked(x[rows], scheme).view(torch.int32) & 0x7FFFFFFF).amax(-1)
+        tops = (blocked(x[rows], scheme._sides[1]).view(torch.int32) & 0x7FFFFFFF).amax(-1)
         bits.scatter_reduce_(0, index[:, None].expand_as(tops), tops, "amax")
     amax = bits.view(torch.float32)
     largest.copy_(torch.maximum(largest, amax.max()))
     if out.global_scale is not None:
-        out.global_scale.copy_(_global_scale(largest, scheme))
+        out.global_scale.copy_(global_scale_for(largest, scheme))
     elif scheme.block == WHOLE:
         amax = largest.view(1, 1)
     scale_codes = _absmax_codes(amax, scheme, out.global_scale)
@@ -138,7 +138,7 @@ def quantize(
         scale_codes.view(torch.float32) if scheme.scale is torch.float32 else scale_codes
     )
     for rows, index in _row_pieces(out):
-        blocks = _blocked(x[rows], scheme)
+        blocks = blocked(x[rows], scheme._sides[1])
         scale = _multipliers(scale_codes[index, :, None], scheme, out.global_scale)
         scaled, noise_bits = _scaled(blocks.abs(), scale).flatten(1)[:, : out.cols], None
         if noise is not None:
@@ -153,7 +153,7 @@ def _dequantized_pieces(packed: PackedMatrix) -> Iterator[tuple[slice, Tensor]]:
     for rows, index in _row_pieces(packed):
         codes = codec.unpack(packed.codes[rows], scheme.element.bits, packed.cols)
         scale = _multipliers(packed.scales[index, :, None], scheme, packed.global_scale)
-        values = _blocked(codec.decode(codes, scheme.element), scheme) * scale
+        values = blocked(codec.decode(codes, scheme.element), scheme._sides[1]) * scale
         yield rows, values.flatten(1)[:, : packed.cols]
 
 
