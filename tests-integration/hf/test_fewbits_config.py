@@ -233,3 +233,29 @@ def test_a_model_that_is_sharded_while_it_loads_is_refused():
 
 def test_nothing_of_ours_stays_on_a_model_that_dequantized_itself(tmp_path):
     assert b"fewbits" not in pickle.dumps(load_quantized(tmp_path).dequantize())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "t5", "whisper"])
+def test_scales_are_shared_while_loading_as_they_are_afterwards(kind, tmp_path):
+    architecture = saved(kind, tmp_path / "plain")
+    config = FewbitsConfig("nvfp4", share_scales=True)
+    model = architecture.from_pretrained(tmp_path / "plain", quantization_config=config)
+    expected = architecture.from_pretrained(tmp_path / "plain")
+    quantize_model(expected, "nvfp4", share_scales=True, progress=False)
+    assert_same_bits(model, expected)
+    scales = [float(weight.packed.global_scale) for weight in quantized(model).values()]
+    assert len(set(scales)) <= len(scales) - 2
+    model.save_pretrained(tmp_path / "out")
+    assert architecture.from_pretrained(tmp_path / "out").config.quantization_config.share_scales
+
+
+def test_weights_that_share_a_scale_with_a_missing_one_are_still_quantized(tmp_path):
+    architecture = saved("llama", tmp_path)
+    entries = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    del entries["model.layers.0.self_attn.q_proj.weight"]
+    safetensors.torch.save_file(entries, tmp_path / "model.safetensors")
+    config = FewbitsConfig("nvfp4", share_scales=True)
+    model = architecture.from_pretrained(tmp_path, quantization_config=config)
+    attention = model.model.layers[0].self_attn
+    k, v = attention.k_proj.weight, attention.v_proj.weight
+    assert k.packed.global_scale == v.packed.global_scale

@@ -135,7 +135,7 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
 
     def rounded(name: str, weight: Tensor) -> QuantizedTensor:
         weight = source.as_loaded(name, weight)
-        return choices[name].quantize("convert", name, weight, maxima.get(name))
+        return choices[name]._replace(amax=maxima.get(name, 0.0)).quantize("convert", name, weight)
 
     calibrated, tokens = (
         _calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)

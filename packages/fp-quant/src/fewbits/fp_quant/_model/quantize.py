@@ -13,19 +13,20 @@ from .._calibration.inputs import Input, checked_inputs
 from .._slots import Slot, install_quantized, refuse_shards, remember_if_frozen, slots_of
 from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule, relative_error
 from .._tensor.quantized import QuantizedTensor
-from .._weights.choices import Choice, SchemeOrMapping, choose_weights
+from .._weights.choices import Choice, SchemeOrMapping, choose_weights, with_shared_scales
 from .._weights.dequantize import dequantize_weights
 from .frameworks import forget_quantization, support_frameworks
 from .report import LayerReport, Report
 
 
-def _rounded(slot: Slot, choice: Choice) -> QuantizedTensor:
+def _rounded(model: nn.Module, slot: Slot, choice: Choice) -> QuantizedTensor:
     if slot.tensor.is_meta:
         raise ValueError(
             f"quantize_model: {slot.name!r} is on the meta device and has no values. Load the "
             "weights first, fill the model from a quantized file with load(), or give "
             "materialize_module transform=quantize_transform(model, scheme)."
         )
+    choice = choice.given(map(model.get_parameter, choice.shares_with))
     return choice.quantize("quantize_model", slot.name, slot.tensor)
 
 
@@ -44,6 +45,7 @@ def quantize_model(
     scales: ScaleRule = "search",
     calibration: Iterable[Input] | None = None,
     progress: bool = True,
+    share_scales: bool = False,
 ) -> Report:
     """Replaces the weights of linear layers by frozen QuantizedTensors. On any error, none is.
 
@@ -56,13 +58,17 @@ def quantize_model(
 
     ``calibration`` holds model inputs, each a tensor or a dict of keyword arguments. GPTQ then
     rounds each weight so that its outputs on them change least, and stores the same format.
+
+    ``share_scales`` gives one global scale to the layers that vLLM joins, such as q, k and v, as a
+    model needs before it is saved as compressed-tensors. It warns if their schemes differ.
     """
     check_scale_rule("quantize_model", scales)
-    chosen, skipped, _ = choose_weights(model, scheme, skip, scales)
+    plan = choose_weights(model, scheme, skip, scales)
+    chosen, skipped, _ = with_shared_scales(model, plan) if share_scales else plan
     inputs = None if calibration is None else checked_inputs(calibration)
     label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
     with tqdm(chosen, desc=label, unit="layer", disable=not progress) as bar:
-        rounded = [(group, _rounded(group[0], choice)) for group, choice in bar]
+        rounded = [(group, _rounded(model, group[0], choice)) for group, choice in bar]
     uncalibrated: dict[str, str] = {}
     if inputs is not None:
         uncalibrated = calibrate(model, rounded, inputs, scales == "search", progress)

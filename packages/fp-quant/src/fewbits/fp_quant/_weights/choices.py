@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from fewbits.kernels import Scheme
 from .._slots import Slot, slots_of, tied_groups, warn_of_fsdp
 from .._tensor.quantize import ScaleRule, as_scheme, quantize_weight
 from .._tensor.quantized import QuantizedTensor
+from .fused import describe_split, fused_groups, shared_amax, split_groups
 from .selection import Selection, stores_inputs_first, warn_of_other_claims
 
 SchemeOrMapping = str | Scheme | Mapping[str, str | Scheme | None]
@@ -23,13 +25,18 @@ class Choice(NamedTuple):
     scheme: Scheme
     scales: ScaleRule
     transposed: bool
+    # The weights, this one included, whose largest magnitude sets its global scale.
+    shares_with: tuple[str, ...] = ()
+    # That magnitude, once their values are known.
+    amax: float = 0.0
 
-    def quantize(
-        self, operation: str, name: str, weight: Tensor, amax: float | None = None
-    ) -> QuantizedTensor:
+    def given(self, sharers: Iterable[Tensor]) -> Choice:
+        return self._replace(amax=shared_amax(sharers)) if self.shares_with else self
+
+    def quantize(self, operation: str, name: str, weight: Tensor) -> QuantizedTensor:
         skip = f"--skip {name}" if operation == "convert" else f"skip=[{name!r}]"
         advice = f" Repair the checkpoint or pass {skip}."
-        return quantize_weight(weight, *self, f"{operation}: {name!r}", advice, amax)
+        return quantize_weight(weight, *self[:3], f"{operation}: {name!r}", advice, self.amax)
 
 
 class Plan(NamedTuple):
@@ -43,6 +50,19 @@ class Plan(NamedTuple):
     def by_name(self) -> dict[str, Choice]:
         """A tied weight appears under each of its names."""
         return {slot.name: choice for group, choice in self.chosen for slot in group}
+
+
+def with_shared_scales(model: nn.Module, plan: Plan) -> Plan:
+    """The plan with one global scale for each group that engines join. It warns of split groups."""
+    groups, choices = fused_groups(model), plan.by_name()
+    if split := split_groups(groups, {name: choice.scheme for name, choice in choices.items()}):
+        cure = "Make the patterns give them one scheme, or skip them all."
+        warnings.warn(f"{describe_split(split)} {cure}", stacklevel=3)
+    for names in groups:
+        scaled = tuple(n for n in names if n in choices and choices[n].scheme.has_global_scale)
+        if len(scaled) > 1:
+            choices |= {name: choices[name]._replace(shares_with=scaled) for name in scaled}
+    return plan._replace(chosen=[(group, choices[group[0].name]) for group, _ in plan.chosen])
 
 
 def choose_weights(

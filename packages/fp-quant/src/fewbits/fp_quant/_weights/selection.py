@@ -35,7 +35,7 @@ def stores_inputs_first(slot: Slot) -> bool:
     return _is_conv1d(module) or getattr(module, "is_transposed", False) is True
 
 
-def _is_linear_weight(slot: Slot) -> bool:
+def is_linear_weight(slot: Slot) -> bool:
     if nn.parameter.is_lazy(slot.tensor):
         return False
     module, shape = slot.module, slot.tensor.shape
@@ -135,7 +135,7 @@ class Selection:
     def _is_quantizable(self, slot: Slot) -> bool:
         # Most of transformers' routers hold a bare weight, and call F.linear on it.
         is_table = isinstance(slot.module, nn.Embedding) or self.roles.get(slot.module) == ROUTER
-        return _is_linear_weight(slot) or (
+        return is_linear_weight(slot) or (
             is_table and slot.attribute == "weight" and slot.tensor.ndim == 2
         )
 

@@ -16,7 +16,7 @@ from .._io.folder.manifest import METHOD, VERSION
 from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule
 from .._tensor.quantized import QuantizedTensor
 from .._validation import check_version, prefix_errors
-from .._weights.choices import Plan, choose_weights
+from .._weights.choices import Plan, choose_weights, with_shared_scales
 from ._internals import IS_QUANTIZED
 
 
@@ -27,12 +27,15 @@ class FewbitsConfig(QuantizationConfigMixin):
     its shards decide each tensor's scheme.
     """
 
+    share_scales = False  # for configs that were pickled without it
+
     def __init__(
         self,
         scheme: str | Scheme | Mapping[str, str | Scheme | None],
         *,
         skip: str | Iterable[str] = (),
         scales: ScaleRule = "search",
+        share_scales: bool = False,
     ) -> None:
         check_scale_rule("FewbitsConfig", scales)
         self.quant_method = METHOD
@@ -45,6 +48,7 @@ class FewbitsConfig(QuantizationConfigMixin):
             raise ValueError("FewbitsConfig: the mapping of patterns to schemes is empty.")
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.scales = scales
+        self.share_scales = share_scales
 
     def to_dict(self) -> dict[str, Any]:
         scheme = self.scheme
@@ -55,6 +59,7 @@ class FewbitsConfig(QuantizationConfigMixin):
             "scheme": scheme if isinstance(scheme, str) else list(map(list, scheme.items())),
             "skip": list(self.skip),
             "scales": self.scales,
+            **({"share_scales": True} if self.share_scales else {}),
         }
 
     @classmethod
@@ -67,6 +72,7 @@ class FewbitsConfig(QuantizationConfigMixin):
                 scheme, skip, scales = (config_dict[key] for key in ("scheme", "skip", "scales"))
                 scheme = dict(scheme) if type(scheme) is list else scheme
                 config = cls(scheme, skip=skip, scales=scales)
+                config.share_scales = config_dict.get("share_scales") is True
             except (KeyError, TypeError) as error:
                 problem = f"it has no {error}" if type(error) is KeyError else str(error)
                 raise ValueError(problem) from None
@@ -82,7 +88,7 @@ def plan(model: Any, config: FewbitsConfig) -> Plan:
     result = choose_weights(model, config.scheme, config.skip, config.scales)
     if not result.chosen:
         raise ValueError(f"This {type(model).__name__} has no weight left to quantize.")
-    return result
+    return with_shared_scales(model, result) if config.share_scales else result
 
 
 def config_for_schemes(schemes: Iterable[Scheme]) -> FewbitsConfig:

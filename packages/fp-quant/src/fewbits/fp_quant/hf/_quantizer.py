@@ -16,6 +16,7 @@ from fewbits.kernels import Scheme
 from .._io import tensor_file
 from .._io.folder.manifest import METHOD
 from .._io.folder.reader import Checkpoint
+from .._slots import install_quantized, slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor, matrix_shape, swap_last
 from .._weights.choices import Choice
 from .._weights.dequantize import dequantize_weights
@@ -59,18 +60,29 @@ class _Operation(ConversionOps):
 class _Quantize(_Operation):
     def __init__(self, choices: dict[str, Choice]) -> None:
         self.choices = choices
+        # Weights that are loaded unquantized until the rest of those that share their scale are.
+        self.waiting: dict[tuple[str, ...], dict[str, Tensor]] = {}
 
     def convert(self, input_dict: dict[str, Any], model: Any, **_: Any) -> dict[str, Tensor]:
         results = {n: t[0] if isinstance(t, list) else t for n, t in input_dict.items()}
         for name in results.keys() & self.choices.keys():
             if results[name].shape != model.get_parameter(name).shape:
                 del self.choices[name]  # transformers checks only unquantized weights' shapes
-            elif self.error is None:
-                try:
-                    weight = self.choices[name].quantize("from_pretrained", name, results[name])
-                    results[name] = _frozen(weight)
-                except (TypeError, ValueError) as error:
-                    self.error = error
+                continue
+            sharers = self.choices[name].shares_with
+            self.waiting.setdefault(sharers, {})[name] = results[name]
+            if len(self.waiting[sharers]) >= len(sharers):
+                results |= self.finish(sharers)
+        return results
+
+    def finish(self, sharers: tuple[str, ...]) -> dict[str, Tensor]:
+        group, results = self.waiting.pop(sharers), {}
+        for name, weight in group.items() if self.error is None else ():
+            try:
+                choice = self.choices[name].given(group.values())
+                results[name] = _frozen(choice.quantize("from_pretrained", name, weight))
+            except (TypeError, ValueError) as error:
+                self.error = error
         return results
 
 
@@ -189,6 +201,11 @@ class FewbitsQuantizer(SavingQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         # These hold open files, which cannot be copied with the model.
         read, self._read, self._checkpoint, self._model = self._read, None, None, None
+        for sharers in list(self._quantize.waiting):  # the checkpoint lacks one of them
+            weights = self._quantize.finish(sharers)
+            for group in tied_groups(slots_of(model, "from_pretrained")):
+                for name in weights.keys() & {slot.name for slot in group}:
+                    install_quantized(group, weights[name])
         if error := (read or self._quantize).error:
             raise error
         if read:
