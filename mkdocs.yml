@@ -55,6 +55,8 @@ nav:
       - Guide: packages/fp-quant/README.md
       - docs/command.md
       - docs/calibration.md
+      - docs/data.md
+      - docs/evaluation.md
       - docs/transformers.md
       - docs/fast-decoding.md
       - docs/frameworks.md

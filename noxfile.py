@@ -36,6 +36,7 @@ OLDEST_NVRTC = "12.6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
 INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transformers", "matplotlib"
+INTEGRATION += ("datasets",)
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 # What the tests in tests-engines import, besides vLLM and llama.cpp.

@@ -1,4 +1,4 @@
-"""Perplexity with and without calibration, and the time that calibration takes.
+"""KL and perplexity with and without calibration, and the time that calibration takes.
 
 Prints one row of a Markdown table for each method and scheme. llm-compressor pins its own torch and
 transformers, so install it in a separate environment and run ``--methods llm-compressor`` there.
@@ -14,8 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from fewbits.fp_quant import quantize_model
-from fewbits.fp_quant._cli.measures import qualities
+from fewbits.fp_quant import evaluate, quantize_model
 from fewbits.fp_quant._cli.text import read_text, windows_of
 
 BASELINE_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
@@ -76,7 +75,8 @@ def main() -> None:
     samples = windows_of(options.calibrate, tokenizer, options.windows)
     test = windows_of(options.text, tokenizer, 16)
     print(f"{options.model}, {samples.numel()} tokens, {torch.get_num_threads()} threads\n")
-    print("| Method | Scheme | Perplexity | Seconds |\n| --- | --- | --- | --- |")
+    print("| Method | Scheme | KL | Perplexity | Seconds |\n| --- | --- | --- | --- | --- |")
+    original = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     for method in options.methods:
         for scheme in ["fp32"] if method == "unquantized" else options.schemes:
             model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -85,7 +85,8 @@ def main() -> None:
             start = time.perf_counter()
             METHODS[method](model, scheme, samples)
             seconds = time.perf_counter() - start
-            row = method, scheme, f"{qualities([model], test)[0].perplexity:.2f}", f"{seconds:.1f}"
+            score = evaluate(original, model, test.split(1))
+            row = method, scheme, f"{score.kl:.4f}", f"{score.perplexity:.2f}", f"{seconds:.1f}"
             print("|", " | ".join(row), "|", flush=True)
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 import transformers
 
-from fewbits.fp_quant import Scheme, quantize_model
-from fewbits.fp_quant._cli.measures import qualities, seconds_per_token, size_of
+from fewbits.fp_quant import Scheme, evaluate, quantize_model
+from fewbits.fp_quant._cli.measures import seconds_per_token, size_of
 from fewbits.fp_quant._cli.text import python_manual, read_text, windows_of
 from fewbits.fp_quant.hf import fast_decoding
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     """With fp32 activations, so that only the weights differ between models."""
-    return qualities([copy.deepcopy(model).float()], windows)[0].perplexity
+    return evaluate(wide := copy.deepcopy(model).float(), wide, windows.split(1)).perplexity
 
 
 def main() -> None:

@@ -13,10 +13,12 @@ from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the 
 from ._model.checkpoint import load, save
 from ._model.quantize import dequantize_model, quantize_model, quantize_transform
 from ._model.report import Report
+from ._quality.evaluate import Evaluation, evaluate
 from ._tensor.quantize import quantize
 from ._tensor.quantized import QuantizedTensor
 
 __all__ = [
+    "Evaluation",
     "FP_Quantize",
     "LoRAConfig",
     "OptimizedLinear",
@@ -27,6 +29,7 @@ __all__ = [
     "Report",
     "Scheme",
     "dequantize_model",
+    "evaluate",
     "from_deepspeed",
     "load",
     "quantize",

@@ -11,14 +11,16 @@ import torch
 from fewbits.kernels import Scheme
 
 from .._io.folder.writer import SHARD_BYTES
-from .text import WINDOW, read_text
+from .data import read_test_text, read_text
+from .text import WINDOW
 
 _SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"
-_TEXT = 'plain text, or JSON Lines of strings or of objects with a "text"'
+_TEXT = "text, JSON or Parquet file, or data set (:column=, :split= or :subset= may follow it)"
 _MODEL = "a folder, or a name on the Hugging Face hub"
 _EXAMPLES = """examples:
   fewbits-quant compare HuggingFaceTB/SmolLM2-135M-Instruct
   fewbits-quant convert HuggingFaceTB/SmolLM2-135M-Instruct smol --scheme nvfp4
+  fewbits-quant eval HuggingFaceTB/SmolLM2-135M-Instruct smol
   fewbits-quant inspect smol
   fewbits-quant generate smol "What is gravity?"
 
@@ -136,15 +138,23 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         action="append",
         help=f"{_SCHEMES}; may be repeated (default: nvfp4, mxfp4, mxfp6, mxfp8 and fp8)",
     )
-    add("--text", metavar="FILE", type=read_text, help=f"{_TEXT} (default: Python's manual)")
-    _add_windows(parser, "measure", default=4)
-    add(
-        "--plot",
-        metavar="FILE",
-        type=Path,
-        default=Path("compare.png"),
-        help="a .png, .svg or .pdf file to write (default: %(default)s)",
-    )
+    _add_measuring(parser, windows=4, plot=Path("compare.png"))
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="the models to compare with it")
+    summary = "of the activations; auto is each model's own (default: %(default)s)"
+    add("--dtype", choices=["float32", "auto"], default="float32", help=summary)
+    _add_measuring(parser, windows=16, plot=None)
+
+
+def _add_measuring(parser: argparse.ArgumentParser, windows: int, plot: Path | None) -> None:
+    add = parser.add_argument
+    add("--text", metavar="FILE", type=read_test_text, help=f"a {_TEXT}; default: Python's manual")
+    _add_windows(parser, "measure", default=windows)
+    summary = "a .png, .svg or .pdf file to write (default: %(default)s)"
+    add("--plot", metavar="FILE", type=Path, default=plot, help=summary)
     add("--force", action="store_true", help="replace the plot if it exists")
 
 
@@ -162,6 +172,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("generate", "stream a model's answer to a prompt", _add_generate),
         ("inspect", "list a checkpoint's tensors and verify its checksums", None),
         ("compare", "measure size, speed and quality in several schemes", _add_compare),
+        ("eval", "measure how far models' predictions are from the first one's", _add_eval),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add = command.add_argument

@@ -13,14 +13,16 @@ from tqdm.auto import tqdm
 
 from .._model.quantize import quantize_model
 from .._model.report import in_units
+from .._quality.evaluate import evaluate_all
 from .._validation import name_of
 from ..hf._loading import Source
 from . import plot
-from .measures import qualities, seconds_per_token, size_of
+from .measures import seconds_per_token, size_of
 from .output import Result, table
-from .text import context_of, python_manual, windows_of
+from .text import context_of, is_causal, python_manual, windows_of
 
 _SCHEMES = "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8"
+_PLOTTED = ["bytes", "tokens_per_second", "perplexity", "kl_divergence"]
 _ROUNDS, _PROMPT_TOKENS, _TIMED_TOKENS = 3, 8, 16
 
 
@@ -28,8 +30,7 @@ def _check_model(source: Source) -> None:
     if source.checkpoint.method is not None:
         raise ValueError(f"{source.name!r} is quantized already. Compare needs the original.")
     model = source.skeleton
-    is_decoder = model.can_generate() and not source.config.is_encoder_decoder
-    if not (is_decoder and model.main_input_name == "input_ids"):
+    if not is_causal(model):
         raise ValueError(f"Compare needs a causal language model, not a {type(model).__name__}.")
 
 
@@ -42,8 +43,8 @@ def _variants(original: Any, schemes: list[str], quiet: bool) -> dict[str, Any]:
     return models
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _shown(value: float | None, decimals: int) -> str:
@@ -53,7 +54,7 @@ def _shown(value: float | None, decimals: int) -> str:
 def run(options: argparse.Namespace) -> Result:
     with plot.plotting(options.plot, options.force) as draw:
         result = _compare(options)
-        draw(result.data["model"], result.data["schemes"])
+        draw(result.data["model"], result.data["schemes"], "scheme", _PLOTTED)
     return result
 
 
@@ -74,7 +75,8 @@ def _compare(options: argparse.Namespace) -> Result:
     ]
     # With fp32 activations, so that only the weights differ.
     wide = [model.to(torch.float32) for model in models.values()]
-    scores = qualities(wide, tqdm(windows, "Scoring", unit="window", disable=options.quiet))
+    inputs = tqdm(windows.split(1), "Scoring", unit="window", disable=options.quiet)
+    scores = evaluate_all(wide[0], wide, inputs)
 
     rows: list[dict[str, Any]] = [
         {
@@ -82,7 +84,7 @@ def _compare(options: argparse.Namespace) -> Result:
             "bytes": size,
             "tokens_per_second": 1 / statistics.median(times),
             "perplexity": _finite(score.perplexity),
-            "kl_divergence": _finite(score.kl_divergence),
+            "kl_divergence": _finite(score.kl),
         }
         for name, size, score, *times in zip(models, sizes, scores, *rounds, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The picture that fewbits-quant compare draws."""
+"""The pictures that fewbits-quant compare and eval draw."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from .._io.paths import exists, real, replacing_file
 
 Rows = list[dict[str, Any]]
 _SUFFIXES = ".png", ".svg", ".pdf"
-_PANELS = (
-    ("bytes", 1e-6, "Size, MB\n(lower is better)"),
-    ("tokens_per_second", 1, "Tokens a second\n(higher is better)"),
-    ("perplexity", 1, "Perplexity\n(lower is better)"),
-    ("kl_divergence", 1, "KL divergence, nats a token\n(lower is better)"),
-)
+_DIVERGENCE = 1, "KL divergence, nats a token\n(lower is better)"
+_PANELS = {
+    "bytes": (1e-6, "Size, MB\n(lower is better)"),
+    "tokens_per_second": (1, "Tokens a second\n(higher is better)"),
+    "perplexity": (1, "Perplexity\n(lower is better)"),
+    "kl_divergence": _DIVERGENCE,
+    "kl": _DIVERGENCE,
+    "top1_agreement": (100, "Top-1 agreement, %\n(higher is better)"),
+    "cosine": (1, "Cosine similarity\n(higher is better)"),
+}
 
 
 @contextlib.contextmanager
-def plotting(path: Path, overwrite: bool) -> Iterator[Callable[[str, Rows], None]]:
+def plotting(path: Path, overwrite: bool) -> Iterator[Callable[[str, Rows, str, list[str]], None]]:
     """Opens the file before the work starts, and gives the function that draws in it."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(
@@ -34,18 +38,20 @@ def plotting(path: Path, overwrite: bool) -> Iterator[Callable[[str, Rows], None
         raise FileExistsError(f"{str(path)!r} exists. Pass --force, or another name with --plot.")
     with replacing_file(path) as draft:
         kind = path.suffix[1:].lower()
-        yield lambda title, rows: _figure(title, rows).savefig(draft, format=kind, dpi=110)
+        yield lambda *contents: _figure(*contents).savefig(draft, format=kind, dpi=110)
 
 
-def _figure(title: str, rows: Rows) -> Figure:
-    """One bar for each row in each panel. The first row is the unquantized model."""
+def _figure(title: str, rows: Rows, label: str, fields: list[str]) -> Figure:
+    """A panel for each field, with a bar for each row. The first row is the original."""
     figure = Figure(figsize=(12, 1.6 + 0.4 * len(rows)), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    panels = figure.subplots(1, len(_PANELS), sharey=True)
+    panels = figure.subplots(1, len(fields), sharey=True)
     colours = ["#999999"] + ["#2a6fb0"] * (len(rows) - 1)
-    for axes, (field, scale, heading) in zip(panels, _PANELS, strict=True):
+    for axes, field in zip(panels, fields, strict=True):
+        scale, heading = _PANELS[field]
         values = [scale * (row[field] or 0) for row in rows]
-        bars = axes.barh([row["scheme"] for row in rows], values, color=colours)
+        errors = [scale * (row.get(f"{field}_error") or 0) for row in rows]
+        bars = axes.barh(range(len(rows)), values, xerr=errors, color=colours)
         labels = [
             "not finite" if row[field] is None else f"{value:.4g}"
             for row, value in zip(rows, values, strict=True)
@@ -54,5 +60,6 @@ def _figure(title: str, rows: Rows) -> Figure:
         axes.set_title(heading, fontsize="medium")
         axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(rows)), [row[label] for row in rows], parse_math=False)
     panels[0].invert_yaxis()
     return figure

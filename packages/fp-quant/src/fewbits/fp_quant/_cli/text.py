@@ -1,82 +1,29 @@
-"""Reads the text that users give for calibration and for perplexity."""
+"""Turns text into windows of tokens, or has the model write them."""
 
 from __future__ import annotations
 
-import argparse
-import json
-import os
-from pathlib import Path
+import itertools
+from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
+
+from .data import Text
+from .data import read_text as read_text
+from .records import rendered
 
 WINDOW = 512
-MAX_TEXT_BYTES = 64 << 20
-_JSON_LINES = ".jsonl", ".ndjson", ".json"
+# A tokenizer needs about a hundred bytes for each character that it is given at once.
+_PIECE = 1 << 20
+_WRITTEN_AT_ONCE = 32
 
 
 def python_manual() -> str:
     """English prose that every installation has."""
     return "".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
-
-
-def _text_of(number: int, line: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = str(error).replace("line 1 ", "")
-        raise ValueError(
-            f"line {number} is not JSON ({cause}); JSON Lines has one whole record on each line"
-        ) from None
-    match record:
-        case str(text) | {"text": str(text)}:
-            if any("\ud800" <= character <= "\udfff" for character in set(text)):
-                raise ValueError(f"line {number} holds half of a surrogate pair")
-            return text
-    found = f"the keys {list(record)!r:.80}" if isinstance(record, dict) else f"{line!r:.80}"
-    raise ValueError(f'line {number} must be a string or have a string "text", but has {found}')
-
-
-def _starts_with_a_record(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes, suffix: str) -> str:
-    if len(data) > MAX_TEXT_BYTES:
-        raise ValueError(f"it is over {MAX_TEXT_BYTES >> 20} MiB; only its start is needed")
-    encoding = json.detect_encoding(data)
-    # Without a byte order mark, it guesses "-le" or "-be" from NULs, which is right only for ASCII.
-    if encoding.endswith(("-le", "-be")) or "\0" in (text := data.decode(encoding)):
-        raise ValueError("it holds NUL characters; save it as UTF-8 text")
-    # Files that were joined have a byte order mark at the start of each part.
-    text = _unix_lines(text).lstrip("\ufeff").replace("\n\ufeff", "\n")
-    if suffix.lower() in _JSON_LINES or _starts_with_a_record(text):
-        lines = enumerate(text.split("\n"), 1)  # not splitlines(): a string may hold U+2028
-        records = (_text_of(number, line) for number, line in lines if line.strip())
-        text = _unix_lines("\n\n".join(record for record in records if record.strip()))
-    if not text.strip():
-        raise ValueError("it holds no text")
-    return text
-
-
-def read_text(name: str | os.PathLike[str]) -> str:
-    """Text or JSON Lines in UTF-8, or in UTF-16 or UTF-32 with a byte order mark."""
-    try:
-        with Path(name).open("rb") as file:
-            return _decode(file.read(MAX_TEXT_BYTES + 1), Path(name).suffix)
-    except UnicodeError as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error}; save it as UTF-8 text") from None
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error}") from None
 
 
 def context_of(config: Any) -> int | None:
@@ -85,11 +32,88 @@ def context_of(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def windows_of(text: str, tokenizer: Any, count: int, context: int | None = None) -> Tensor:
+def _pieces(texts: Iterable[str], size: int) -> Iterator[str]:
+    """The texts with blank lines between them, in pieces that end before a space if they can."""
+    held = ""
+    for index, text in enumerate(filter(str.strip, texts)):
+        held, start = f"{held}\n\n{text}" if index else text, 0
+        while len(held) - start > size:
+            space = held.rfind(" ", start + size // 2, start + size)
+            yield held[start : (start := space if space > 0 else start + size)]
+        held = held[start:]
+    if held:
+        yield held
+
+
+def _tokens(text: Text, tokenizer: Any, size: int) -> Iterator[int]:
+    records: Iterable[Any] = [text] if isinstance(text, str) else text
+    for is_plain, run in itertools.groupby(records, lambda record: isinstance(record, str)):
+        texts = (each if is_plain else rendered(each, tokenizer) for each in run)
+        for index, piece in enumerate(_pieces(texts, size) if is_plain else texts):
+            is_start = index == 0 and not (tokenizer.chat_template and not is_plain)
+            yield from tokenizer(piece, add_special_tokens=is_start, verbose=False).input_ids
+
+
+def iter_windows(
+    text: Text, tokenizer: Any, count: int, context: int | None = None
+) -> Iterator[Tensor]:
     """The text's first ``count`` whole windows of tokens, or one short one."""
     width = min(WINDOW, context or WINDOW)
-    tokens = tokenizer(text[: 64 * count * width], verbose=False).input_ids[: count * width]
-    if len(tokens) < 2:
-        raise ValueError("The text needs at least two tokens.")
-    width = min(len(tokens), width)
-    return torch.tensor(tokens[: len(tokens) // width * width]).view(-1, width)
+    tokens = _tokens(text, tokenizer, min(64 * count * width, _PIECE))
+    for index in range(count):
+        window = list(itertools.islice(tokens, width))
+        if index == 0 and len(window) < 2:
+            raise ValueError("The text needs at least two tokens.")
+        if index and len(window) < width:
+            return
+        yield torch.tensor(window)
+
+
+def windows_of(text: Text, tokenizer: Any, count: int, context: int | None = None) -> Tensor:
+    return torch.stack(list(iter_windows(text, tokenizer, count, context)))
+
+
+def inputs_for(model: Any, windows: Iterable[Tensor], advice: str) -> Iterator[dict[str, Tensor]]:
+    """One window at a time. An encoder-decoder gets it on both sides."""
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"A {type(model).__name__} does not read text. {advice}")
+    keywords = ["input_ids", "decoder_input_ids"][: 1 + model.config.is_encoder_decoder]
+    return (dict.fromkeys(keywords, window[None]) for window in windows)
+
+
+def is_causal(model: Any) -> bool:
+    is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+    return bool(is_decoder and model.main_input_name == "input_ids")
+
+
+def written_windows(model: Any, tokenizer: Any, count: int, quiet: bool) -> Tensor:
+    """Samples of the model's own distribution, from the start of a text. They are seeded."""
+    from transformers import GenerationConfig
+
+    width = min(WINDOW, context_of(model.config) or WINDOW)
+    firsts = tokenizer.bos_token_id, tokenizer.eos_token_id, *tokenizer("\n").input_ids
+    first = next(token for token in firsts if token is not None)
+    starts = torch.full((count, 1), first, device=model.device)
+    bar = tqdm(None, "Writing text", count * (width - 1), unit="token", disable=quiet)
+
+    def count_tokens(_: Tensor, scores: Tensor) -> Tensor:
+        bar.update(len(scores))
+        return scores
+
+    # The model's own settings would narrow the distribution, and stop at the end of a text.
+    own, devices = model.generation_config, [model.device] * (model.device.type != "cpu")
+    model.generation_config = GenerationConfig(
+        do_sample=True, top_k=0, max_new_tokens=width - 1, use_cache=True
+    )
+    try:
+        with bar, torch.random.fork_rng(devices, device_type=model.device.type):
+            torch.manual_seed(0)
+            batches = [
+                model.generate(
+                    batch, attention_mask=torch.ones_like(batch), logits_processor=[count_tokens]
+                )
+                for batch in starts.split(_WRITTEN_AT_ONCE)
+            ]
+    finally:
+        model.generation_config = own
+    return torch.cat(batches).cpu()

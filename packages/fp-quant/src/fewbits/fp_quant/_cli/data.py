@@ -1,0 +1,161 @@
+"""Reads the files and data sets that users give for calibration and evaluation."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .records import Record, is_message, record_of
+
+Text = str | Iterable[Record]
+MAX_TEXT_BYTES = 64 << 20
+_JSON = ".jsonl", ".ndjson", ".json"
+_COMPRESSED = ".gz", ".zst", ".bz2", ".xz"
+_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
+_BUILDERS |= dict.fromkeys(_JSON, "json")
+_SETTING = re.compile(r":(column|split|subset)=")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def _parsed(text: str, first_line: int = 1) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line, cause = first_line + error.lineno - 1, f"{error.msg}: column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line, str(error)
+    raise ValueError(f"line {line} is not JSON ({cause})")
+
+
+def _first_line(text: str) -> object:
+    """None unless it is JSON."""
+    try:
+        return _parsed(text.lstrip().partition("\n")[0])
+    except ValueError:
+        return None
+
+
+def _json_values(text: str) -> list[tuple[str, object]]:
+    """Each with its place. ``datasets`` names no line, and refuses some valid JSON Lines."""
+    first = _first_line(text)
+    if first is not None and (not isinstance(first, list) or "\n" in text.strip()):
+        lines = enumerate(text.split("\n"), 1)  # not splitlines(): a string may hold U+2028
+        return [(f"line {n}", _parsed(line, n)) for n, line in lines if line.strip()]
+    whole = _parsed(text)
+    if isinstance(whole, list) and not all(map(is_message, whole)):
+        return [(f"item {number}", value) for number, value in enumerate(whole, 1)]
+    return [("the file", whole)]
+
+
+def _decode(data: bytes, suffix: str, columns: list[str]) -> Text:
+    if len(data) > MAX_TEXT_BYTES:
+        raise ValueError(f"it is over {MAX_TEXT_BYTES >> 20} MiB; only its start is needed")
+    encoding = json.detect_encoding(data)
+    # Without a byte order mark, it guesses "-le" or "-be" from NULs, which is right only for ASCII.
+    if encoding.endswith(("-le", "-be")) or "\0" in (text := data.decode(encoding)):
+        raise ValueError("it holds NUL characters; save it as UTF-8 text")
+    # Files that were joined have a byte order mark at the start of each part.
+    text = re.sub("\r\n?", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
+    if text.strip() and (suffix in _JSON or columns or isinstance(_first_line(text), dict)):
+        records = [record_of(value, place, columns) for place, value in _json_values(text)]
+        if len(texts := [each for each in records if isinstance(each, str)]) < len(records):
+            return records
+        text = "\n\n".join(filter(str.strip, texts))
+    if not text.strip():
+        raise ValueError("it holds no text")
+    return text
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """The records of a data set, which are read only as far as they are needed."""
+
+    name: str
+    rows: Iterable[Any]
+    columns: list[str]
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            for number, row in enumerate(self.rows, 1):
+                yield record_of(row, f"row {number}", self.columns)
+        except Exception as error:  # each format's reader has its own
+            raise ValueError(f"{self.name}: {error}") from None
+
+
+def _splits(path: Path, kind: str, subset: str | None) -> Any:
+    import datasets
+
+    if path.is_file():
+        # It takes a pattern, in which brackets and stars would not stand for themselves.
+        files = datasets.data_files.DataFilesList([str(path.absolute())], [()])
+        return datasets.load_dataset(_BUILDERS[kind], data_files={"train": files}, streaming=True)
+    if any((path / each).is_file() for each in ("state.json", "dataset_dict.json")):
+        saved = datasets.load_from_disk(path)
+        return saved if isinstance(saved, dict) else {"train": saved}
+    return datasets.load_dataset(path.as_posix(), subset, streaming=True)
+
+
+def _rows(path: Path, kind: str, settings: dict[str, str], splits: tuple[str, ...]) -> Any:
+    try:
+        found = _splits(path, kind, settings.get("subset"))
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error}. Install fewbits-fp-quant[hf]") from None
+    except Exception as error:  # each format's reader has its own
+        advice = " Add :subset=NAME to the name." * ("Config name is missing" in str(error))
+        raise ValueError(f"{error}{advice}") from None
+    only = [*found] if len(found) == 1 else []
+    for split in [settings["split"]] if "split" in settings else [*splits, *only]:
+        if split in found:
+            return found[split]
+    raise ValueError(f"it has the splits {[*map(str, found)]}. Add :split=NAME with one of them")
+
+
+def _is_for_datasets(path: Path, kind: str, settings: dict[str, str]) -> bool:
+    if not path.exists():  # a mistyped file name must not be sent to the hub
+        is_name = _HUB_NAME.fullmatch(path.as_posix()) and kind not in _BUILDERS
+        return bool(is_name) and not path.parent.exists()
+    if path.is_dir() or kind not in _BUILDERS:
+        return path.is_dir()
+    is_large = kind in _JSON and path.stat().st_size > MAX_TEXT_BYTES
+    is_table = kind in (".parquet", ".arrow") or (kind == ".csv" and "column" in settings)
+    return is_large or is_table or path.suffix.lower() in _COMPRESSED
+
+
+def read_text(
+    name: str | os.PathLike[str], splits: tuple[str, ...] = ("train", "validation")
+) -> Text:
+    """A file, a folder or a name on the hub, followed by any of :column=, :split= and :subset=.
+
+    Of a data set, it takes the first of ``splits`` that exists.
+    """
+    name = os.fspath(name)
+    location, *rest = [name] if os.path.exists(name) else _SETTING.split(name)  # noqa: PTH110
+    path, settings = Path(location), dict(zip(rest[::2], rest[1::2], strict=True))
+    columns = settings["column"].split(",") if "column" in settings else []
+    kind = (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    try:
+        if path.is_file() and settings.keys() - {"column"}:
+            raise ValueError("a single file has no splits or subsets")
+        if not _is_for_datasets(path, kind, settings):
+            with path.open("rb") as file:
+                return _decode(file.read(MAX_TEXT_BYTES + 1), path.suffix.lower(), columns)
+        stream = _Stream(location, _rows(path, kind, settings, splits), columns)
+        if not any(isinstance(each, tuple) or each.strip() for each in stream):
+            raise ValueError("it holds no text")
+        return stream
+    except UnicodeError as error:
+        raise argparse.ArgumentTypeError(f"{location}: {error}; save it as UTF-8 text") from None
+    except (OSError, ValueError) as error:
+        cause = str(error).removeprefix(f"{location}: ")
+        raise argparse.ArgumentTypeError(f"{location}: {cause}") from None
+
+
+def read_test_text(name: str) -> Text:
+    """Prefers the splits that calibration does not take."""
+    return read_text(name, ("test", "validation", "train"))

@@ -1,0 +1,1 @@
+"""Measures what quantizing costs, and uses that to choose schemes and to distil."""
