@@ -83,6 +83,6 @@ def assert_same_bits(model, other):
         assert (tensor.dtype, tensor.shape) == (theirs[name].dtype, theirs[name].shape), name
         assert torch.equal(tensor, theirs[name]), name
         if isinstance(tensor, QuantizedTensor):
-            assert tensor.scheme == theirs[name].scheme, name
+            assert tensor._packing() == theirs[name]._packing(), name
             assert all(map(torch.equal, tensor._parts(), theirs[name]._parts())), name
     assert torch.equal(logits(model), logits(other))

@@ -19,9 +19,9 @@ from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, QuantizedTenso
 CPU = torch.device("cpu")
 
 
-def packed(kind, scheme="nvfp4", dtype=torch.float32):
+def packed(kind, scheme="nvfp4", dtype=torch.float32, activations=None):
     model = build(kind).to(dtype)
-    quantize_model(model, scheme, scales="absmax", progress=False)
+    quantize_model(model, scheme, scales="absmax", progress=False, activations=activations)
     return model
 
 
@@ -40,7 +40,7 @@ OFFLOADS = {
 MODELS = {
     "nvfp4": ("untied", "nvfp4", torch.bfloat16),
     "transposed": ("gpt2", "fp8", torch.float32),
-    "experts": ("mixtral", "mxfp6", torch.float32),
+    "experts": ("mixtral", "nvfp4", torch.float32, "fp8"),
     "tied": ("llama", {"embed_tokens": "mxfp8", "*": "nvfp4"}, torch.float32),
 }
 

@@ -40,11 +40,13 @@ from fewbits.fp_quant import (
     Scheme,
     dequantize_model,
     load,
+    quantize,
     quantize_model,
     quantize_transform,
     save,
 )
 from fewbits.fp_quant._distributed.shard import QuantizedShard
+from fewbits.fp_quant._tensor.quantized import assemble
 from fewbits.kernels import E2M1, E4M3
 from fewbits.scaling_meta import Float8Linear, convert
 
@@ -270,6 +272,29 @@ def stacks_of_experts_are_cut_between_experts(world):
         assert held_bytes(model[0].stack) < control[0].stack.dequantize().nbytes / world.size / 2
         assert torch.equal(model[0].stack.full_tensor(), control[0].stack)
         assert model[0].stack.stride() == model[0].stack.full_tensor().stride()
+
+
+def experts_keep_their_own_scales_and_activations_in_shards_and_checkpoints(world):
+    def experts(seed, runs):
+        """``runs`` global scales in all, where () is the one scale of older checkpoints."""
+        torch.manual_seed(seed)
+        model = nn.Sequential(Experts(False)).to(world.device)
+        codes, scales, _ = quantize(model[0].stack, "nvfp4")._parts()
+        extras = [torch.rand(shape).to(world.device) * 300 + 300 for shape in (runs, (5,))]
+        layout = "nvfp4", (5, 40, 40), torch.float32, False
+        model[0].stack = nn.Parameter(assemble(*layout, [codes, scales, *extras], "nvfp4"), False)
+        return model
+
+    for stored, own in ((5,), (5,)), ((10,), (10,)), ((), (5,)):
+        control, path = experts(0, stored), world.folder / f"experts{stored}"
+        dcp.save(get_model_state_dict(shard(experts(0, stored), world.hybrid)), checkpoint_id=path)
+        for mesh in world.unsplit, world.flat:
+            model = shard(experts(1, own), mesh)
+            model(world.batch(0))  # so that FSDP2 has gathered the old weights
+            assert_same_output(world, load_checkpoint(model, path), control)
+            assert is_packed(model[0].stack)
+        assert_trains_alike(world, model, control)
+    assert_same_output(world, shard(experts(0, (4,)), world.flat), experts(0, (4,)))
 
 
 def peft_adapts_a_llama_with_a_tied_quantized_head(world):
@@ -609,6 +634,7 @@ SCENARIOS = [
     a_policy_or_a_cast_changes_only_the_logical_dtype_bitwise,
     inference_mode_and_compilation_give_the_same_bits,
     stacks_of_experts_are_cut_between_experts,
+    experts_keep_their_own_scales_and_activations_in_shards_and_checkpoints,
     peft_adapts_a_llama_with_a_tied_quantized_head,
     the_full_state_dict_holds_the_values_in_plain_tensors_bitwise,
     a_full_state_dict_of_the_same_base_loads_and_stays_packed,

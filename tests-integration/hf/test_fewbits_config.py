@@ -141,7 +141,7 @@ def test_a_damaged_or_newer_folder_is_refused(damage, tmp_path):
         shard.write_bytes(shard.read_bytes()[:-1] + b"\x55")
     else:
         config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"]["version"] = 2
+        config["quantization_config"]["version"] = 3
         (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=damage):
         hf.AutoModelForCausalLM.from_pretrained(folder)
@@ -243,7 +243,7 @@ def test_scales_are_shared_while_loading_as_they_are_afterwards(kind, tmp_path):
     expected = architecture.from_pretrained(tmp_path / "plain")
     quantize_model(expected, "nvfp4", share_scales=True, progress=False)
     assert_same_bits(model, expected)
-    scales = [float(weight.packed.global_scale) for weight in quantized(model).values()]
+    scales = [float(weight.packed.global_scale.min()) for weight in quantized(model).values()]
     assert len(set(scales)) <= len(scales) - 2
     model.save_pretrained(tmp_path / "out")
     assert architecture.from_pretrained(tmp_path / "out").config.quantization_config.share_scales

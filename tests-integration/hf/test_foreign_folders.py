@@ -123,7 +123,8 @@ def test_experts_are_written_one_by_one_and_read_back_stacked(scheme, tmp_path, 
     assert f"{LAYER}block_sparse_moe.gate" in config["ignore"]
     again = load_pretrained(folder).model.layers[0].mlp.experts.gate_up_proj
     assert again.scheme == stacked.scheme
-    assert all(map(torch.equal, again._parts(), stacked._parts()))
+    pairs = zip(again._parts(), stacked._parts(), strict=True)
+    assert all((mine == theirs).all() for mine, theirs in pairs)  # equal global scales become one
 
 
 def written_by_the_library(preset, folder):

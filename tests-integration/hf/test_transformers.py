@@ -61,9 +61,8 @@ def test_experts_are_quantized_and_routers_are_not(name, implementation, device,
     in_the_mlp = {n.rpartition("mlp.")[2] for n in quantized if ".mlp." in n}
     assert in_the_mlp == {"experts.gate_up_proj", "experts.down_proj"}
     assert_runs_like_its_twin(model, input_ids=TOKENS)
-    if implementation != "batched_mm":  # which gathers a copy of the weights for each token
-        monkeypatch.setattr(QuantizedTensor, "dequantize", None)
-        model(TOKENS.to(device)).logits.sum().backward()
+    monkeypatch.setattr(QuantizedTensor, "dequantize", None)
+    model(TOKENS.to(device)).logits.sum().backward()
 
 
 def test_llama4s_experts_have_blocks_along_their_inputs():

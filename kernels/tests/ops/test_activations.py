@@ -15,7 +15,7 @@ from fewbits.kernels import (
 )
 from fewbits.kernels._activations import INT8_BLOCK
 
-FORMATS = ["int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
+FORMATS = ["int8", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
 ROUNDINGS = [{"activations": name} for name in FORMATS] + [
     {"activations": "fp8", "input_scale": torch.tensor(0.03)},
     {"activations": "nvfp4", "input_scale": torch.tensor(170.0)},
@@ -42,7 +42,7 @@ def hard_rows():
     list(
         zip(
             ROUNDINGS[1:],
-            ["FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "FP8", "NVFP4"],
+            ["FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "NVFP4", "MXFP4", "FP8", "NVFP4"],
             strict=True,
         )
     ),
@@ -115,8 +115,8 @@ def test_an_outlier_costs_only_the_values_that_share_its_scale(options, outlier)
         reach = {"fp8": 1, "nvfp4": 16}[name]
         assert rounded[0, 0] == pytest.approx({"fp8": 448 * 0.03, "nvfp4": 448 * 6 / 170}[name])
     else:
-        reach = {"int8": INT8_BLOCK, "mxfp4": 32}.get(name, 96)
-        assert rounded[0, 0] == pytest.approx(outlier, rel=0.25 if name == "mxfp4" else 1e-5)
+        reach = {"int8": INT8_BLOCK, "mxfp4": 32, "mxfp8": 32}.get(name, 96)
+        assert rounded[0, 0] == pytest.approx(outlier, rel=0.25 if "mx" in name else 1e-5)
         assert not rounded[0, 1:reach].any()
     assert torch.equal(rounded.flatten()[reach:], clean.flatten()[reach:])
 

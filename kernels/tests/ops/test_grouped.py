@@ -81,6 +81,19 @@ def test_each_row_meets_its_expert(path, scheme, shape, pairs, dtype, activation
         assert_within_bound(out[experts == index], rows, values[index], bias[index], dtype=dtype)
 
 
+@pytest.mark.parametrize("runs", [2, 6])
+def test_global_scales_need_not_line_up_with_the_experts(path, runs):
+    packed, values = stack(runs, 24 // runs, 32)
+    x, bias, experts = weights(4, 32), weights(3, 8), torch.tensor([2, 0, 3, 1])
+    scales = torch.tensor([0.01, 0.1, 1.0])
+    options = {"num_experts": 3, "activations": "fp8", "input_scale": scales}
+    out = grouped_linear(x, packed, experts, bias, **options)
+    assert not out[2].any()
+    for row, index in (0, 2), (1, 0), (3, 1):
+        rounded = round_activations(x[row], "fp8", input_scale=scales[index])
+        assert_within_bound(out[row], rounded, values.view(3, 8, 32)[index], bias[index])
+
+
 @pytest.mark.parametrize("shape", [(4, 40), (4, 2, 40)])
 def test_derivatives_are_those_of_the_dequantized_experts(shape):
     (packed, values), experts = stack(3, 5, 40), torch.tensor([[2, 0], [3, 2], [0, 2], [2, 2]])

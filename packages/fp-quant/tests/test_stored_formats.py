@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, load
+from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, load, quantize_model, save
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SCHEMES = ["nvfp4", "mxfp6", "fp8-block", "e4m7:2x7:e5m2-ieee", "mxfp4"]
@@ -76,3 +76,38 @@ def test_version_1_deepspeed_parameters_and_state_dicts_open(values):
     assert stored["parameter"].quantization_config == layer.quantization_config
     assert torch.equal(stored["parameter"].dequantized(), values["deepspeed"])
     assert torch.equal(layer.weight.dequantized(), values["deepspeed"])
+
+
+def test_version_2_files_and_pickles_open_and_are_written_alike(tmp_path):
+    values = safetensors.torch.load_file(FIXTURES / "values-v2.safetensors")
+    model = nn.ParameterDict({name: torch.empty_like(value) for name, value in values.items()})
+    load(model, FIXTURES / "model-v2.safetensors")
+    for state in model, torch.load(FIXTURES / "state-dict-v2.pt", weights_only=True):
+        assert all(torch.equal(state[name], value) for name, value in values.items())
+        experts, int8, static = (state[name] for name in ("experts", "int8", "static"))
+        assert (int8.activations, int8.input_scale) == ("int8", None)
+        assert (static.activations, static.input_scale.tolist()) == ("fp8", 0.5)
+        assert (experts.activations, experts.input_scale.tolist()) == ("nvfp4", [1, 2, 4])
+        assert experts.packed.global_scale.shape == (3,)
+    save(model, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == (FIXTURES / "model-v2.safetensors").read_bytes()
+
+
+def test_what_version_1_can_hold_is_still_written_as_it_was(tmp_path):
+    with torch.device("meta"):
+        model = load(build(), FIXTURES / "model-v1.safetensors")
+    save(model, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == (FIXTURES / "model-v1.safetensors").read_bytes()
+    assert model["a"].weight.__reduce_ex__(2)[1][0] == 1
+
+
+def test_experts_stored_with_one_global_scale_load_into_those_quantized_today():
+    stored = torch.load(FIXTURES / "experts-v1.pt", weights_only=True)
+    model, old = nn.ParameterDict({"experts": stored["original"]}), stored["state"]["experts"]
+    quantize_model(model, "nvfp4", progress=False)
+    # The last is a millionth of the first, which one global scale cannot cover.
+    assert torch.equal(model["experts"][:2], old[:2])
+    errors = [(w[2] - stored["original"][2]).norm() for w in (model["experts"], old)]
+    assert errors[0] < 0.1 * stored["original"][2].norm() < errors[1] / 2
+    model.load_state_dict(stored["state"])
+    assert torch.equal(model["experts"], old)

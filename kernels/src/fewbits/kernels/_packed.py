@@ -51,7 +51,7 @@ class PackedMatrix(NamedTuple):
         if scale is None or not scale.ndim:
             return scale
         if start == stop:
-            return scale[0]
+            return scale[:0]
         run = self.rows // len(scale)
         if start // run == (stop - 1) // run:
             return scale[start // run]
@@ -87,7 +87,7 @@ class PackedMatrix(NamedTuple):
             raise ValueError(f"{scheme} {need} global scale.")
         if global_scale is not None:
             runs = global_scale.shape[:1]
-            if runs and (runs[0] == 0 or rows % runs[0]):
+            if runs and (rows % runs[0] if runs[0] else rows):
                 raise ValueError(
                     "The packed global scale must be a scalar, or a vector whose length divides "
                     f"the {rows} rows, not of shape {tuple(global_scale.shape)}."

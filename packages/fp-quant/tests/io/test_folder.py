@@ -104,7 +104,7 @@ def test_any_tensors_come_back_from_shards_of_any_size(tmp_path, kinds, shard_by
         (INDEX, FIRST, "x" * 256, "files in its own folder"),
         ("config.json", "[]", "[" * 64 + "]" * 64, "nested more than 64 deep"),
         (FIRST, r"\"version\":1", r"\"version\":2", "different saves"),
-        ("config.json", '"version": 1', '"version": 2', "newer than"),
+        ("config.json", '"version": 1', '"version": 3', "newer than"),
         ("config.json", "quantization_config", "other", "lost quantization_config"),
         ("config.json", "{", "[", "not valid JSON"),
         ("config.json", '"fewbits"', '"gptq"', "quantized with 'gptq'"),

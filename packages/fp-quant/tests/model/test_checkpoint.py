@@ -155,7 +155,7 @@ def test_any_flipped_bit_is_refused(path, position, bit):
         (lambda manifest, entries: entries["out.weight"][:1].add_(1), "checksum"),
         (lambda manifest, entries: entries.pop("steps"), "checksum"),
         (lambda manifest, entries: manifest["aliases"].clear(), "checksum"),
-        (lambda manifest, entries: manifest.update(version=2), "version 2, which is newer"),
+        (lambda manifest, entries: manifest.update(version=3), "version 3, which is newer"),
         (lambda manifest, entries: manifest.update(version="1"), "no format version"),
         (lambda manifest, entries: manifest.pop("sha256"), "no sha256"),
     ],

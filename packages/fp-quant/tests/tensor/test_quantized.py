@@ -263,12 +263,10 @@ def test_copies_are_equal_and_independent(weight, duplicate):
         assert clone.packed.codes.data_ptr() != original.packed.codes.data_ptr()
 
 
-def test_a_pickle_from_a_newer_release_is_refused(weight, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(quantized, "PICKLE_VERSION", 2)
-        newer = pickle.dumps(weight)
-    with pytest.raises(ValueError, match="format version 2"):
-        pickle.loads(newer)
+def test_a_pickle_from_a_newer_release_is_refused(weight):
+    rebuild, (_, *fields) = weight.__reduce_ex__(2)
+    with pytest.raises(ValueError, match="format version 3"):
+        rebuild(3, *fields)
 
 
 def test_repr_does_not_dequantize(weight, never_dequantizes):

@@ -169,7 +169,8 @@ def _linear(
         """As in docs/formats.md. Tensor cores truncate as they accumulate."""
         error: Tensor = summing * (2 if device.type == "cuda" else 1)
         info = torch.finfo(dtype)
-        return error + info.eps / 2 * (exact.abs() + error + info.smallest_normal)
+        rounding: Tensor = info.eps / 2 * (exact.abs() + error + info.smallest_normal)
+        return error + rounding
 
     def call(x: Tensor, packed: PackedMatrix, ids: Tensor, bias: Any, scale: Any) -> Tensor:
         options = {"transposed": transposed, "activations": activations, "input_scale": scale}

@@ -22,11 +22,11 @@ def round_activations(
     outlier costs precision only to the values that share a scale with it. Gradients pass straight
     through.
 
-    - ``"int8"`` has a scale of amax / 127 for each 32 values.
+    - ``"int8"`` has a scale of amax / 127 for each 16 values.
     - ``"fp8"`` is E4M3 with a scale for the row, or ``input_scale``, which multiplies.
     - ``"fp8-block"`` is E4M3 with a scale for each 128 values.
     - ``"nvfp4"`` has a global scale for the row, or ``input_scale``, which divides.
-    - ``"mxfp4"`` takes the next scale up where a block's maximum would be scaled to 7 or more.
+    - ``"mxfp4"`` and ``"mxfp8"`` take the next scale up for a maximum from 1.75 * 2^n up.
 
     Values beyond the range of an ``input_scale`` saturate. If it is not positive and finite, all
     values are NaN.

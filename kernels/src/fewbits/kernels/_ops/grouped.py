@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import Activations, input_rounding
+from .._activations import Activations, InputRounding, input_rounding
 from .._backends.dispatch import backend_for, keeping_backend
 from .._backends.forced import forced_backend
 from .._backends.reference.composed import expert_by_expert
@@ -66,6 +66,17 @@ def _allocate_grouped(
     return x.new_empty(*experts.shape, features)
 
 
+def _split_experts(
+    ids: Tensor, rounding: InputRounding | None, num_experts: int, parts: int
+) -> tuple[Tensor, InputRounding | None]:
+    """The same work, with each of an expert's runs of rows as an expert of its own."""
+    ids = ids[:, None]
+    ids = ids * parts + torch.arange(parts, device=ids.device) * (ids != num_experts)
+    if rounding and rounding.input_scale is not None and rounding.input_scale.ndim:
+        rounding = rounding._replace(input_scale=rounding.input_scale.repeat_interleave(parts))
+    return ids.flatten(), rounding
+
+
 def _grouped(
     x: Tensor,
     experts: Tensor,
@@ -81,12 +92,16 @@ def _grouped(
     if not (fill and out.numel()):
         return out
     backend, scale = backend_for(x), packed.global_scale
-    if x.numel() and not transposed and (scale is None or scale.shape in ((), (num_experts,))):
+    rows, ids = torch.atleast_2d(x).flatten(0, -2).contiguous(), experts.reshape(-1).long()
+    runs = len(scale) if scale is not None and scale.ndim else num_experts
+    if x.numel() and not transposed and runs % num_experts == 0:
         run = backend.grouped_linear
+        if (parts := runs // num_experts) > 1:  # as where gate and up have a global scale each
+            ids, rounding = _split_experts(ids, rounding, num_experts, parts)
+            bias, num_experts = None if bias is None else bias.reshape(runs, -1), runs
     else:
         single = functools.partial(multiply, backend, transposed)
         run = functools.partial(expert_by_expert, single, single)
-    rows, ids = torch.atleast_2d(x).flatten(0, -2).contiguous(), experts.flatten().long()
     bias = None if bias is None else bias.contiguous()
     run(rows, packed, bias, out.view(len(ids), -1), rounding, ids.contiguous(), num_experts)
     return out

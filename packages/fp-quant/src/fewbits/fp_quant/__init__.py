@@ -11,7 +11,7 @@ from ._deepspeed.parameter import QuantizedParameter
 from ._deepspeed.quantizer import FP_Quantize
 from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the workarounds)
 from ._model.checkpoint import load, save
-from ._model.quantize import dequantize_model, quantize_model, quantize_transform
+from ._model.quantize import dequantize_model, quantize_model, quantize_transform, set_activations
 from ._model.report import Report
 from ._quality.evaluate import Evaluation, evaluate
 from ._tensor.quantize import quantize
@@ -36,6 +36,7 @@ __all__ = [
     "quantize_model",
     "quantize_transform",
     "save",
+    "set_activations",
 ]
 
 _old.keep_old_names(__name__, _old_names.OLD_NAMES)

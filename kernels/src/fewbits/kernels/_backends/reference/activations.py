@@ -5,6 +5,9 @@ Each rule takes the fp32 magnitudes of blocks, and gives their rounded values.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,7 +20,7 @@ from .streams import PIECE
 
 _INT8_MAX = 127.0
 _FP32 = torch.finfo(torch.float32)
-_NVFP4, _MXFP4 = parse_scheme("nvfp4"), parse_scheme("mxfp4")
+_NVFP4 = parse_scheme("nvfp4")
 
 
 def _absmax_scale(magnitude: Tensor, largest: float) -> Tensor:
@@ -46,19 +49,22 @@ def _nvfp4(magnitude: Tensor, global_scale: Tensor | None) -> Tensor:
     return _on_grid(magnitude, codec.round_magnitude(wanted, E4M3)[0] / global_scale, E2M1)
 
 
-def _mxfp4(magnitude: Tensor, _: Tensor | None) -> Tensor:
+def _mx(element: FloatFormat, magnitude: Tensor, _: Tensor | None) -> Tensor:
     """As in compressed-tensors and vLLM, a maximum from 1.75 * 2^n up counts as 2^(n + 1)."""
     bits = magnitude.amax(-1, keepdim=True).nan_to_num(0.0).view(torch.int32)
-    exponent = (((bits + (1 << 21)) >> 23) - 127).clamp(max=127) - E2M1._max_exponent
-    return _on_grid(magnitude, codec.power_of_two(exponent.clamp(min=-126)), E2M1)
+    exponent = (((bits + (1 << 21)) >> 23) - 127).clamp(max=127) - element._max_exponent
+    return _on_grid(magnitude, codec.power_of_two(exponent.clamp(min=-126)), element)
 
 
-_RULES = {
+_RULES: dict[str, tuple[Callable[[Tensor, Tensor | None], Tensor], int]] = {
     "int8": (_int8, INT8_BLOCK),
     "fp8": (_fp8, WHOLE_AXIS),
     "fp8-block": (_fp8, parse_scheme("fp8-block")._sides[1]),
     "nvfp4": (_nvfp4, _NVFP4._sides[1]),
-    "mxfp4": (_mxfp4, _MXFP4._sides[1]),
+    **{
+        str(scheme): (partial(_mx, scheme.element), scheme._sides[1])
+        for scheme in map(parse_scheme, ("mxfp4", "mxfp8"))
+    },
 }
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
+from typing import get_args
 
 import torch
 
-from fewbits.kernels import Scheme
+from fewbits.kernels import Activations, Scheme
 
 from .._io.folder.writer import SHARD_BYTES
 from .data import read_test_text, read_text
@@ -68,6 +69,12 @@ def _add_windows(parser: argparse.ArgumentParser, verb: str, default: int) -> No
     parser.add_argument("--windows", metavar="N", type=_count, default=default, help=summary)
 
 
+def add_activations(parser: argparse.ArgumentParser, summary: str) -> None:
+    names = get_args(Activations)
+    summary += f": {', '.join(names)}"
+    parser.add_argument("--activations", metavar="A", choices=names, help=summary)
+
+
 def _add_convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="the folder to write")
@@ -86,6 +93,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="leave the weights with this name or glob alone; may be repeated",
     )
+    add_activations(parser, "store with each quantized weight that its inputs are rounded to A")
     add(
         "--calibrate",
         metavar="FILE",

@@ -36,7 +36,8 @@ def _config(options: argparse.Namespace) -> FewbitsConfig:
         raise ValueError("--scheme is given twice for the same weights.")
     if "*" in rules:
         rules["*"] = rules.pop("*")  # last, so that it takes what the patterns leave
-    return FewbitsConfig(rules["*"] if list(rules) == ["*"] else rules, skip=options.skip)
+    scheme = rules["*"] if list(rules) == ["*"] else rules
+    return FewbitsConfig(scheme, skip=options.skip, activations=options.activations)
 
 
 def _shared_maxima(
@@ -151,6 +152,8 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
                 tensor = calibrated[name].to("cpu", source.as_loaded(name, tensor).dtype, copy=True)
             elif name in choices:
                 tensor = rounded(name, tensor)
+            elif options.activations and isinstance(tensor, QuantizedTensor):
+                tensor._set_activations(options.activations)
             yield name, tensor
             bar.update(name in incoming.steps)
 

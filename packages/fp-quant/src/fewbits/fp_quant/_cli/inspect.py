@@ -24,6 +24,7 @@ def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
         "shape": list(tensor.shape),
         "dtype": name_of(tensor.dtype),
         "scheme": str(tensor.scheme) if isinstance(tensor, QuantizedTensor) else None,
+        "activations": tensor.activations if isinstance(tensor, QuantizedTensor) else None,
         "values": tensor.numel(),
         "bytes": tensor.nbytes,
     }
@@ -52,6 +53,7 @@ def run(options: argparse.Namespace) -> Result:
     rows = [["tensor", "shape", "stored as", "size", "bits"]]
     for each in tensors:
         shape, kind = "x".join(map(str, each["shape"])), each["scheme"] or each["dtype"]
+        kind += f", {each['activations']} inputs" if each["activations"] else ""
         rows.append(_row(each["name"], shape, kind, each["values"], each["bytes"]))
     rows.append(_row("total", "", "", values, size))
     verdict = "All checksums match." if verified else "It has no checksums to verify."

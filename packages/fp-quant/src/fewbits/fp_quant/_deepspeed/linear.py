@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 from fewbits.kernels import packed_linear
 
 from .._internals import are_ops_intercepted, is_managed_by_fsdp
-from .._tensor.quantized import autocast_input
+from .._tensor.matmul import autocast_input
 from .._validation import check_version, is_dense, prefix_errors
 from .config import LoRAConfig, QuantizationConfig, check_lora_config
 from .layout import Layout

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fewbits.kernels import Scheme
 
 from .._frameworks.call_stack import weight_being_replaced
-from .._tensor.quantized import KERNEL_DTYPES
+from .._tensor.matmul import KERNEL_DTYPES
 from .._validation import check_version, is_dense, is_shape, prefix_errors
 from .config import QuantizationConfig
 from .layout import Layout, group_scheme

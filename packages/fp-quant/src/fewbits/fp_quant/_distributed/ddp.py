@@ -47,5 +47,6 @@ def _require_same_packing(
     if others := [rank for rank, it in enumerate(everyones) if not torch.equal(it, everyones[0])]:
         raise RuntimeError(
             f"DistributedDataParallel: ranks {others} differ from rank 0 in the names, schemes or "
-            "shapes of their quantized weights. Quantize with the same arguments on every rank."
+            "shapes of their quantized weights, or in their activations. Quantize with the same "
+            "arguments on every rank."
         )

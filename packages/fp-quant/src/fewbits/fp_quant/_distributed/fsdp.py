@@ -66,8 +66,11 @@ def new_shard(record: Any, weight: QuantizedTensor, size: torch.Size) -> Tensor:
     _packed.add(record)
     hook = functools.partial(_before_loading, record)
     record._module_info.module.register_load_state_dict_pre_hook(hook)
-    whole = Whole(weight.scheme, len(weight), _ranks(record))
-    return QuantizedShard(with_row_scales(weight), whole).new_zeros(size)
+    rows = with_row_scales(weight)
+    scale = rows.packed.global_scale
+    runs = max(scale.numel() // len(weight), 1) if scale is not None else 1
+    whole = Whole(weight.scheme, len(weight), _ranks(record), runs)
+    return QuantizedShard(rows, whole).new_zeros(size)
 
 
 def load_into(parameter: Any, rows: Tensor) -> Any:
@@ -91,7 +94,7 @@ def _unpack_unless_it_fits(record: Any, incoming: Tensor, is_assigned: bool = Fa
     """Unpacks the weight unless every rank can keep its rows packed. All of them must call it."""
     shard = record.sharded_param._local_tensor
     if is_assigned:
-        fits = isinstance(incoming, QuantizedShard) and shard.is_packed_like(incoming)
+        fits = isinstance(incoming, QuantizedShard) and shard._rows._is_packed_like(incoming._rows)
     else:  # a wrong shape is left for torch to report
         fits = incoming.shape != shard.shape or shard.can_take(incoming)
     everywhere = torch.tensor(int(fits), device=record.device)

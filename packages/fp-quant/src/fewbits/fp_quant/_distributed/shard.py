@@ -14,7 +14,7 @@ from fewbits.kernels import Scheme
 
 from .._tensor.memory import make_wrapper
 from .._tensor.ops import holds_same_values
-from .._tensor.quantized import PACKED_OPS, QuantizedTensor, swap_last, wrap
+from .._tensor.quantized import PACKED_OPS, PARTS, QuantizedTensor, swap_last
 from .._tensor.read_only import Kwargs, ReadOnlyTensor, workaround
 from .._tensor.rows import with_a_scale_for_each_row, with_shared_scales
 
@@ -31,6 +31,8 @@ class Whole(NamedTuple):
     scheme: Scheme
     length: int
     ranks: int
+    # The global scales of each expert, if each has its own.
+    runs: int = 1
 
     @property
     def share(self) -> int:
@@ -41,9 +43,13 @@ class Whole(NamedTuple):
 def with_row_scales(source: Tensor) -> Any:
     """Gives each quantized row its own scales, so that a shard can end at any row."""
     rows = source._rows if isinstance(source, QuantizedShard) else source
-    if not isinstance(rows, QuantizedTensor) or rows.scheme.block[0] == 1:
+    if not isinstance(rows, QuantizedTensor):
         return rows
-    return wrap(with_a_scale_for_each_row(rows.packed), rows.shape, rows.dtype, rows._transposed)
+    scale = rows.packed.global_scale
+    has_uneven_runs = scale is not None and scale.numel() > 1 and len(scale) % len(rows) > 0
+    if rows.scheme.block[0] == 1 and not has_uneven_runs:
+        return rows
+    return rows._with(with_a_scale_for_each_row(rows.packed, as_fp32=has_uneven_runs))
 
 
 class QuantizedShard(ReadOnlyTensor):
@@ -77,22 +83,34 @@ class QuantizedShard(ReadOnlyTensor):
         like = self._rows
         shape = length, *like.shape[1:]
         layout = like.scheme._spec, shape, dtype or like.dtype, like._transposed
-        return QuantizedShard(QuantizedTensor(*layout, *parts), self._whole)
+        return QuantizedShard(
+            QuantizedTensor(*layout, *parts, activations=like.activations), self._whole
+        )
+
+    def _parts_and_steps(self) -> list[tuple[Tensor, int]]:
+        """Each part, and its entries for one entry of the first dimension. A scalar has none."""
+        rows = self._packed_rows(1)
+        steps = dict(zip(PARTS, (rows, rows, self._whole.runs, 1), strict=True))
+        parts = zip(self._rows.__tensor_flatten__()[0], self._rows._parts(), strict=True)
+        return [(part, steps[name]) for name, part in parts]
 
     def cut(self, start: int, stop: int) -> QuantizedShard:
-        codes, scales, *global_scale = self._rows._parts()
-        rows = slice(self._packed_rows(start), self._packed_rows(stop))
-        return self._made_of(stop - start, [codes[rows], scales[rows], *global_scale])
+        parts = [p[start * n : stop * n] if p.ndim else p for p, n in self._parts_and_steps()]
+        return self._made_of(stop - start, parts)
 
     def padded(self, length: int) -> QuantizedShard:
         """A copy, with rows of zeros at the end."""
-        codes, scales, *global_scale = self._rows._parts()
-        padding = 0, 0, 0, self._packed_rows(length) - len(codes)
-        parts = F.pad(codes, padding), F.pad(scales, padding), *map(Tensor.clone, global_scale)
+        parts = []
+        for part, step in self._parts_and_steps():
+            if part.ndim:  # a vector holds global or input scales, which must not be zero
+                padding = *(0, 0) * (part.ndim - 1), 0, length * step - len(part)
+                parts.append(F.pad(part, padding, value=part.ndim == 1))
+            else:
+                parts.append(part.clone())
         return self._made_of(length, parts)
 
     def is_packed_like(self, source: Tensor) -> bool:
-        return self._rows._is_packed_like(with_row_scales(source))
+        return self._rows._can_hold(with_row_scales(source))
 
     def can_take(self, source: Tensor) -> bool:
         has_no_values = self.is_meta or not self.numel()
@@ -100,11 +118,10 @@ class QuantizedShard(ReadOnlyTensor):
 
     def _packed_form(self) -> QuantizedTensor:
         """The rows, in the original scheme again if this rank has all of them."""
-        rows, (scheme, length, _) = self._rows, self._whole
+        rows, (scheme, length, *_) = self._rows, self._whole
         if len(rows) < length or rows.is_meta:
             return rows
-        packed = with_shared_scales(rows.packed, scheme, self._packed_rows(length))
-        return wrap(packed, rows.shape, rows.dtype, rows._transposed)
+        return rows._with(with_shared_scales(rows.packed, scheme, self._packed_rows(length)))
 
     # With more arguments than the mesh, FSDP2 insists that uneven shards have the logical shape.
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -114,25 +131,26 @@ class QuantizedShard(ReadOnlyTensor):
         # On one rank FSDP2 passes on only the first tensor.
         return (parts, []) if self._whole.ranks > 1 else (parts[:1], parts[1:])
 
-    def _common_global_scale(self, global_scales: Tensor) -> Tensor:
-        """Raises unless every rank that has rows has the same global scale."""
-        with_rows = global_scales[: math.ceil(self._whole.length / self._whole.share)]
+    def _common_scale(self, scales: Tensor) -> Tensor:
+        """Raises unless every rank that has rows has the same global or input scale."""
+        with_rows = scales[: math.ceil(self._whole.length / self._whole.share)]
         if (with_rows != with_rows[0]).any():
             raise RuntimeError(
                 "fully_shard: the ranks quantized different weights, so their "
                 f"{self._whole.scheme} shards do not fit together. Seed them alike or load the "
                 "same weights, or call dequantize_model() to keep each rank's rows."
             )
-        return global_scales[0]
+        return scales[0]
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], kept: list[Tensor], dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, list[Tensor]] | None:
         """The weight is a view of what was gathered, which FSDP2 frees and fills again."""
         if out is None:
-            codes, scales, *global_scales = *gathered, *map(Tensor.clone, kept)
-            parts = codes, scales, *map(self._common_global_scale, global_scales)
-            padded = self._made_of(len(codes) // self._packed_rows(1), parts, dtype)
+            whole = *gathered, *map(Tensor.clone, kept)
+            pairs = zip(whole, self._rows._parts(), strict=True)
+            parts = [part if own.ndim else self._common_scale(part) for part, own in pairs]
+            padded = self._made_of(len(parts[0]) // self._packed_rows(1), parts, dtype)
             return padded.cut(0, self._whole.length), []
         for part, value in zip(out._parts()[1:], kept, strict=False):
             part.data.copy_(value.view_as(part))  # autograd has saved it, and would see a change
@@ -210,11 +228,11 @@ def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> 
     theirs = with_row_scales(source)
     if shard.is_packed_like(theirs):
         for to, part in zip(shard._rows._parts(), theirs._parts(), strict=True):
-            to.copy_(part, non_blocking=non_blocking)
+            to.copy_(part if to.ndim else part.squeeze(), non_blocking=non_blocking)
     elif not shard.can_take(source):
         found = getattr(theirs, "scheme", source.dtype)
         raise RuntimeError(
-            f"copy_: a sharded {shard._whole.scheme} weight takes rows of that scheme, or the "
+            f"copy_: a sharded {shard._whole.scheme} weight takes rows packed like its own, or the "
             f"values that it has already, not other {found} values. Load these weights before "
             "fully_shard, or call dequantize_model() first."
         )

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +17,21 @@ from torch import Tensor
 
 from fewbits.kernels import Scheme
 
-from .._tensor.quantized import LOGICAL_DTYPES, QuantizedTensor, assemble, matrix_shape, swap_last
+from .._tensor.quantized import (
+    LOGICAL_DTYPES,
+    PARTS,
+    QuantizedTensor,
+    assemble,
+    matrix_shape,
+    swap_last,
+)
 from .._validation import check_version, is_shape, name_of, parse_object, prefix_errors
 from .paths import exists, is_file, replacing_file
 
-VERSION = 1
+VERSION = 2
 _KEY = "fewbits.fp_quant"
-SUFFIXES = ("", ".scales", ".global_scale")
+SUFFIXES = ("", ".scales", ".global_scale", ".input_scale")
+_VERSION_1_LAYOUT = {"scheme", "shape", "dtype", "transposed"}
 _FIELDS = {"quantized": dict, "aliases": dict, "non_persistent": list, "sha256": str}
 # As safetensors spells the dtypes of under a byte, which it cannot hand to torch.
 _SUB_BYTE_DTYPES = "F4", "F6_E2M3", "F6_E3M2"
@@ -56,12 +64,18 @@ def checksum(manifest: dict[str, Any], entries: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def packed_entries(tensor: QuantizedTensor) -> dict[str, Tensor]:
+    """The bytes of each part, by the suffix of its name."""
+    parts = zip(SUFFIXES, (getattr(tensor, name) for name in PARTS), strict=True)
+    return {suffix: _bytes(part) for suffix, part in parts if part is not None}
+
+
 def entries_of(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Ordinary contiguous CPU tensors that share no memory, as safetensors requires."""
     entries, storages = {}, set()
     for name, tensor in tensors.items():
-        parts = map(_bytes, tensor._parts()) if isinstance(tensor, QuantizedTensor) else [tensor]
-        for suffix, part in zip(SUFFIXES, parts, strict=False):
+        parts = packed_entries(tensor) if isinstance(tensor, QuantizedTensor) else {"": tensor}
+        for suffix, part in parts.items():
             part = part.detach().cpu().resolve_conj().resolve_neg()
             storage = part.untyped_storage().data_ptr()
             if storage in storages or not part.is_contiguous() or part.numel() == 1:
@@ -79,10 +93,16 @@ def layouts_of(tensors: dict[str, Tensor]) -> dict[str, Any]:
             "shape": list(tensor.shape),
             "dtype": name_of(tensor.dtype),
             "transposed": tensor._transposed,
+            **tensor._extras(),
         }
         for name, tensor in tensors.items()
         if isinstance(tensor, QuantizedTensor)
     }
+
+
+def version_for(layouts: dict[str, Any]) -> int:
+    """The oldest that can hold them, so that an older release reads all that it would get right."""
+    return 1 if all(layout.keys() == _VERSION_1_LAYOUT for layout in layouts.values()) else 2
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -90,9 +110,10 @@ def write(path: Path, contents: Contents) -> None:
         raise IsADirectoryError(f"save: {str(path)!r} is a folder. Give the name of a file.")
     if not exists(path.parent):
         raise FileNotFoundError(f"save: the folder {str(path.parent)!r} does not exist.")
+    layouts = layouts_of(contents.tensors)
     manifest: dict[str, Any] = {
-        "version": VERSION,
-        "quantized": layouts_of(contents.tensors),
+        "version": version_for(layouts),
+        "quantized": layouts,
         "aliases": contents.aliases,
         "non_persistent": contents.non_persistent,
     }
@@ -161,19 +182,25 @@ def take_quantized(name: str, layout: Any, entries: dict[str, Tensor]) -> Quanti
             scheme, size = Scheme.parse(spec), matrix_shape(swap_last(shape, swap))
         case _:
             raise ValueError(f"its manifest is damaged (the layout of {name!r})")
-    forms: list[tuple[tuple[int, ...], torch.dtype]] = [
-        (scheme.codes_shape(*size), torch.uint8),
-        (scheme.scales_shape(*size), scheme.scale_dtype),
-    ]
-    if scheme.has_global_scale:
-        forms.append(((), torch.float32))
+    shapes = {
+        ".global_scale": layout.get("global_scale_shape", [] if scheme.has_global_scale else None),
+        ".input_scale": layout.get("input_scale_shape"),
+    }
+    forms: dict[str, tuple[Sequence[int], torch.dtype]] = {
+        "": (scheme.codes_shape(*size), torch.uint8),
+        ".scales": (scheme.scales_shape(*size), scheme.scale_dtype),
+        **{suffix: (sizes, torch.float32) for suffix, sizes in shapes.items() if sizes is not None},
+    }
+    has_shapes = all(sizes is None or is_shape(sizes) for sizes in shapes.values())
+    if not has_shapes or (".global_scale" in forms) != scheme.has_global_scale:
+        raise ValueError(f"its manifest is damaged (the layout of {name!r})")
     parts = []
-    for suffix, (part_shape, part_dtype) in zip(SUFFIXES, forms, strict=False):
+    for suffix, (part_shape, part_dtype) in forms.items():
         flat, nbytes = entries.pop(name + suffix, None), math.prod(part_shape) * part_dtype.itemsize
         if flat is None or (flat.dtype, flat.shape) != (torch.uint8, (nbytes,)):
             raise ValueError(f"{name + suffix!r} is missing or is not {nbytes} bytes")
         parts.append((flat.view(part_dtype) if nbytes else flat.to(part_dtype)).view(part_shape))
-    return assemble(spec, shape, _DTYPES[dtype], swap, parts)
+    return assemble(spec, shape, _DTYPES[dtype], swap, parts, layout.get("activations"))
 
 
 def read(path: Path) -> Contents:

@@ -8,10 +8,25 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fewbits.kernels import Activations
+
 from .._calibration.gptq import calibrate
 from .._calibration.inputs import Input, checked_inputs
-from .._slots import Slot, install_quantized, refuse_shards, remember_if_frozen, slots_of
-from .._tensor.quantize import ScaleRule, as_scheme, check_scale_rule, relative_error
+from .._slots import (
+    Slot,
+    install_quantized,
+    refuse_shards,
+    remember_if_frozen,
+    slots_of,
+    warn_of_fsdp,
+)
+from .._tensor.quantize import (
+    ScaleRule,
+    as_scheme,
+    check_activations,
+    check_scale_rule,
+    relative_error,
+)
 from .._tensor.quantized import QuantizedTensor
 from .._weights.choices import Choice, SchemeOrMapping, choose_weights, with_shared_scales
 from .._weights.dequantize import dequantize_weights
@@ -46,6 +61,7 @@ def quantize_model(
     calibration: Iterable[Input] | None = None,
     progress: bool = True,
     share_scales: bool = False,
+    activations: Activations | None = None,
 ) -> Report:
     """Replaces the weights of linear layers by frozen QuantizedTensors. On any error, none is.
 
@@ -61,9 +77,11 @@ def quantize_model(
 
     ``share_scales`` gives one global scale to the layers that vLLM joins, such as q, k and v, as a
     model needs before it is saved as compressed-tensors. It warns if their schemes differ.
+    ``activations``, such as "int8", is the format that these weights' inputs are rounded to.
     """
     check_scale_rule("quantize_model", scales)
-    plan = choose_weights(model, scheme, skip, scales)
+    check_activations("quantize_model", activations)
+    plan = choose_weights(model, scheme, skip, scales, activations)
     chosen, skipped, _ = with_shared_scales(model, plan) if share_scales else plan
     inputs = None if calibration is None else checked_inputs(calibration)
     label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
@@ -85,6 +103,7 @@ def quantize_transform(
     *,
     skip: str | Iterable[str] = (),
     scales: ScaleRule = "search",
+    activations: Activations | None = None,
 ) -> Callable[[str, Tensor], Tensor]:
     """``quantize_model`` for a model without values: a ``transform=`` for ``materialize_module``.
 
@@ -92,8 +111,9 @@ def quantize_transform(
     ``model`` and its values, and raises ValueError if ``model`` has no such parameter.
     """
     check_scale_rule("quantize_transform", scales)
+    check_activations("quantize_transform", activations)
     refuse_shards(slots_of(model, "quantize_transform"), "quantize_transform")
-    plan = choose_weights(model, scheme, skip, scales)
+    plan = choose_weights(model, scheme, skip, scales, activations)
     chosen = {slot.name: (group, choice) for group, choice in plan.chosen for slot in group}
     parameters = model.named_parameters(remove_duplicate=False)
     shapes = {name: parameter.shape for name, parameter in parameters}
@@ -115,11 +135,37 @@ def quantize_transform(
     return transform
 
 
+def set_activations(model: nn.Module, activations: Activations | None) -> nn.Module:
+    """Sets the format that every quantized weight's inputs are rounded to, and returns the model.
+
+    None makes them exact. No weight's values change. A weight whose format changes loses its
+    calibrated ``input_scale``. Call it before sharding or offloading; on any error nothing changes.
+    """
+    check_activations("set_activations", activations)
+    slots = slots_of(model, "set_activations")
+    refuse_shards(slots, "set_activations")
+    warn_of_fsdp(slots, "set_activations")
+    weights = {s.name: s.tensor for s in slots if isinstance(s.tensor, QuantizedTensor)}
+    if not weights:
+        raise ValueError(
+            "set_activations: the model has no quantized weight. Call quantize_model(model, "
+            f"scheme, activations={activations!r})."
+        )
+    if name := next((name for name, weight in weights.items() if weight.is_meta), None):
+        raise ValueError(
+            f"set_activations: {name!r} is on the meta device, and the weight that takes its place "
+            "brings its own activations. Call it after loading and before offloading."
+        )
+    for weight in weights.values():
+        weight._set_activations(activations)
+    return model
+
+
 def dequantize_model(model: nn.Module) -> nn.Module:
     """Replaces each quantized weight by a tensor of its rounded values, and returns the model.
 
     Ties are kept, and a weight is trainable again unless it was frozen before it was quantized.
-    FSDP2's shards stay frozen, and every rank must call it for them.
+    Inputs are no longer rounded. FSDP2's shards stay frozen, and every rank must call it for them.
     """
     dequantize_weights(model)
     forget_quantization(model)

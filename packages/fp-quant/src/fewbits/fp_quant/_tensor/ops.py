@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,16 +11,10 @@ from torch import Tensor
 
 from fewbits.kernels import PackedMatrix, Scheme
 
-from .quantized import (
-    KERNEL_DTYPES,
-    LOGICAL_DTYPES,
-    PACKED_OPS,
-    QuantizedTensor,
-    fused_matmul,
-    swap_last,
-    wrap,
-)
+from .matmul import fused_matmul, grouped_matmul, rounded_input
+from .quantized import LOGICAL_DTYPES, PACKED_OPS, QuantizedTensor, swap_last, wrap
 from .read_only import ReadOnlyTensor
+from .rows import with_a_scale_for_each_row
 
 aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -90,8 +83,20 @@ def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
         aten.record_stream.default(part, stream)
 
 
+def _rounds_alike(first: QuantizedTensor, second: QuantizedTensor) -> bool:
+    mine, theirs = first.input_scale, second.input_scale
+    if mine is None or theirs is None:
+        return first.activations == second.activations and mine is theirs
+    return first.activations == second.activations and bool((mine == theirs.to(mine.device)).all())
+
+
 def holds_same_values(tensor: QuantizedTensor, other: Tensor) -> bool:
     if tensor.is_meta or other.is_meta:
+        return False
+    other = other._packed_form() if isinstance(other, ReadOnlyTensor) else other
+    if isinstance(other, QuantizedTensor) and not (
+        other.shape == tensor.shape and _rounds_alike(tensor, other)
+    ):
         return False
     return torch.equal(tensor.dequantize(), other.to(tensor.device, tensor.dtype))
 
@@ -101,19 +106,20 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     source = source._packed_form() if isinstance(source, ReadOnlyTensor) else source
     if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
         return NotImplemented
-    is_alike = target._is_packed_like(source)
+    is_alike = target._can_hold(source)
     is_part = target._codes.nbytes < target._codes.untyped_storage().nbytes()
     if (is_part or not is_alike) and holds_same_values(target, source):
         return target  # a distributed checkpoint of the same frozen weight, piece by piece
     if not is_alike:
         raise RuntimeError(
-            "copy_: quantized tensors must agree in (scheme, shape, transposed), but the target is "
-            f"{target._packing()} and the source is {source._packing()}."
+            "copy_: quantized tensors must agree in (scheme, shape, transposed) and in their "
+            f"activations, but the target is {target._packing()} and the source is "
+            f"{source._packing()}. Quantize them alike, or load with assign=True."
         )
     if is_part:
         return NotImplemented  # it shares its scales with the rest
     for to, part in zip(target._parts(), source._parts(), strict=True):
-        to.copy_(part, non_blocking=non_blocking)
+        to.copy_(part if to.ndim else part.squeeze(), non_blocking=non_blocking)
         torch.autograd.graph.increment_version(to)  # so that a pending backward pass notices
     return target
 
@@ -123,7 +129,8 @@ def _transpose(tensor: QuantizedTensor, first: int = -2, second: int = -1) -> An
     rank = tensor.ndim
     if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
         return NotImplemented
-    return wrap(tensor.packed, swap_last(tensor.shape), tensor.dtype, not tensor._transposed)
+    layout = swap_last(tensor.shape), tensor.dtype, not tensor._transposed
+    return wrap(tensor.packed, *layout, **tensor._rounding)
 
 
 @_implements(aten.permute.default)
@@ -138,7 +145,10 @@ def _slice_first_dim(tensor: QuantizedTensor, dim: int, start: int, stop: int, s
         return NotImplemented
     rows = math.prod(swap_last(tensor.shape, tensor._transposed)[1:-1])
     packed = tensor.packed.slice_rows(start * rows, stop * rows)
-    return wrap(packed, shape, tensor.dtype, tensor._transposed)
+    rounding, scale = tensor._rounding, tensor.input_scale
+    if scale is not None and scale.ndim:
+        rounding["input_scale"] = scale[start] if stop == start + 1 else scale[start:stop]
+    return wrap(packed, shape, tensor.dtype, tensor._transposed, **rounding)
 
 
 def _all_packed(parts: list[Any]) -> Any:
@@ -195,11 +205,15 @@ def _embedding(table: QuantizedTensor, ids: Tensor, *_: Any, **__: Any) -> Any:
         return NotImplemented
     scheme, cols, codes, scales, global_scale = table.packed
     rows, (height, width) = ids.reshape(-1), scheme.block
-    codes = codes.index_select(0, rows)
+    codes, has_runs = codes.index_select(0, rows), global_scale is not None and global_scale.ndim
+    if global_scale is not None and has_runs:
+        global_scale = global_scale.index_select(0, rows // (len(table) // len(global_scale)))
     if height != 1:
         scheme = Scheme(scheme.element, (1, width), scheme.scale)
         rows = torch.zeros_like(rows) if height is None else rows // height
     packed = PackedMatrix(scheme, cols, codes, scales.index_select(0, rows), global_scale)
+    if has_runs:  # kernels would take these rows one at a time
+        packed = with_a_scale_for_each_row(packed, as_fp32=True)
     return wrap(packed, (*ids.shape, cols), table.dtype).dequantize()
 
 
@@ -215,46 +229,51 @@ def _index(table: QuantizedTensor, indices: list[Any]) -> Any:
     return _embedding(table, torch.where(ids < 0, ids + table.shape[0], ids).to(table.device))
 
 
+def _unfused(op: Any, *operands: Any, **options: Any) -> Any:
+    """The op on dequantized values. Its last two operands are the input and the weight."""
+    *others, x, weight = operands
+    if isinstance(weight, QuantizedTensor) and weight.activations:
+        scale = weight.input_scale
+        if scale is not None and scale.ndim:
+            pairs = zip(x, weight.unbind(), strict=True)
+            x = torch.stack([rounded_input(*pair, inner_is_last=False) for pair in pairs])
+        else:
+            x = rounded_input(x, weight, inner_is_last=False)
+        return op(*others, x, weight.dequantize(), **options)
+    return NotImplemented
+
+
 @_implements(aten.mm.default)
 def _mm(x: Tensor, weight: Tensor) -> Any:
-    return _addmm(None, x, weight)
+    out = fused_matmul(x, weight, None, inner_is_last=False) if x.ndim == 2 else None
+    return _unfused(torch.mm, x, weight) if out is None else out
 
 
 @_implements(aten.addmm.default)
-def _addmm(
-    bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
-) -> Any:
-    if beta != 1 or alpha != 1 or x.ndim != 2:
-        return NotImplemented
-    out = fused_matmul(x, weight, bias, inner_is_last=False)
-    return NotImplemented if out is None else out
-
-
-def _is_stack_for(x: Tensor, weight: Tensor) -> bool:
-    # A traced graph would unroll the loop over experts, and cannot read their offsets.
-    is_stack = isinstance(weight, QuantizedTensor) and weight.ndim == 3 and weight.numel() > 0
-    return is_stack and type(x) is Tensor and x.dtype in KERNEL_DTYPES
+def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    is_plain = beta == 1 and alpha == 1 and x.ndim == 2
+    out = fused_matmul(x, weight, bias, inner_is_last=False) if is_plain else None
+    return _unfused(torch.addmm, bias, x, weight, beta=beta, alpha=alpha) if out is None else out
 
 
 @_implements(aten.bmm.default)
-def _bmm(x: Tensor, weight: Any) -> Any:
-    if not (_is_stack_for(x, weight) and x.ndim == 3 and len(x) == len(weight)):
+def _bmm(x: Tensor, weight: Tensor) -> Any:
+    if not (x.ndim == weight.ndim == 3 and x.shape[0] == weight.shape[0]):
         return NotImplemented
-    return torch.stack([_mm(rows, _select(weight, 0, index)) for index, rows in enumerate(x)])
+    experts = torch.arange(x.shape[0], device=x.device)[:, None].expand(x.shape[:2])
+    out = grouped_matmul(x, weight, experts, inner_is_last=False)
+    return _unfused(torch.bmm, x, weight) if out is None else out
 
 
-def _grouped_mm(x: Tensor, weight: Any, offs: Any = None, *extras: Any, **options: Any) -> Any:
+def _grouped_mm(x: Tensor, weight: Tensor, offs: Any = None, *extras: Any, **options: Any) -> Any:
     """Each expert takes the rows up to its offset; one with no rows costs nothing."""
     plain = all(extra is None for extra in (*extras, *options.values()))
-    if not (plain and _is_stack_for(x, weight) and x.ndim == 2 and offs is not None):
+    if not (plain and x.ndim == 2 and offs is not None and offs.shape == weight.shape[:1]):
         return NotImplemented
-    if offs.shape != (len(weight),):
-        return NotImplemented
-    out = x.new_zeros(len(x), weight.shape[2])
-    for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
-        if stop > start:
-            out[start:stop] = _mm(x[start:stop], _select(weight, 0, index))
-    return out
+    rows = torch.arange(x.shape[0], dtype=offs.dtype, device=x.device)
+    experts = torch.searchsorted(offs, rows, right=True)
+    out = grouped_matmul(x, weight, experts, inner_is_last=False)
+    return NotImplemented if out is None else out
 
 
 if hasattr(aten, "_grouped_mm"):  # from torch 2.8

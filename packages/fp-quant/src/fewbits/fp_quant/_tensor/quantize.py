@@ -8,10 +8,19 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from fewbits.kernels import Key, PackedMatrix, Scheme, dequantize_blocks, quantize_blocks
+from fewbits.kernels import (
+    Activations,
+    Key,
+    PackedMatrix,
+    Scheme,
+    dequantize_blocks,
+    quantize_blocks,
+)
+from fewbits.kernels._activations import input_rounding
 
 from . import ops  # noqa: F401 (registers the ops that work on packed tensors)
-from .quantized import KERNEL_DTYPES, QuantizedTensor, matrix_shape, wrap
+from .matmul import KERNEL_DTYPES
+from .quantized import QuantizedTensor, matrix_shape, wrap
 
 ScaleRule = Literal["absmax", "search"]
 
@@ -23,6 +32,10 @@ def as_scheme(scheme: str | Scheme) -> Scheme:
 def check_scale_rule(operation: str, scales: object) -> None:
     if scales not in get_args(ScaleRule):
         raise ValueError(f"{operation}: scales must be 'absmax' or 'search', not {scales!r}.")
+
+
+def check_activations(operation: str, activations: Activations | None) -> None:
+    input_rounding(operation, activations, None, torch.device("cpu"))
 
 
 def pack_finite(
@@ -54,6 +67,7 @@ def quantize(
     scales: ScaleRule = "absmax",
     rounding: Literal["nearest", "stochastic"] = "nearest",
     key: Key | None = None,
+    activations: Activations | None = None,
 ) -> QuantizedTensor:
     """Quantizes a float32, bfloat16 or float16 tensor of any shape and stride.
 
@@ -62,7 +76,9 @@ def quantize(
     mxfp8, fp8, fp8-tensor and fp8-block. ``absmax`` scales follow the format's published rule;
     ``search`` tries their neighbours for the least squared error and stores the same format.
     ``rounding="stochastic"`` needs a ``key``, and is unbiased except where an element saturates.
+    ``activations``, such as "int8", is the format that inputs are rounded to where it is a weight.
     """
+    check_activations("quantize", activations)
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         kind = x.layout if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"quantize: the input must be a dense tensor, not {kind}.")
@@ -72,12 +88,35 @@ def quantize(
     packed = pack_finite(
         matrix, as_scheme(scheme), scales, "quantize: the input", rounding=rounding, key=key
     )
-    return wrap(packed, x.shape, x.dtype)
+    return wrap(packed, x.shape, x.dtype, activations=activations)
 
 
 def _as_matrix(weight: Tensor, transposed: bool) -> Tensor:
     stored = weight.detach().mT if transposed else weight.detach()
     return stored.reshape(matrix_shape(stored.shape)).contiguous()
+
+
+def _pack_experts(
+    stack: Tensor, scheme: Scheme, scales: ScaleRule, amax: float
+) -> PackedMatrix | None:
+    """Gives each expert a global scale, or returns None if the stack is not finite.
+
+    Each is the whole stack's times a power of two. So the values are those that one global scale
+    gives, on which older checkpoints and adapters rely, except where that would lose precision.
+    """
+    lows, highs = stack.flatten(1).aminmax(dim=1)
+    tops = [0.0] * len(stack) if stack.is_meta else torch.maximum(-lows, highs).tolist()
+    if not all(map(math.isfinite, tops)):
+        return None
+    amax, experts = max(amax, *tops), []
+    for matrix, top in zip(stack, tops, strict=True):
+        # One power short of the most, which leaves the scale search its room.
+        shift = max(math.frexp(amax / top)[1] - 2, 0) if top else 0
+        options: dict[str, Any] = {"scales": scales, "min_amax": math.ldexp(amax, -shift)}
+        experts.append(quantize_blocks(matrix, scheme, **options)[0][2:])
+    codes, block_scales, global_scales = zip(*experts, strict=True)
+    parts = torch.cat(codes), torch.cat(block_scales), torch.stack(global_scales)
+    return PackedMatrix(scheme, stack.shape[2], *parts)
 
 
 def quantize_weight(
@@ -88,14 +127,22 @@ def quantize_weight(
     subject: str,
     advice: str,
     amax: float | None = None,
+    activations: Activations | None = None,
 ) -> QuantizedTensor:
     """With ``transposed``, blocks run along the second-to-last dimension.
 
-    ``amax`` sets the global scale, and is at least the weight's own largest magnitude.
+    ``amax`` sets the global scale, and is at least the weight's own largest magnitude. Each
+    expert of a stack gets its own, unless blocks span experts.
     """
     matrix = _as_matrix(weight, transposed)
-    packed = pack_finite(matrix, scheme, scales, subject, advice, min_amax=amax or 0.0)
-    return wrap(packed, weight.shape, weight.dtype, transposed)
+    packed = None
+    if weight.ndim == 3 and weight.numel() and weight.dtype in KERNEL_DTYPES:
+        stack, height = matrix.unflatten(0, (len(weight), -1)), scheme.block[0]
+        if scheme.has_global_scale and height and stack.shape[1] % height == 0:
+            packed = _pack_experts(stack, scheme, scales, amax or 0.0)
+    if packed is None:
+        packed = pack_finite(matrix, scheme, scales, subject, advice, min_amax=amax or 0.0)
+    return wrap(packed, weight.shape, weight.dtype, transposed, activations=activations)
 
 
 def relative_error(weight: Tensor, quantized: QuantizedTensor) -> float:

@@ -12,22 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from fewbits.kernels import BoundLinear, PackedMatrix, Scheme, dequantize_blocks, packed_linear
+from fewbits.kernels import Activations, BoundLinear, PackedMatrix, Scheme, dequantize_blocks
+from fewbits.kernels._activations import input_rounding
 
 from .._internals import (
-    is_any_autocast_enabled,
     is_jit_tracing,
     no_subclass_torch_function,
     without_spare_key,
 )
 from .._validation import check_version, is_dense, is_shape, prefix_errors
+from .matmul import KERNEL_DTYPES, keeping_fused, linear
 from .memory import make_wrapper
 from .read_only import Kwargs, ReadOnlyTensor, workaround
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LOGICAL_DTYPES = (*KERNEL_DTYPES, torch.float64)
-PICKLE_VERSION = 1
-_PARTS = "_codes", "_scales", "_global_scale"
+PICKLE_VERSION = 2
+PARTS = "_codes", "_scales", "_global_scale", "_input_scale"
 
 # Ops that work on the packed form; ops.py fills this. NotImplemented means "dequantize".
 PACKED_OPS: dict[Any, Callable[..., Any]] = {}
@@ -56,7 +56,7 @@ class QuantizedTensor(ReadOnlyTensor):
     only the rows asked for. Any other read dequantizes, or raises if it needs an address. A write
     raises, except ``copy_`` from a tensor of the same scheme and shape, and assigning its own cast
     or moved copy to ``.data``. A cast between floating dtypes changes only the dtype that it
-    dequantizes to.
+    dequantizes to. With ``activations``, those matmuls round an input that meets its blocks.
     """
 
     __fewbits__: ClassVar[dict[str, Any]] = {"packed": True}
@@ -66,6 +66,9 @@ class QuantizedTensor(ReadOnlyTensor):
     _codes: Tensor
     _scales: Tensor
     _global_scale: Tensor | None
+    _activations: Activations | None
+    # A scalar, or one for each expert of a stack.
+    _input_scale: Tensor | None
     # The packed rows run along the second-to-last dimension, as Conv1D's [in, out] weight needs.
     _transposed: bool
     _bound: BoundLinear | None = None
@@ -78,6 +81,7 @@ class QuantizedTensor(ReadOnlyTensor):
         dtype: torch.dtype = torch.float32,
         transposed: bool = False,
         *parts: Tensor,
+        activations: Activations | None = None,
         requires_grad: bool = False,
     ) -> QuantizedTensor:
         if isinstance(scheme, Tensor):  # called as if it were nn.Parameter
@@ -85,14 +89,26 @@ class QuantizedTensor(ReadOnlyTensor):
         stored = swap_last(shape, transposed)
         strides = swap_last(_contiguous_strides(stored), transposed)
         self = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
-        packed = PackedMatrix(Scheme.parse(scheme), matrix_shape(stored)[1], *parts)
-        self._scheme, self._cols, self._codes, self._scales, self._global_scale = packed
-        self._transposed = transposed
+        self._scheme, self._cols = Scheme.parse(scheme), matrix_shape(stored)[1]
+        self._codes, self._scales, *rest = parts
+        self._global_scale = rest.pop(0) if self._scheme.has_global_scale else None
+        self._input_scale = rest[0] if rest else None
+        self._transposed, self._activations = transposed, activations
         return self
 
     @property
     def scheme(self) -> Scheme:
         return self._scheme
+
+    @property
+    def activations(self) -> Activations | None:
+        """The format that its inputs are rounded to, or None if they are exact."""
+        return self._activations
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        """The calibrated scale of its inputs, as for ``round_activations``, if it has one."""
+        return self._input_scale
 
     @property
     def packed(self) -> PackedMatrix:
@@ -122,7 +138,15 @@ class QuantizedTensor(ReadOnlyTensor):
 
     def _bind(self) -> None:
         if not is_jit_tracing() and self.ndim == 2 and not self._transposed:
-            self._bound = BoundLinear(self.packed)
+            self._bound = BoundLinear(self.packed, **self._rounding)
+
+    @property
+    def _rounding(self) -> dict[str, Any]:
+        return {"activations": self._activations, "input_scale": self._input_scale}
+
+    def _set_activations(self, activations: Activations | None) -> None:
+        if activations != self._activations:
+            self._activations, self._input_scale, self._bound = activations, None, None
 
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
@@ -139,10 +163,30 @@ class QuantizedTensor(ReadOnlyTensor):
         with no_subclass_torch_function(), without_spare_key():
             self.data = other
         self._codes, self._scales, self._global_scale = other.packed[2:]
+        self._input_scale = other._input_scale
         self._bound = None
 
-    def _packing(self) -> tuple[str, tuple[int, ...], bool]:
-        return str(self._scheme), tuple(self.shape), self._transposed
+    def _packing(self) -> tuple[Any, ...]:
+        """The scheme, shape and orientation, and then what only format version 2 can store."""
+        return str(self._scheme), tuple(self.shape), self._transposed, *self._extras().items()
+
+    def _extras(self) -> dict[str, Any]:
+        extras: dict[str, Any] = {"activations": self._activations} if self._activations else {}
+        if self._global_scale is not None and self._global_scale.ndim:
+            extras["global_scale_shape"] = list(self._global_scale.shape)
+        if self._input_scale is not None:
+            extras["input_scale_shape"] = list(self._input_scale.shape)
+        return extras
+
+    def _can_hold(self, other: object) -> TypeGuard[QuantizedTensor]:
+        """Whether the other's parts can be copied in. One scale may stand for each expert's."""
+        if not isinstance(other, QuantizedTensor) or self._packing()[:3] != other._packing()[:3]:
+            return False
+        mine, theirs = self._parts()[2:], other._parts()[2:]
+        return (self._activations, len(mine)) == (other._activations, len(theirs)) and all(
+            part.shape == to.shape or part.numel() == 1
+            for to, part in zip(mine, theirs, strict=True)
+        )
 
     def _is_packed_like(self, other: object) -> TypeGuard[QuantizedTensor]:
         return isinstance(other, QuantizedTensor) and self._packing() == other._packing()
@@ -151,7 +195,13 @@ class QuantizedTensor(ReadOnlyTensor):
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> QuantizedTensor:
         layout = self._scheme._spec, self.shape, dtype or self.dtype, self._transposed
-        return QuantizedTensor(*layout, *map(function, self._parts()))
+        return QuantizedTensor(
+            *layout, *map(function, self._parts()), activations=self._activations
+        )
+
+    def _with(self, packed: PackedMatrix) -> QuantizedTensor:
+        """The same weight in another packing."""
+        return wrap(packed, self.shape, self.dtype, self._transposed, **self._rounding)
 
     @classmethod
     def __torch_function__(
@@ -167,7 +217,8 @@ class QuantizedTensor(ReadOnlyTensor):
                     if out is not None:
                         return out
             with no_subclass_torch_function():
-                return _linear(*args, **kwargs or {})
+                return linear(*args, **kwargs or {})
+        func, args = keeping_fused(func, args)
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
@@ -178,21 +229,21 @@ class QuantizedTensor(ReadOnlyTensor):
                 return result
         return super()._run(func, args, kwargs)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        names = [name for name in _PARTS if getattr(self, name) is not None]
-        return names, (str(self._scheme), self.dtype, self._transposed)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [name for name in PARTS if getattr(self, name) is not None]
+        return names, (str(self._scheme), self.dtype, self._transposed, self._activations)
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[str, torch.dtype, bool], shape: Any, strides: Any
+        inner: dict[str, Tensor], context: tuple[Any, ...], shape: Any, strides: Any
     ) -> QuantizedTensor:
-        scheme, dtype, transposed = context
-        parts = [inner[name] for name in _PARTS if name in inner]
-        return QuantizedTensor(scheme, shape, dtype, transposed, *parts)
+        scheme, dtype, transposed, activations = context
+        parts = [inner[name] for name in PARTS if name in inner]
+        return QuantizedTensor(scheme, shape, dtype, transposed, *parts, activations=activations)
 
     def _stable_hash_for_caching(self) -> str:
         """What torch.compile's disk cache must tell apart; values are not part of it."""
-        strides = [part.stride() for part in self._parts()]
+        strides = [(part.shape, part.stride()) for part in self._parts()]
         return repr(
             (self.__tensor_flatten__(), self.shape, strides, self.device, self.requires_grad)
         )
@@ -200,7 +251,9 @@ class QuantizedTensor(ReadOnlyTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         layout = str(self._scheme), tuple(self.shape), self.dtype, self._transposed
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _unpickle, (PICKLE_VERSION, *layout, self._parts(), is_parameter)
+        fields = *layout, self._parts(), is_parameter
+        # The oldest version that can hold it, so that older releases read what they can.
+        return _unpickle, (2, *fields, self._activations) if self._extras() else (1, *fields)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
         clone = memo[id(self)] = self._map(Tensor.clone)
@@ -230,60 +283,55 @@ def _as_parameter(value: Tensor, requires_grad: bool) -> QuantizedTensor:
 
 
 def wrap(
-    packed: PackedMatrix, shape: Sequence[int], dtype: torch.dtype, transposed: bool = False
+    packed: PackedMatrix,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    transposed: bool = False,
+    *,
+    activations: Activations | None = None,
+    input_scale: Tensor | None = None,
 ) -> QuantizedTensor:
-    parts = [packed.codes, packed.scales]
-    if packed.global_scale is not None:
-        parts.append(packed.global_scale)
-    return QuantizedTensor(packed.scheme._spec, tuple(shape), dtype, transposed, *parts)
-
-
-def fused_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, inner_is_last: bool
-) -> Tensor | None:
-    """``x @ weight.T + bias`` if ``inner_is_last``, else ``x @ weight + bias``; None if unfused."""
-    if type(weight) is not QuantizedTensor or weight.ndim != 2 or x.dtype not in KERNEL_DTYPES:
-        return None
-    if isinstance(x, ReadOnlyTensor) or (bias is not None and isinstance(bias, ReadOnlyTensor)):
-        return None
-    if bias is not None and bias.shape != (weight.shape[0 if inner_is_last else 1],):
-        return None
-    return packed_linear(x, weight.packed, bias, transposed=weight._transposed == inner_is_last)
-
-
-def autocast_input(x: Tensor) -> Tensor:
-    """The input as autocast would hand it to a linear layer."""
-    if not is_any_autocast_enabled() or x.dtype not in KERNEL_DTYPES or x.is_meta:
-        return x
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    out = None
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        out = fused_matmul(autocast_input(input), weight, bias, inner_is_last=True)
-    return F.linear(input, weight, bias) if out is None else out
+    """Checks nothing. For parts that come from a file, use ``assemble``."""
+    optional = packed.global_scale, input_scale
+    parts = packed.codes, packed.scales, *(part for part in optional if part is not None)
+    layout = packed.scheme._spec, tuple(shape), dtype, transposed
+    return QuantizedTensor(*layout, *parts, activations=activations)
 
 
 def assemble(
-    scheme: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, parts: Sequence[Tensor]
+    scheme: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    transposed: bool,
+    parts: Sequence[Tensor],
+    activations: Activations | None = None,
 ) -> QuantizedTensor:
-    """Builds a tensor from stored parts, and raises ValueError if they do not agree."""
+    """Builds a tensor from stored parts, and raises ValueError if they do not agree.
+
+    They are the codes, the scales, the global scale if the scheme has one, and any input scale.
+    """
     if dtype not in LOGICAL_DTYPES or (transposed and len(shape) < 2):
         raise ValueError(f"A quantized tensor cannot be {dtype} of shape {shape}, {transposed=}.")
-    rows, cols = matrix_shape(swap_last(shape, transposed))
-    packed = PackedMatrix(Scheme.parse(scheme), cols, *parts)
+    (rows, cols), parsed = matrix_shape(swap_last(shape, transposed)), Scheme.parse(scheme)
+    count = 2 + parsed.has_global_scale
+    if len(parts) > count + 1:
+        raise ValueError(f"A {parsed} tensor cannot have {len(parts)} parts.")
+    packed = PackedMatrix(parsed, cols, *parts[:count])
     packed.validate()
     if packed.rows != rows:
         raise ValueError(f"Shape {tuple(shape)} needs {rows} packed rows, not {packed.rows}.")
-    return wrap(packed, shape, dtype, transposed)
+    scale = parts[count] if len(parts) > count else None
+    experts = shape[0] if len(shape) == 3 else None
+    input_rounding("A quantized tensor", activations, scale, packed.codes.device, experts)
+    if not (scale is None or scale.is_meta or ((scale > 0) & scale.isfinite()).all()):
+        raise ValueError(f"An input scale must be positive and finite, not {scale.tolist()!r:.80}.")
+    return wrap(packed, shape, dtype, transposed, activations=activations, input_scale=scale)
 
 
 def _unpickle(version: int, *fields: Any) -> Tensor:
     with prefix_errors("Cannot use this pickled QuantizedTensor"):
         check_version(version, PICKLE_VERSION)
-        match fields:
+        match (*fields, None) if version == 1 else fields:
             case (
                 str(scheme),
                 shape,
@@ -291,8 +339,9 @@ def _unpickle(version: int, *fields: Any) -> Tensor:
                 bool(swap),
                 [*parts],
                 bool(is_parameter),
-            ) if is_shape(shape) and len(parts) in (2, 3) and all(map(is_dense, parts)):
-                tensor = assemble(scheme, shape, dtype, swap, parts)
+                str() | None as activations,
+            ) if is_shape(shape) and len(parts) >= 2 and all(map(is_dense, parts)):
+                tensor = assemble(scheme, shape, dtype, swap, parts, cast(Activations, activations))
             case _:
                 raise ValueError("it is damaged")
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor

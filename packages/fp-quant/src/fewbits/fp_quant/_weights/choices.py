@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fewbits.kernels import Scheme
+from fewbits.kernels import Activations, Scheme
 
 from .._slots import Slot, slots_of, tied_groups, warn_of_fsdp
 from .._tensor.quantize import ScaleRule, as_scheme, quantize_weight
@@ -25,6 +25,7 @@ class Choice(NamedTuple):
     scheme: Scheme
     scales: ScaleRule
     transposed: bool
+    activations: Activations | None = None
     # The weights, this one included, whose largest magnitude sets its global scale.
     shares_with: tuple[str, ...] = ()
     # That magnitude, once their values are known.
@@ -36,7 +37,8 @@ class Choice(NamedTuple):
     def quantize(self, operation: str, name: str, weight: Tensor) -> QuantizedTensor:
         skip = f"--skip {name}" if operation == "convert" else f"skip=[{name!r}]"
         advice = f" Repair the checkpoint or pass {skip}."
-        return quantize_weight(weight, *self[:3], f"{operation}: {name!r}", advice, self.amax)
+        how, subject = (self.scheme, self.scales, self.transposed), f"{operation}: {name!r}"
+        return quantize_weight(weight, *how, subject, advice, self.amax, self.activations)
 
 
 class Plan(NamedTuple):
@@ -66,7 +68,11 @@ def with_shared_scales(model: nn.Module, plan: Plan) -> Plan:
 
 
 def choose_weights(
-    model: nn.Module, scheme: SchemeOrMapping, skip: str | Iterable[str], scales: ScaleRule
+    model: nn.Module,
+    scheme: SchemeOrMapping,
+    skip: str | Iterable[str],
+    scales: ScaleRule,
+    activations: Activations | None = None,
 ) -> Plan:
     mapping, single = (scheme, None) if isinstance(scheme, Mapping) else (None, as_scheme(scheme))
     if not (mapping or single):
@@ -80,7 +86,9 @@ def choose_weights(
             raise ValueError(f"quantize_model: {name!r} is lazy. Run the model once first.")
         reason = selection.reason_to_leave(group)
         if reason is None and (its_scheme := single or selection.mapped_scheme(group)):
-            chosen.append((group, Choice(its_scheme, scales, stores_inputs_first(group[0]))))
+            chosen.append(
+                (group, Choice(its_scheme, scales, stores_inputs_first(group[0]), activations))
+            )
         elif reason and tensor.ndim >= 2:
             skipped[name] = reason
             skipped |= {slot.name: f"tied to {name}: {reason}" for slot in group[1:]}

@@ -44,3 +44,14 @@ def has_own_adapters(model: Any) -> bool:
 def move_adapter_to_base_layer(layer: Any, adapter_name: str) -> None:
     """Gives a PEFT layer's adapter the device and dtype of its base weight."""
     layer._move_adapter_to_device_of_base_layer(adapter_name)
+
+
+def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    """The activation of a module of experts, which models override."""
+    out: torch.Tensor = experts._apply_gate(gate_and_up)
+    return out
+
+
+def apply_post_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    out: torch.Tensor = experts._apply_post_expert_norm(rows, ids)
+    return out

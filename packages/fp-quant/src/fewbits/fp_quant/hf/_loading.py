@@ -19,7 +19,13 @@ from fewbits.kernels import Scheme
 
 from .._io.folder import files
 from .._io.folder.reader import Checkpoint
-from ._config import config_for_schemes, drop_quantization, nested_configs, schemes_of
+from ._config import (
+    activations_of,
+    config_for_schemes,
+    drop_quantization,
+    nested_configs,
+    schemes_of,
+)
 from ._internals import (
     ATTENTION,
     EXPERTS,
@@ -174,7 +180,9 @@ class Source:
         config = copy.deepcopy(self.config)
         state = dict(self.checked(Incoming(self.checkpoint, self.skeleton)))
         schemes = schemes_of(state.values())
-        quantization = config_for_schemes(schemes or [Scheme.parse("nvfp4")])
+        quantization = config_for_schemes(
+            schemes or [Scheme.parse("nvfp4")], activations_of(state.values())
+        )
         # The plug-in also keeps transformers from converting the names a second time.
         config.quantization_config = quantization.to_dict()
         # Given tensors and not a folder, transformers finds nothing else to unpickle or import.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import os
@@ -22,6 +23,7 @@ from .._io.folder.manifest import Manifest
 from .._io.folder.writer import updating
 from .._tensor.quantized import QuantizedTensor
 from ._config import config_of, drop_quantization, is_ours, schemes_of
+from ._experts import use_default_experts, use_grouped_experts
 from ._internals import WEIGHT_CONVERSIONS, has_own_adapters, names_never_saved
 from ._peft.adapters import adapt_wrappers, without_packed
 from ._peft.base_record import record_base
@@ -78,8 +80,8 @@ def _as_saved(model: Any, state: dict[str, Tensor] | None) -> Any:
     stand_in = shallow_copy(model)
     stand_in.config = copy.deepcopy(model.config)
     mark_unquantized(stand_in)
-    if schemes := schemes_of(model.parameters() if state is None else state.values()):
-        stand_in.config.quantization_config = config_of(model, schemes)
+    if schemes_of(tensors := list(model.parameters() if state is None else state.values())):
+        stand_in.config.quantization_config = config_of(model, tensors)
         stand_in.hf_quantizer = SavingQuantizer(stand_in.config.quantization_config)
         stand_in.hf_quantizer.state = state
         setattr(stand_in, WEIGHT_CONVERSIONS, [])
@@ -113,6 +115,18 @@ def _wrap_saves() -> None:
     wrap_dequantizing_saves()
 
 
+def _with_one_global_scale(name: str, weight: QuantizedTensor, entries: Any) -> QuantizedTensor:
+    """Older releases stored a stack of experts so, and the model takes those very values."""
+    layout = tensor_file.layouts_of({name: weight})[name]
+    if layout.pop("global_scale_shape", None):
+        with contextlib.suppress(ValueError):
+            return tensor_file.take_quantized(name, layout, entries)
+    raise RuntimeError(
+        f"load_state_dict: the packed {name!r} of the checkpoint differs from the model's. Load "
+        "the checkpoint's folder with from_pretrained."
+    )
+
+
 class _AcceptSavedEntries:
     """The Trainer resumes by giving load_state_dict a folder's entries, without their layouts.
 
@@ -123,18 +137,21 @@ class _AcceptSavedEntries:
         for name, weight in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
             if not isinstance(weight, QuantizedTensor):
                 continue
-            for suffix, part in zip(tensor_file.SUFFIXES, weight._parts(), strict=False):
-                entry = state.get(name + suffix)
-                if not isinstance(entry, Tensor) or entry.dtype != torch.uint8:
-                    continue
-                if not torch.equal(entry, part.reshape(-1).view(torch.uint8).to(entry.device)):
-                    raise RuntimeError(
-                        f"load_state_dict: the packed {name!r} of the checkpoint differs from the "
-                        "model's. Load the checkpoint's folder with from_pretrained."
-                    )
-                del state[name + suffix]
-                if not suffix:
-                    state[name] = weight
+            entries = {
+                name + suffix: entry.to(weight.device)
+                for suffix in tensor_file.SUFFIXES
+                if type(entry := state.get(name + suffix)) is Tensor and entry.dtype == torch.uint8
+            }
+            if not entries:
+                continue
+            own = {name + end: part for end, part in tensor_file.packed_entries(weight).items()}
+            stored: Tensor = weight
+            if not all(key in own and torch.equal(it, own[key]) for key, it in entries.items()):
+                stored = _with_one_global_scale(name, weight, dict(entries))
+            for key in entries:
+                del state[key]
+            if name in entries:
+                state[name] = stored
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_hook, ()
@@ -155,6 +172,7 @@ def prepare_model(model: nn.Module) -> None:
     """Lets a model with quantized weights be saved and resumed, and its adapters be merged."""
     _wrap_saves()
     adapt_wrappers(model)
+    use_grouped_experts(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not _hooks_of(module):
             module.register_load_state_dict_pre_hook(_AcceptSavedEntries())
@@ -162,6 +180,7 @@ def prepare_model(model: nn.Module) -> None:
 
 def restore_model(model: nn.Module) -> None:
     """Removes our hooks and quantizer from a model that has no quantized weight left."""
+    use_default_experts(model)
     for module in model.modules():
         for key in _hooks_of(module):
             del load_state_dict_pre_hooks(module)[key]

@@ -18,7 +18,7 @@ from .._io.folder.compressed_tensors_writer import Encoder
 from .._io.folder.writer import ShardWriter, staging, write_json
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from ._config import config_for_schemes
+from ._config import activations_of, config_for_schemes
 from ._model_patches import stored_state
 from ._names import Outgoing
 
@@ -87,9 +87,11 @@ def write_weights(
             raise ValueError("The model has no quantized weight to save.")
 
     if format == "fewbits":
+        activations = None
         for name, tensor in noted():
             shards.add({name: tensor})
-        config = config_for_schemes(schemes).to_dict()
+            activations = activations or activations_of([tensor])
+        config = config_for_schemes(schemes, activations).to_dict()
     else:
         config = {"compressed-tensors": _write_compressed_tensors}[format](model, noted(), shards)
     shards.finish()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._validation import check_version, parse_object
 from .. import tensor_file
 
-VERSION = 1
+VERSION = 2
 METHOD = "fewbits"
 _KEY = "fewbits.fp_quant.folder"
 
@@ -39,7 +39,8 @@ class Manifest:
         return tensor_file.checksum(self.quantized.get(name, {}), {name: entry})
 
     def metadata(self) -> dict[str, str]:
-        return {_KEY: tensor_file.canonical({"version": VERSION, **vars(self)})}
+        version = tensor_file.version_for(self.quantized)
+        return {_KEY: tensor_file.canonical({"version": version, **vars(self)})}
 
     @staticmethod
     def find(metadata_of_shards: Iterable[dict[str, str]]) -> Manifest | None:

@@ -24,7 +24,7 @@ def record_base(model: Any, folder: Path) -> None:
     if not (schemes and path.is_file()):
         return
     settings, names = files.read_json(path), sorted(set(map(str, schemes)))
-    record = config_of(model, schemes).to_dict() | {"schemes": names}
+    record = config_of(model, model.parameters()).to_dict() | {"schemes": names}
     settings["auto_mapping"] = (settings.get("auto_mapping") or {}) | {METHOD: record}
     if not getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False):
         settings[_NOTICE + "_and_".join(names)] = True
@@ -46,12 +46,13 @@ def check_base(config: Any, model: Any) -> None:
     trained = set(map(str, record["schemes"]))
     present = set(map(str, schemes_of(model.parameters())))
     if not trained <= present:
+        rounding = f", activations={wanted.activations!r}" if wanted.activations else ""
         warnings.warn(
             f"This adapter was trained on a base model quantized to {', '.join(sorted(trained))}, "
             f"but this one is {'in ' + ', '.join(sorted(present)) if present else 'not quantized'}"
             ", so its outputs will differ. Quantize it as for training, such as by loading with "
-            "quantization_config="
-            f"FewbitsConfig({wanted.scheme!r}, skip={wanted.skip!r}, scales={wanted.scales!r}).",
+            f"quantization_config=FewbitsConfig({wanted.scheme!r}, skip={wanted.skip!r}, "
+            f"scales={wanted.scales!r}{rounding}).",
             stacklevel=2,
         )
 

@@ -36,7 +36,7 @@ def _put(slot: Slot, parameter: Any) -> None:
 def _quantized_like(weight: QuantizedTensor, values: Tensor) -> Tensor:
     subject = "PEFT: the base weight that this initialization leaves"
     new = quantize_weight(values, weight.scheme, "search", weight._transposed, subject, "")
-    return nn.Parameter(new.to(weight.dtype), requires_grad=False)
+    return nn.Parameter(weight._with(new.packed), requires_grad=False)
 
 
 @contextlib.contextmanager
