@@ -40,7 +40,11 @@ INTEGRATION += ("datasets",)
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 # What the tests in tests-engines import, besides vLLM and llama.cpp.
-ENGINE_TOOLS = ("accelerate",)
+ENGINE_TOOLS = (
+    "accelerate",
+    "transformers[serving]",
+    "lm-eval",
+)
 RUFF = "ruff==0.17.8"
 SOURCES = "wheel", "sdist", "git"
 GRIFFE = "griffelib==2.4.1"

@@ -33,6 +33,7 @@ _KINDS = {
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
 }
 KINDS = list(_KINDS)
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:"
 
 
 def build(kind, **changes):

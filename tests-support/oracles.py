@@ -13,7 +13,7 @@ import pytest
 OPTIONAL_LIBRARIES = {
     *("gfloat", "ml_dtypes", "torchao", "gguf", "compressed_tensors", "bitsandbytes"),
     *("transformers", "accelerate", "peft", "diffusers", "lightning", "sentence_transformers"),
-    *("matplotlib", "nox", "griffe"),
+    *("matplotlib", "nox", "griffe", "openai", "uvicorn", "lm_eval"),
 }
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -24,6 +26,8 @@ _EXAMPLES = """examples:
   fewbits-quant eval HuggingFaceTB/SmolLM2-135M-Instruct smol
   fewbits-quant inspect smol
   fewbits-quant generate smol "What is gravity?"
+  fewbits-quant chat smol
+  fewbits-quant serve smol
 
 exit codes: 0 done, 1 failed, 2 bad arguments or text file, 128 + N ended by signal N"""
 
@@ -46,13 +50,20 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _temperature(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number, 0 or more, not {text!r}")
+def _number(rule: str, obeys: Callable[[Any], bool], kind: type = float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if obeys(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {rule}, not {text!r}")
+
+    return parse
+
+
+_temperature = _number("a number, 0 or more", lambda value: 0 <= value < math.inf)
+_positive = _number("a number above 0", lambda value: 0 < value < math.inf)
+_probability = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+_whole = _number("a whole number from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, int)
 
 
 def _device(text: str) -> torch.device:
@@ -138,6 +149,43 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add_decoding_options(parser)
 
 
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system message (default: the template's)")
+    summary = "the longest answer (default: %(default)s)"
+    add("--max-tokens", metavar="N", type=_count, default=1024, help=summary)
+    add_decoding_options(parser)
+    add = parser.add_argument_group("sampling (default: the model's own settings)").add_argument
+    add("--temperature", metavar="T", type=_temperature, help="0 takes the likeliest token")
+    add("--top-p", metavar="P", type=_probability, help="keep the likeliest tokens that sum to P")
+    add("--top-k", metavar="K", type=_whole, help="keep the K likeliest tokens; 0 keeps all")
+    add("--min-p", metavar="P", type=_probability, help="drop tokens below P times the likeliest")
+    add("--repetition-penalty", metavar="R", type=_positive, help="above 1, discourage repeats")
+    add("--seed", metavar="N", type=_whole, help="make the answers repeatable")
+
+
+def _add_serve(commands: Any) -> None:
+    """transformers parses PATH and its own options, since only it knows which take a value."""
+    summary = "serve a model through an OpenAI-compatible API"
+    parser = commands.add_parser(
+        "serve",
+        help=summary,
+        description=f"{summary}. PATH is {_MODEL}.",
+        usage="%(prog)s PATH [options]",
+        epilog="All other options go to transformers' server, such as --host (localhost), --port "
+        "(8000), --device and --trust-remote-code. `transformers serve --help` lists them.",
+        allow_abbrev=False,
+    )
+    add_decoding_options(parser)
+    _add_reading_options(parser)
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--allow-pickle", action="store_true", help="read pytorch_model.bin if need be")
+    add("--quiet", action="store_true", help="show no progress bars")
+
+
 def _add_compare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -178,6 +226,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, add_own in (
         ("convert", "quantize a model, or change a quantized one's format", _add_convert),
         ("generate", "stream a model's answer to a prompt", _add_generate),
+        ("chat", "hold a conversation, in a terminal or through a pipe", _add_chat),
         ("inspect", "list a checkpoint's tensors and verify its checksums", None),
         ("compare", "measure size, speed and quality in several schemes", _add_compare),
         ("eval", "measure how far models' predictions are from the first one's", _add_eval),
@@ -187,11 +236,19 @@ def build_parser() -> argparse.ArgumentParser:
         if add_own is None:
             add("model", metavar="PATH", help=f"{_MODEL}, or a file that save() wrote")
         else:
-            add("model", metavar="PATH" if name == "generate" else "MODEL", help=_MODEL)
+            add("model", metavar="PATH" if name in ("generate", "chat") else "MODEL", help=_MODEL)
             add_own(command)
             add("--device", type=_device, default="cpu", help="where the model runs (default: cpu)")
             add("--trust-remote-code", action="store_true", help="run the model's own Python code")
-        add("--allow-pickle", action="store_true", help="read pytorch_model.bin if need be")
         add("--json", action="store_true", help="print the result as one JSON object")
-        add("--quiet", action="store_true", help="show no progress bars")
+        _add_reading_options(command)
+    _add_serve(commands)
     return parser
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    options, options.others = parser.parse_known_args(arguments)
+    if options.others and options.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(options.others)}")
+    return options

@@ -15,16 +15,20 @@ from .output import Result, printable
 from .text import context_of
 
 
-class _Printer(transformers.TextStreamer):
+class Printer(transformers.TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         print(printable(text), end="", flush=True)
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+def check_encoding(text: str, kind: str) -> None:
     try:
-        prompt.encode()
+        text.encode()
     except UnicodeError:
-        raise ValueError("The prompt is not valid text in this terminal's encoding.") from None
+        raise ValueError(f"The {kind} is not valid text in this terminal's encoding.") from None
+
+
+def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+    check_encoding(prompt, "prompt")
     if raw or not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     chat = [{"role": "user", "content": prompt}]
@@ -36,10 +40,15 @@ def decoding(model: Any, options: argparse.Namespace) -> AbstractContextManager[
     return fast_decoding(model, exact=options.exact)
 
 
-def run(options: argparse.Namespace) -> Result:
+def text_generator(options: argparse.Namespace) -> Source:
     source = Source(options.model, options.trust_remote_code, options.allow_pickle)
     if not (source.skeleton.can_generate() and source.skeleton.main_input_name == "input_ids"):
         raise ValueError(f"A {type(source.skeleton).__name__} does not generate text from text.")
+    return source
+
+
+def run(options: argparse.Namespace) -> Result:
+    source = text_generator(options)
     tokenizer = source.tokenizer()
     inputs = _encode(tokenizer, options.prompt, options.raw).to(options.device)
     length, context = inputs.input_ids.shape[1], context_of(source.config)
@@ -51,7 +60,7 @@ def run(options: argparse.Namespace) -> Result:
     start = 1 if source.config.is_encoder_decoder else length
     limit = min(options.max_tokens, context - start) if context else options.max_tokens
     model = source.load().to(options.device)
-    printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    printer = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     with torch.inference_mode(), decoding(model, options):
         tokens = model.generate(
             **inputs,

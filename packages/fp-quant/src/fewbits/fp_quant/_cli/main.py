@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from .arguments import build_parser
+from .arguments import parse
 from .output import printable
 
 _HF_EXTRA = "transformers", "huggingface_hub", "matplotlib"
@@ -75,13 +75,14 @@ def _exit_on_signals() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = build_parser().parse_args(arguments)
+    options = parse(arguments)
     try:
         with _exit_on_signals(), _quiet_libraries(options):
             # Imported late: transformers takes seconds, and inspect works without it.
             result = importlib.import_module(f".{options.command}", __package__).run(options)
         text = json.dumps(result.data, allow_nan=False) if options.json else result.text
-        print(printable(text), flush=True)
+        if text is not None:
+            print(printable(text), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

@@ -14,7 +14,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 class Result(NamedTuple):
     data: dict[str, Any]
-    text: str
+    text: str | None
 
 
 def printable(text: str) -> str:

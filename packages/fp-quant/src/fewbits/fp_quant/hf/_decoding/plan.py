@@ -129,7 +129,8 @@ class _PlannedLayer:
         if (
             step is not None
             and not others
-            and named.keys() == self._names
+            # generate(tokenizer=...), as the server calls it, hands that on to every layer.
+            and named.keys() - {"tokenizer"} == self._names
             and type(cache := named[self._cache_name]) is transformers.DynamicCache
             and step.space.accept(x, named["position_embeddings"])
         ):
