@@ -35,6 +35,7 @@ TRANSFORMERS_ENDS = {
 OLDEST_NVRTC = "12.6"
 TORCHAO = "torchao==0.18.0"
 PEERS = TORCHAO, "bitsandbytes==0.50.2"
+ONNX_RUNTIME = "onnxruntime", "onnx"
 INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transformers", "matplotlib"
 INTEGRATION += ("datasets",)
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
@@ -404,7 +405,7 @@ def docs(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """Measures fp-quant beside its peers. The first run compiles ggml for this processor."""
-    install(session, ["fp-quant"], TRANSFORMERS, *PEERS, "matplotlib", "gguf")
+    install(session, ["fp-quant"], TRANSFORMERS, *PEERS, *ONNX_RUNTIME, "matplotlib", "gguf")
     install_llama_cpp(session)
     script = FP_QUANT / "benchmarks" / "run.py"
     session.run("python", script, *session.posargs, env={"PYTHONPATH": str(FP_QUANT / "examples")})

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import Work, cold_copies, cycling
+from timing import Layer, Work, cold_copies, cycling
 from torch import Tensor
 
-_TYPES = {"fp32": 0, "q4_0": 2, "mxfp4": 39, "nvfp4": 40}
+_TYPES = {"fp32": 0, "q4_0": 2, "q8_0": 8, "mxfp4": 39, "nvfp4": 40}
 _SILENCE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda level, text, data: None)
 
 
@@ -29,6 +29,7 @@ class _Plan(ctypes.Structure):
 
 _SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "init": [c_void_p, _InitParams],
+    "free": [None, c_void_p],
     "row_size": [c_size_t, c_int, c_int64],
     "quantize_chunk": [c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p],
     "new_tensor_2d": [c_void_p, c_void_p, c_int, c_int64, c_int64],
@@ -72,8 +73,8 @@ def _call(name: str, *arguments: Any) -> Any:
     return _function(name)(*arguments)
 
 
-def can_repack() -> bool:
-    """Whether this build has the 8-row mxfp4 layout that llama.cpp switches to when it loads."""
+def has_avx2() -> bool:
+    """With it, mxfp4 has a repacked layout as q4_0 does."""
     return bool(_library().ggml_cpu_has_avx2())
 
 
@@ -97,39 +98,54 @@ def _over(tensor: int, memory: Tensor) -> None:
     _call("backend_tensor_alloc", buffer, tensor, memory.data_ptr())
 
 
-@functools.lru_cache(maxsize=2)
-def _packed(weight: Tensor, scheme: str) -> Tensor:
-    return quantize(weight.float(), scheme)
+class _Context:
+    """Room for a few tensors and a graph, and the memory that they point to."""
+
+    def __init__(self, *alive: object) -> None:
+        self.address, self._alive = _call("init", _InitParams(1 << 14, None, True)), alive
+        weakref.finalize(self, _call, "free", self.address)
 
 
-def linear(x: Tensor, weight: Tensor, scheme: str, *, repack: bool = False) -> Work:
-    """Graphs, plans and the fp32 input are made ahead, outside the timed call."""
-    (rows, cols), packed = weight.shape, _packed(weight, scheme)
-    x, out = x.float(), torch.empty(len(x), rows)
+def linear(weight: Tensor, scheme: str, *, repack: bool = False) -> Layer:
+    """``repack`` gives the interleaved layout that llama.cpp switches to when it loads a model.
+
+    Graphs, plans and the fp32 input are made ahead, outside the timed call.
+    """
+    (rows, cols), packed = weight.shape, quantize(weight.float(), scheme)
     storage = _call("backend_cpu_repack_buffer_type" if repack else "backend_cpu_buffer_type")
-    scratch = torch.empty(2 * x.nbytes + (1 << 20), dtype=torch.uint8)
 
-    def prepare() -> tuple[int, _Plan]:
-        context = _call("init", _InitParams(1 << 16, None, True))
-        matrix = _call("new_tensor_2d", context, _TYPES[scheme], cols, rows)
-        buffer = _call("backend_alloc_ctx_tensors_from_buft", context, storage)
-        weakref.finalize(scratch, _call, "backend_buffer_free", buffer)
+    def store() -> tuple[_Context, int]:
+        context = _Context()
+        matrix = _call("new_tensor_2d", context.address, _TYPES[scheme], cols, rows)
+        buffer = _call("backend_alloc_ctx_tensors_from_buft", context.address, storage)
+        weakref.finalize(context, _call, "backend_buffer_free", buffer)
         _call("backend_tensor_set", matrix, packed.data_ptr(), 0, packed.nbytes)
-        inputs = _call("new_tensor_2d", context, _TYPES["fp32"], cols, len(x))
-        matmul = _call("mul_mat", context, matrix, inputs)
-        _over(inputs, x)
-        _over(matmul, out)
-        graph = _call("new_graph_custom", context, 8, False)
-        _call("build_forward_expand", graph, matmul)
-        plan = _call("graph_plan", graph, torch.get_num_threads(), None)
-        if plan.work_size > scratch.nbytes:
-            raise RuntimeError(f"ggml wants {plan.work_size} bytes of scratch memory.")
-        plan.work_data = scratch.data_ptr()
-        return graph, plan
+        return context, matrix
 
-    # ggml holds only addresses, so the default argument keeps their memory alive.
-    def run(prepared: tuple[int, _Plan], alive: object = (x, scratch)) -> Tensor:
-        _call("graph_compute", *prepared)
-        return out
+    copies = cold_copies(store, packed.nbytes)
 
-    return cycling(run, cold_copies(prepare, packed.nbytes))
+    def layer(x: Tensor) -> Work:
+        x, out = x.float(), torch.empty(len(x), rows)
+        scratch = torch.empty(2 * x.nbytes + (1 << 20), dtype=torch.uint8)
+
+        def prepare(owner: _Context, matrix: int) -> tuple[int, _Plan, _Context]:
+            context = _Context(owner, x, scratch)
+            inputs = _call("new_tensor_2d", context.address, _TYPES["fp32"], cols, len(x))
+            matmul = _call("mul_mat", context.address, matrix, inputs)
+            _over(inputs, x)
+            _over(matmul, out)
+            graph = _call("new_graph_custom", context.address, 8, False)
+            _call("build_forward_expand", graph, matmul)
+            plan = _call("graph_plan", graph, torch.get_num_threads(), None)
+            if plan.work_size > scratch.nbytes:
+                raise RuntimeError(f"ggml wants {plan.work_size} bytes of scratch memory.")
+            plan.work_data = scratch.data_ptr()
+            return graph, plan, context
+
+        def run(prepared: tuple[int, _Plan, _Context]) -> Tensor:
+            _call("graph_compute", *prepared[:2])
+            return out
+
+        return cycling(run, [prepare(*each) for each in copies])
+
+    return layer

@@ -4,50 +4,27 @@ from __future__ import annotations
 
 import functools
 import timeit
-from typing import Any, NamedTuple
 
 import torch
-from timing import COLD_BYTES, Work
+from timing import COLD_BYTES, Times, Work, cycling
+from torch import Tensor
 
 LIMIT = "the hardware's limit"
-_SIDE = 1024
+READING, COPYING = "reading the bytes of", "copying the bf16 weight"
 
 
-class Demand(NamedTuple):
-    """Bytes that are read or written once, and floating-point operations."""
-
-    nbytes: float
-    operations: float
+@functools.cache
+def _memory() -> Tensor:
+    return torch.ones(COLD_BYTES // 4)
 
 
-def limit(nbytes: float, operations: float = 0) -> dict[str, Any]:
-    """An entry for a table of times, which ``Hardware.resolve`` turns into one."""
-    return {LIMIT: Demand(nbytes, operations)}
+def reading(nbytes: int) -> Work:
+    """A candidate that only sums this many bytes, which are not in the cache."""
+    parts = _memory().split(nbytes // 4)
+    return cycling(torch.sum, parts[:-1] or parts)
 
 
-def _least(work: Work) -> float:
-    return 1e3 * min(timeit.repeat(work, number=1, repeat=6))
-
-
-class Hardware:
-    """The best rates that torch has reached, for each millisecond."""
-
-    bandwidth = arithmetic = 0.0
-
-    def measure(self) -> None:
-        """Called between benchmarks, since a single trial could meet a noisy moment."""
-        source = torch.ones(COLD_BYTES // 4)
-        copy = functools.partial(torch.empty_like(source).copy_, source)
-        moving = min(_least(copy) / 2, _least(source.sum))
-        self.bandwidth = max(self.bandwidth, source.nbytes / moving)
-        for dtype in torch.bfloat16, torch.float32:
-            matrix = torch.randn(_SIDE, _SIDE).to(dtype)
-            multiplying = _least(functools.partial(torch.mm, matrix, matrix))
-            self.arithmetic = max(self.arithmetic, 2 * _SIDE**3 / multiplying)
-
-    def resolve(self, results: Any) -> Any:
-        if isinstance(results, Demand):
-            return max(results.nbytes / self.bandwidth, results.operations / self.arithmetic)
-        if isinstance(results, dict):
-            return {name: self.resolve(value) for name, value in results.items()}
-        return results
+def limit(nbytes: float) -> Times:
+    """An entry for a table of times: reading these bytes at the best rate that torch reaches."""
+    seconds = min(timeit.repeat(_memory().sum, number=1, repeat=20))
+    return {LIMIT: 1e3 * seconds * nbytes / _memory().nbytes}

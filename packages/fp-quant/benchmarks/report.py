@@ -2,105 +2,141 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from limits import LIMIT
+from limits import COPYING, LIMIT, READING
 from matplotlib.figure import Figure
+from timing import Times
 
 Results = dict[str, dict[Any, Any]]
+# The text under each table's heading: the table, and then a line that names the machine.
+Sections = dict[str, str]
 
 ONE_ROW, FEW_ROWS, MANY_ROWS = "Linear, 1 row", "Linear, 8 rows", "Linear, 512 rows"
-QUANTIZE_4, QUANTIZE_8, DEQUANTIZE = "Quantize to 4 bits", "Quantize to FP8", "Dequantize"
+WITH_AVX2, BY_ROWS = "Linear with AVX2 forced", "Linear by rows"
+QUANTIZE_4, QUANTIZE_8, DEQUANTIZE = "Quantize to 4 and 6 bits", "Quantize to FP8", "Dequantize"
 GENERATION, LARGE_GENERATION = "SmolLM2, one token", "Llama of 1B, one token"
-BY_ROWS, GROWTH = "Linear in nvfp4 by rows", "Ten times the size"
-PERPLEXITY, MEMORY = "Perplexity", "Memory"
+GROWTH, PERPLEXITY, MEMORY = "Ten times the size", "Perplexity", "Memory"
 _UNITS = {PERPLEXITY: "perplexity", MEMORY: "MB"}
 _DENSE = "torch bf16", "torch fp32"
 _NVFP4_PERPLEXITY = 24.1
 
 
 class Target(NamedTuple):
-    """Our scheme must be ``ratio`` times as fast as the fastest of the baselines."""
+    """Our candidate must be ``ratio`` times as fast as the fastest of the baselines."""
 
     work: str
-    scheme: str
+    ours: str
     baselines: tuple[str, ...]
     ratio: float
 
 
-def _targets(avx512: bool) -> Iterator[Target]:
-    for scheme in "nvfp4", "mxfp4":
-        yield Target(ONE_ROW, scheme, _DENSE, 5 if avx512 else 2.8)
-        for baseline in f"ggml {scheme}", f"ggml {scheme} repacked":
-            yield Target(ONE_ROW, scheme, (baseline,), 1.5 if avx512 else 1)
-        yield Target(ONE_ROW, scheme, ("torch int4", "bitsandbytes nf4"), 1)
-        yield Target(FEW_ROWS, scheme, _DENSE, 2)
-        yield Target(MANY_ROWS, scheme, _DENSE, 0.9)
-        baselines = f"ggml {scheme}", f"torchao {scheme}", f"torchao {scheme} compiled"
-        yield Target(QUANTIZE_4, scheme, (*baselines, "bitsandbytes nf4"), 10)
-        yield Target(DEQUANTIZE, scheme, ("bitsandbytes nf4",), 1)
-    for scheme, ratio in ("mxfp6", 2), ("mxfp8", 1.6), ("fp8", 1.6):
-        yield Target(ONE_ROW, scheme, _DENSE, ratio if avx512 else 1.5)
+def _targets() -> Iterator[Target]:
+    for scheme, slack in ("nvfp4", 1.4), ("mxfp4", 1.4), ("mxfp6", 1.6), ("fp8", 1.6):
+        ours, quantizing = f"fewbits {scheme}", QUANTIZE_8 if scheme == "fp8" else QUANTIZE_4
+        for each in ours, f"{ours}, int8":
+            yield Target(ONE_ROW, each, (f"{READING} {scheme}",), 1 / slack)
+        yield Target(quantizing, ours, (COPYING,), 1 / 3)
+        yield Target(quantizing, f"{ours} search", (COPYING,), 1 / 12)
+    for ours in "fewbits nvfp4", "fewbits mxfp4":
+        yield Target(ONE_ROW, ours, ("torch int4", "bitsandbytes nf4"), 1)
+        yield Target(FEW_ROWS, ours, _DENSE, 2)
+        yield Target(MANY_ROWS, ours, _DENSE, 0.9)
+        for work in ONE_ROW, FEW_ROWS, MANY_ROWS:
+            yield Target(work, f"{ours}, int8", ("ggml q4_0 repacked", "onnxruntime int4"), 1)
+        yield Target(QUANTIZE_4, ours, ("ggml mxfp4", "torchao nvfp4 compiled"), 10)
+        yield Target(DEQUANTIZE, ours, ("bitsandbytes nf4",), 1)
     for scheme in "fp8", "fp8-tensor":
-        yield Target(QUANTIZE_8, scheme, (f"torch {scheme} compiled",), 1.5)
-    yield Target(GENERATION, "nvfp4", _DENSE, 1.6)
-    yield Target(LARGE_GENERATION, "nvfp4", _DENSE, 2.5)
-    yield Target(GENERATION, "nvfp4", ("bitsandbytes nf4",), 1)
+        yield Target(QUANTIZE_8, f"fewbits {scheme}", (f"torch {scheme} compiled",), 1.5)
+    yield Target(GENERATION, "fewbits nvfp4", _DENSE, 1.6)
+    yield Target(LARGE_GENERATION, "fewbits nvfp4", _DENSE, 2.5)
+    yield Target(GENERATION, "fewbits nvfp4", ("bitsandbytes nf4",), 1)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _ranking(work: str, values: dict[str, float]) -> str:
+def _ratio(name: str, times: Times) -> str:
+    """One of our times, over that of a copy or of reading its own scheme's bytes."""
+    scheme = re.match(r"fewbits ([\w-]+)", name)
+    floor = scheme and times.get(COPYING, times.get(f"{READING} {scheme[1]}"))
+    return f"{times[name] / floor:.2f}" if floor else ""
+
+
+def _ranking(work: str, values: Times) -> str:
     names = values if work in (GROWTH, MEMORY) else sorted(values, key=values.__getitem__)
-    return _table(["", _UNITS.get(work, "ms")], [[name, f"{values[name]:.2f}"] for name in names])
+    header, rows = ["", _UNITS.get(work, "ms")], [[name, f"{values[name]:.2f}"] for name in names]
+    if any(_ratio(name, values) for name in names):
+        header.append("Times the copy" if COPYING in values else "Times the reading")
+        rows = [[*row, _ratio(row[0], values)] for row in rows]
+    return _table(header, rows)
 
 
-def _by_rows(results: dict[int, dict[str, float]]) -> str:
-    cells = [[str(rows), *(f"{t:.3g}" for t in times.values())] for rows, times in results.items()]
-    return _table(["Rows; ms", *next(iter(results.values()))], cells)
+def _by_rows(results: dict[int, Times]) -> str:
+    header = ["ms", *(f"{rows} row{'s' * (rows > 1)}" for rows in results)]
+    rows = [
+        [
+            name,
+            *(f"{t[name]:.3g}" if name in t else "" for t in results.values()),
+            _ratio(name, results[1]),
+        ]
+        for name in sorted(results[1], key=results[1].__getitem__)
+    ]
+    return _table([*header, "1 row, times the reading"], rows)
 
 
-def verdicts(results: Results, avx512: bool) -> str:
+def verdicts(results: Results) -> str:
     """For the developer who runs the benchmarks. They are not published."""
     rows = []
     for work, times in results.items():
-        for target in _targets(avx512):
+        for target in _targets():
             baselines = [baseline for baseline in target.baselines if baseline in times]
             if target.work == work and baselines:
                 baseline = min(baselines, key=times.__getitem__)
-                ratio = times[baseline] / times[f"fewbits {target.scheme}"]
+                ratio = times[baseline] / times[target.ours]
                 verdict = "met" if ratio >= target.ratio else "**missed**"
                 rows.append(
-                    [work, target.scheme, baseline, f"{ratio:.2f}", f"{target.ratio:g}", verdict]
+                    [work, target.ours, baseline, f"{ratio:.2f}", f"{target.ratio:.2f}", verdict]
                 )
     if PERPLEXITY in results:
         value = results[PERPLEXITY]["fewbits nvfp4"]
         verdict = "met" if value <= _NVFP4_PERPLEXITY else "**missed**"
         rows.append([PERPLEXITY, "nvfp4", "", "see above", f"at most {_NVFP4_PERPLEXITY}", verdict])
-    header = ["Work", "Scheme", "Baseline", "Times as fast", "Target", ""]
-    return _table(header, rows)
+    return _table(["Work", "Ours", "Baseline", "Times as fast", "Target", ""], rows)
 
 
-def markdown(results: Results, machine: str) -> str:
-    sections = [machine]
-    for work, values in results.items():
-        table = _by_rows(values) if work.startswith(BY_ROWS) else _ranking(work, values)
-        sections += [f"### {work}", table]
-    return "\n\n".join(sections) + "\n"
+def table(work: str, values: dict[Any, Any]) -> str:
+    return _by_rows(values) if work.startswith((BY_ROWS, WITH_AVX2)) else _ranking(work, values)
 
 
-def draw_chart(results: Results, machine: str, path: Path) -> None:
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    figure.suptitle("Milliseconds; shorter is better. Weights are 4096 x 4096, except SmolLM2's.")
-    figure.supxlabel(machine.partition(";")[0], fontsize=9)
+def markdown(sections: Sections) -> str:
+    return "\n\n".join(f"### {work}\n\n{text}" for work, text in sections.items()) + "\n"
+
+
+def sections_of(text: str) -> Sections:
+    """The inverse of ``markdown``."""
+    parts = (part.partition("\n") for part in re.split(r"^### ", text, flags=re.MULTILINE)[1:])
+    return {work: body.strip() for work, _, body in parts}
+
+
+def _times_in(section: str) -> Times:
+    return {n: float(t) for n, t in re.findall(r"^\| (.+?) \| ([\d.]+) \|", section, re.MULTILINE)}
+
+
+def draw_chart(sections: Sections, path: Path) -> None:
     panels = ONE_ROW, FEW_ROWS, MANY_ROWS, QUANTIZE_4, DEQUANTIZE, GENERATION
-    for axes, work in zip(figure.subplots(2, 3).flat, panels, strict=True):
-        hidden = "search", "copy_", "mxfp6", "fp8", "decoding", LIMIT
-        shown = {n: t for n, t in results.get(work, {}).items() if not n.endswith(hidden)}
+    texts = [sections.get(work, "") for work in panels]
+    machines = {text.splitlines()[-1].partition(";")[0] for text in texts if text}
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    figure.suptitle("Milliseconds; shorter is better. Weights are 4096 x 4096, except SmolLM2's.")
+    figure.supxlabel("; ".join(sorted(machines)), fontsize=9)
+    hidden = "|".join(["search", "mxfp6", "fp8", "q8_0", "decoding", LIMIT, READING, COPYING])
+    for axes, work, text in zip(figure.subplots(2, 3).flat, panels, texts, strict=True):
+        shown = {n: t for n, t in _times_in(text).items() if not re.search(hidden, n)}
         names = sorted(shown, key=shown.__getitem__)
         # The slowest baselines would flatten every other bar, so theirs are cut off and hatched.
         limit = min(

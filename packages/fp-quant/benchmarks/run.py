@@ -7,8 +7,8 @@ import functools
 import logging
 import platform
 import re
-import shutil
 import sys
+import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 
 import demo
 import kernel_benchmarks
-import limits
+import linear_benchmarks
 import memory
 import model_benchmarks
 import report
@@ -26,7 +26,16 @@ import torch
 from fewbits.kernels._backends.cpu import extension as _native_library
 
 ROOT = Path(__file__).parents[3]
-RESULTS_HEADING = "## Results\n\n"
+PAGE, RESULTS_HEADING = ROOT / "docs" / "benchmarks.md", "## Results\n\n"
+# The package behind each baseline's name.
+PACKAGES = {
+    "ggml": "llama-cpp-python",
+    "llama.cpp": "llama-cpp-python",
+    "onnxruntime": "onnxruntime",
+    "bitsandbytes": "bitsandbytes",
+    "torchao": "torchao",
+}
+Tables = dict[str, Callable[[], dict[Any, Any]]]
 
 
 def processor() -> str:
@@ -36,72 +45,100 @@ def processor() -> str:
     return f"{match[3]} (family {match[1]}, model {match[2]})" if match else platform.machine()
 
 
+def kernel_tables(isa: _native_library.Isa) -> Tables:
+    tables: Tables = {
+        report.ONE_ROW: functools.partial(linear_benchmarks.square, 1),
+        report.FEW_ROWS: functools.partial(linear_benchmarks.square, 8),
+        report.MANY_ROWS: functools.partial(linear_benchmarks.square, 512),
+        report.WITH_AVX2: linear_benchmarks.with_avx2,
+    }
+    if isa <= _native_library.Isa.AVX2:
+        del tables[report.WITH_AVX2]
+    for shape in linear_benchmarks.SHAPES:
+        name = f"{report.BY_ROWS}, {shape[0]}x{shape[1]}"
+        tables[name] = functools.partial(linear_benchmarks.by_rows, shape)
+    return tables | {
+        report.QUANTIZE_4: kernel_benchmarks.quantize_blocks,
+        report.QUANTIZE_8: kernel_benchmarks.quantize_fp8,
+        report.DEQUANTIZE: kernel_benchmarks.dequantize,
+        report.GROWTH: kernel_benchmarks.growth,
+    }
+
+
+def model_tables(text: str | None) -> Tables:
+    tables: Tables = {
+        report.GENERATION: model_benchmarks.small_generation,
+        report.LARGE_GENERATION: model_benchmarks.large_generation,
+    }
+    if text is not None:
+        tables[report.PERPLEXITY] = functools.partial(model_benchmarks.perplexities, text)
+    if sys.platform == "linux":
+        tables[report.MEMORY] = memory.measure
+    return tables
+
+
+def caption(table: str, isa: _native_library.Isa, of_models: bool) -> str:
+    packages = ["torch", *(package for name, package in PACKAGES.items() if name in table)]
+    packages += ["transformers"] if of_models else []
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    return f"{processor()}, {isa.name}, {torch.get_num_threads()} threads; {versions}."
+
+
+def publish(measured: report.Sections, order: list[str]) -> report.Sections:
+    """Returns all the page's tables. Those that were not measured stay as they are."""
+    method, _, old = PAGE.read_text().partition(RESULTS_HEADING)
+    sections = report.sections_of(old) | measured
+    sections = {name: sections[name] for name in (*order, *sections) if name in sections}
+    PAGE.write_text(method + RESULTS_HEADING + report.markdown(sections))
+    return sections
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=demo.read_text, metavar="FILE", help="for perplexity")
-    parser.add_argument("--only", default="", help="run only the work whose name holds this")
-    parser.add_argument("--publish", action="store_true", help="put the results into docs/")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="WORDS",
+        help="run only 'kernels', 'models', or the tables whose names hold any of these",
+    )
+    parser.add_argument("--publish", action="store_true", help="replace these tables in docs/")
     options = parser.parse_args()
-    if options.publish and (options.only or options.text is None):
-        parser.error("--publish needs a whole run, with --text")
     library = _native_library.load()
     if isinstance(library, str):
         sys.exit(f"There is nothing to measure, because {library}.")
 
-    work: dict[str, Callable[[], dict[Any, Any]]] = {
-        report.ONE_ROW: functools.partial(kernel_benchmarks.linear, 1),
-        report.FEW_ROWS: functools.partial(kernel_benchmarks.linear, 8),
-        report.MANY_ROWS: functools.partial(kernel_benchmarks.linear, 512),
-        **{
-            f"{report.BY_ROWS}, {shape[0]}x{shape[1]}": functools.partial(
-                kernel_benchmarks.linear_by_rows, shape
-            )
-            for shape in kernel_benchmarks.SHAPES
-        },
-        report.QUANTIZE_4: kernel_benchmarks.quantize_four_bits,
-        report.QUANTIZE_8: kernel_benchmarks.quantize_fp8,
-        report.DEQUANTIZE: kernel_benchmarks.dequantize,
-        report.GENERATION: model_benchmarks.small_generation,
-        report.LARGE_GENERATION: model_benchmarks.large_generation,
-        report.GROWTH: kernel_benchmarks.growth,
-    }
-    if options.text is None:
+    kernels, models = kernel_tables(library.isa), model_tables(options.text)
+    tables, chosen = kernels | models, set[str]()
+    for words in options.only:
+        named = [name for name in tables if words.lower() in name.lower()]
+        if not (found := {"kernels": kernels, "models": models}.get(words, named)):
+            parser.error(f"--only {words!r} matches none of: {'; '.join(tables)}")
+        chosen.update(found)
+    if options.text is None and chosen.issuperset(models):
         print("Perplexity is left out, because there is no --text.")
-    else:
-        work[report.PERPLEXITY] = functools.partial(model_benchmarks.perplexities, options.text)
-    if sys.platform == "linux":
-        work[report.MEMORY] = memory.measure
-    chosen = [name for name in work if options.only.lower() in name.lower()]
-    if not chosen:
-        parser.error(f"--only {options.only!r} matches none of: {'; '.join(work)}")
 
     logging.disable()  # Inductor logs whole graphs when a baseline does not compile
     timing.reuse_freed_memory()
     torch.set_grad_enabled(False)
-    results, hardware = {}, limits.Hardware()
-    for name in chosen:
-        print(f"Measuring: {name}", flush=True)
-        results[name] = work[name]()
-        hardware.measure()
-    results = hardware.resolve(results)
+    results, sections = {}, {}
+    for name in filter(chosen.__contains__, tables):
+        start = time.perf_counter()
+        results[name] = tables[name]()
+        table = report.table(name, results[name])
+        sections[name] = f"{table}\n\n{caption(table, library.isa, name in models)}"
+        print(f"{name}, in {time.perf_counter() - start:.0f} s\n{table}\n", flush=True)
+        if options.publish:  # at once, so that a later failure loses nothing
+            publish(sections, list(tables))
 
-    packages = "torch", "torchao", "bitsandbytes", "llama-cpp-python", "transformers"
-    machine = (
-        f"{processor()}, {library.isa.name}, {torch.get_num_threads()} threads; "
-        f"{', '.join(f'{name} {version(name)}' for name in packages)}. The limits are "
-        f"{hardware.bandwidth / 1e6:.0f} GB/s and {hardware.arithmetic / 1e6:.0f} GFLOPS."
-    )
-    tables = report.markdown(results, machine)
-    verdicts = report.verdicts(results, library.isa >= _native_library.Isa.AVX512)
     out = ROOT / "build" / "bench"
     out.mkdir(parents=True, exist_ok=True)
-    (out / "results.md").write_text(tables)
-    report.draw_chart(results, machine, out / "speed.png")
-    print(f"\n{tables}\n{verdicts}\n\nThe tables and the chart are in {out}.")
+    (out / "results.md").write_text(report.markdown(sections))
+    report.draw_chart(sections, out / "speed.png")
     if options.publish:
-        page = ROOT / "docs" / "benchmarks.md"
-        page.write_text(page.read_text().partition(RESULTS_HEADING)[0] + RESULTS_HEADING + tables)
-        shutil.copy(out / "speed.png", ROOT / "docs")
+        report.draw_chart(publish(sections, list(tables)), PAGE.with_name("speed.png"))
+    print(f"{report.verdicts(results)}\n\nThe tables and the chart are in {out}.")
 
 
 if __name__ == "__main__":

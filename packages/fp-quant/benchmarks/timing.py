@@ -9,14 +9,26 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Work = Callable[[], Any]
+# Takes an input, and returns the work of multiplying it.
+Layer = Callable[[Any], Work]
 Times = dict[str, float]
 
 # Several times the last-level cache that a few cores can reach.
 COLD_BYTES = 256 << 20
-_TURN_SECONDS = 0.03
+_TURN_SECONDS = 0.02
+
+
+class Repeated(NamedTuple):
+    """Work whose one call does the job several times."""
+
+    work: Work
+    times: int
+
+    def __call__(self) -> Any:
+        return self.work()
 
 
 def reuse_freed_memory() -> None:
@@ -28,8 +40,12 @@ def reuse_freed_memory() -> None:
         libc.mallopt(mmap_max, 0)
 
 
+def copy_count(nbytes: float) -> int:
+    return math.ceil(COLD_BYTES / nbytes)
+
+
 def cold_copies(make: Callable[[], Any], nbytes: float) -> list[Any]:
-    return [make() for _ in range(math.ceil(COLD_BYTES / nbytes))]
+    return [make() for _ in range(copy_count(nbytes))]
 
 
 def cycling(function: Callable[[Any], Any], copies: Sequence[Any]) -> Work:
@@ -56,5 +72,5 @@ def time_in_turns(candidates: dict[str, Work], rounds: int) -> Times:
             turn = [_seconds(work)]
             while sum(turn) < _TURN_SECONDS:
                 turn.append(_seconds(work))
-            samples[name].append(statistics.median(turn))
+            samples[name].append(statistics.median(turn) / getattr(work, "times", 1))
     return {name: 1e3 * statistics.median(turns) for name, turns in samples.items()}
