@@ -122,7 +122,7 @@ def main() -> None:
     logging.disable()  # Inductor logs whole graphs when a baseline does not compile
     timing.reuse_freed_memory()
     torch.set_grad_enabled(False)
-    results, sections = {}, {}
+    results, sections, order = {}, {}, [*kernels, *model_tables("")]
     for name in filter(chosen.__contains__, tables):
         start = time.perf_counter()
         results[name] = tables[name]()
@@ -130,14 +130,14 @@ def main() -> None:
         sections[name] = f"{table}\n\n{caption(table, library.isa, name in models)}"
         print(f"{name}, in {time.perf_counter() - start:.0f} s\n{table}\n", flush=True)
         if options.publish:  # at once, so that a later failure loses nothing
-            publish(sections, list(tables))
+            publish(sections, order)
 
     out = ROOT / "build" / "bench"
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text(report.markdown(sections))
     report.draw_chart(sections, out / "speed.png")
     if options.publish:
-        report.draw_chart(publish(sections, list(tables)), PAGE.with_name("speed.png"))
+        report.draw_chart(publish(sections, order), PAGE.with_name("speed.png"))
     print(f"{report.verdicts(results)}\n\nThe tables and the chart are in {out}.")
 
 
