@@ -1,5 +1,6 @@
 # The kernels as a static library, for the Python module and for the tests' stand-alone runner.
-add_library(fewbits_core STATIC runtime/dispatch.cpp runtime/threads.cpp)
+add_library(fewbits_core STATIC runtime/dispatch.cpp runtime/threads.cpp matmul/matmul.cpp
+                                matmul/operator.cpp)
 set_target_properties(fewbits_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(fewbits_core PUBLIC cxx_std_17)
 # The headers shared with the CUDA kernels ship in the package.
@@ -14,7 +15,8 @@ function(add_instruction_set name)
   target_compile_features(fewbits_${name} PRIVATE cxx_std_17)
   target_include_directories(fewbits_${name} PRIVATE . ${shared_headers})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA_HEADER="isa/${name}.h"
-                                                     FEWBITS_ENTRY=run_${name})
+                                                     FEWBITS_ENTRY=run_${name}
+                                                     FEWBITS_TABLE=float_kernels_${name})
   # A contracted multiply-add would give other bits than the reference.
   target_compile_options(fewbits_${name} PRIVATE -ffp-contract=off -fno-fast-math ${ARGN})
   target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)

@@ -2,6 +2,8 @@
 // the vector primitives (isa/scalar.h lists them) and the entry point to define.
 #include FEWBITS_ISA_HEADER
 
+#include <iterator>
+
 #include "training/casts.h"
 #include "quantize/dequantize.h"
 #include "random/draws.h"
@@ -9,6 +11,10 @@
 #include "matmul/linear.h"
 #include "training/optimizer.h"
 #include "quantize/quantize.h"
+
+namespace fewbits {
+extern const MatmulKernels FEWBITS_TABLE{kFloatKernels, std::size(kFloatKernels)};
+}
 
 void fewbits::FEWBITS_ENTRY(const Call& call) {
   switch (call.op) {

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewbits.kernels._backends.cpu import buffers_of, extension
+from fewbits.kernels._backends.cpu import all_buffers, extension
 from fewbits.kernels._backends.cpu.extension import Isa
 from fewbits.kernels._backends.structs import NO_SCHEME, describe_draw
 
@@ -24,7 +24,9 @@ ON_ARM = platform.machine() in ("aarch64", "arm64")
 # What CMake gives the extension. GCC 12 once went wrong only at this level, with inlining forced.
 RELEASE = "-O3 -DNDEBUG"
 _library = extension.load()
-NATIVE_ISAS = (Isa.SCALAR,) if isinstance(_library, str) else _library.supported
+_SUPPORTED = (Isa.SCALAR,) if isinstance(_library, str) else _library.supported
+# A level that adds only integer kernels needs no run of its own where a higher one uses them.
+NATIVE_ISAS = tuple(isa for isa in _SUPPORTED if isa != Isa.AVX512_VNNI or isa == _SUPPORTED[-1])
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Launcher:
     """Stands in for ``_cpu.launch``, over ``exchange``. native/protocol.h is the other end."""
 
     def launch(self, isa, op, scheme, numbers, buffers, draw=None):
-        buffers = *buffers, *buffers_of(draw)
+        buffers = all_buffers(buffers, draw)
         views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
         scheme, options = scheme[: len(NO_SCHEME)], scheme[len(NO_SCHEME) :] + describe_draw(draw)
         message = [struct.pack("=8q", op, isa, 3, *numbers), scheme]

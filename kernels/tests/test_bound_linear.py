@@ -29,8 +29,8 @@ def bind(request):
         return BoundLinear
     monkeypatch, bind = request.getfixturevalue("monkeypatch"), _bound_linear._bind
 
-    def on_gpu(packed):
-        binding = bind(packed)
+    def on_gpu(packed, activations):
+        binding = bind(packed, activations)
         return dataclasses.replace(binding, call=None, gpu=binding.call and packed.codes.device)
 
     monkeypatch.setattr(cuda, "linear", cpu.linear)

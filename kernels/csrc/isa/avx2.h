@@ -10,6 +10,7 @@
 namespace fewbits {
 namespace {
 
+constexpr Isa kIsa = Isa::kAvx2;
 constexpr int kDirectRows = 4, kPanelRows = 4, kInputRows = 3;
 
 FEWBITS_INLINE F load(const BFloat16* from) {

@@ -14,6 +14,7 @@
 namespace fewbits {
 namespace {
 
+constexpr Isa kIsa = Isa::kAvx512;
 constexpr int kDirectRows = 4, kPanelRows = 6, kInputRows = 4;
 
 FEWBITS_INLINE __m256i low_half(__m512i value) { return _mm512_castsi512_si256(value); }

@@ -9,6 +9,7 @@
 namespace fewbits {
 namespace {
 
+constexpr Isa kIsa = Isa::kNeon;
 constexpr int kDirectRows = 4, kPanelRows = 6, kInputRows = 4;
 
 FEWBITS_INLINE F load(const BFloat16* from) { return F(vshll_n_u16(read<uint16x4_t>(from), 16)); }

@@ -7,6 +7,7 @@
 namespace fewbits {
 namespace {
 
+constexpr Isa kIsa = Isa::kScalar;
 // The matmul's register tiles: weight rows for a few input rows; weight and input rows for more.
 constexpr int kDirectRows = 1, kPanelRows = 4, kInputRows = 2;
 

@@ -1,4 +1,4 @@
-// The fused matmul: chooses the kernel for a call.
+// The table's lines for the kernels that multiply floats. They serve rounded activations too.
 #pragma once
 
 #include "matmul/linear_panels.h"
@@ -10,53 +10,90 @@
 namespace fewbits {
 namespace {
 
-// False if the decoder met a code that it cannot decode.
-template <class Decoder>
-bool linear_with_panels(const Call& call, const Matrix& matrix) {
+using Accepts = bool (*)(const Matmul&);
+
+// Codes of this width, of which aligned runs of Run columns share a scale.
+template <int Bits, int Run>
+bool has_runs(const Matmul& matmul) {
+  const Scheme& scheme = matmul.weight.scheme;
+  return scheme.element.bits == Bits &&
+         (scheme.block_cols >= matmul.weight.cols || scheme.block_cols % Run == 0);
+}
+
+// FiniteDecoder reads infinity right only where the exponent is as wide as fp16's.
+template <int Bits>
+bool is_finite_enough(const Matmul& matmul) {
+  const Format& format = matmul.weight.scheme.element;
+  if (!has_runs<Bits, 32>(matmul)) return false;
+  return Bits == 8 ? !format.has_infinity || format.exponent_bits == 5
+                   : format.max_code == format.nan_code;
+}
+
+template <class Decoder, int Inputs>
+constexpr MatmulKernel direct(Accepts accepts) {
+  return {kIsa,
+          Inputs,
+          kGroup,
+          accepts,
+          &kLayout<DirectLayout<Decoder, Inputs>>,
+          multiply_directly<FloatKernel<Decoder, Inputs>>};
+}
+
+template <class Decoder, class Product>
+constexpr MatmulKernel panels(Accepts accepts, Isa isa = kIsa) {
+  return {isa,
+          Matmul::kMaxBatch,
+          kTaskFeatures / 2,
+          accepts,
+          &kLayout<PanelLayout<Decoder, Product>>,
+          multiply_by_panels<Decoder, Product>};
+}
+
 #if defined(FEWBITS_BF16_DOT)
-  if (call.isa == Isa::kAvx512Bf16 && exact_in_bf16(call)) {
-    return linear_panels<Decoder, Bf16Product>(call, matrix);
-  }
+template <Accepts Format>
+bool in_bf16(const Matmul& matmul) {
+  return exact_in_bf16(matmul) && Format(matmul);
+}
+#define FEWBITS_PANELS(Decoder, ...)                                    \
+  panels<Decoder, Bf16Product>(in_bf16<__VA_ARGS__>, Isa::kAvx512Bf16), \
+      panels<Decoder, Fp32Product>(__VA_ARGS__)
+#else
+#define FEWBITS_PANELS(Decoder, ...) panels<Decoder, Fp32Product>(__VA_ARGS__)
 #endif
-  return linear_panels<Decoder, Fp32Product>(call, matrix);
-}
 
-// Up to Inputs rows, storing the decoded weights would cost more than it saves.
-template <class Decoder, int Inputs = 4>
-bool linear_with(const Call& call, const Matrix& matrix) {
-  if constexpr (Inputs == 0) {
-    return linear_with_panels<Decoder>(call, matrix);
-  } else {
-    if (call.batch == Inputs) return linear_direct<Decoder, Inputs>(call, matrix);
-    return linear_with<Decoder, Inputs - 1>(call, matrix);
-  }
-}
+// Up to four rows, storing the decoded weights would cost more than it saves.
+#define FEWBITS_ALL_BATCHES(Decoder, ...)                               \
+  direct<Decoder, 1>(__VA_ARGS__), direct<Decoder, 2>(__VA_ARGS__),     \
+      direct<Decoder, 3>(__VA_ARGS__), direct<Decoder, 4>(__VA_ARGS__), \
+      FEWBITS_PANELS(Decoder, __VA_ARGS__)
+#define FEWBITS_ANY_SCHEME(Bits)                         \
+  direct<GroupDecoder<Bits>, 1>(has_runs<Bits, kGroup>), \
+      FEWBITS_PANELS(GroupDecoder<Bits>, has_runs<Bits, 1>)
 
-// The kernels that suit only some calls; false if none did.
-bool try_shortcuts(const Call& call, const Matrix& matrix) {
-  if (matrix.scale_shift == 0) return false;
 #if defined(FEWBITS_INTEGER_NIBBLES)
-  if (call.batch == 1 && linear_integer(call, matrix)) return true;
+template <int Run>
+constexpr MatmulKernel bf16_by_e2m1() {
+  const Accepts accepts = [](const Matmul& matmul) {
+    const Format& format = matmul.weight.scheme.element;
+    return has_bf16_input(matmul) && has_runs<4, Run>(matmul) && format.max_code == format.nan_code;
+  };
+  return {kIsa, 1, kGroup, accepts, &kLayout<IntegerOrFloat<Run>>, IntegerOrFloat<Run>::multiply};
+}
 #endif
-  const Format& format = matrix.scheme.element;
-  const bool short_runs = matrix.scale_shift == 4;
-  if (format.bits == 4 && short_runs) return linear_with<NibbleDecoder<16>>(call, matrix);
-  if (format.bits == 4) return linear_with<NibbleDecoder<32>>(call, matrix);
-  if (short_runs) return false;
-  if (format.bits == 8) return linear_with<FiniteDecoder<8>>(call, matrix);
-  const bool finite = format.max_code == format.nan_code;
-  return format.bits == 6 && finite && linear_with<FiniteDecoder<6>>(call, matrix);
-}
 
-void linear(const Call& call) {
-  const Matrix matrix(call);
-  if (try_shortcuts(call, matrix)) return;
-  with_bits(matrix.scheme.element, [&](auto bits) {
-    using Decoder = GroupDecoder<decltype(bits)::value>;
-    const bool direct = call.batch == 1 && matrix.scale_shift != 0;
-    direct ? linear_direct<Decoder, 1>(call, matrix) : linear_with_panels<Decoder>(call, matrix);
-  });
-}
+constexpr MatmulKernel kFloatKernels[] = {
+#if defined(FEWBITS_INTEGER_NIBBLES)
+    bf16_by_e2m1<32>(),
+    bf16_by_e2m1<16>(),
+#endif
+    FEWBITS_ALL_BATCHES(NibbleDecoder<32>, has_runs<4, 32>),
+    FEWBITS_ALL_BATCHES(NibbleDecoder<16>, has_runs<4, 16>),
+    FEWBITS_ALL_BATCHES(FiniteDecoder<6>, is_finite_enough<6>),
+    FEWBITS_ALL_BATCHES(FiniteDecoder<8>, is_finite_enough<8>),
+    FEWBITS_ANY_SCHEME(4),
+    FEWBITS_ANY_SCHEME(6),
+    FEWBITS_ANY_SCHEME(8),
+    FEWBITS_ANY_SCHEME(12)};
 
 }  // namespace
 }  // namespace fewbits

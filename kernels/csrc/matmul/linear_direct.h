@@ -20,8 +20,6 @@ using TaskSums = float[kTaskFeatures + 4];
 
 // Far enough ahead to cover the memory's latency.
 constexpr i64 kPrefetchBytes = 4096;
-// Each task starts with nothing prefetched, so a thread takes its share in long runs.
-constexpr i64 kRunBytes = 1 << 18;
 
 // Writes the sums of up to kTaskFeatures rows. The kernel adds a chunk's products to a vector of
 // accumulators for each of its inputs and weight rows.
@@ -45,38 +43,35 @@ FEWBITS_INLINE void sum_rows(const Matrix& matrix, const ScaleReader& read_scale
   }
 }
 
-// Returns false if the kernel met a code that it cannot decode.
-template <class Kernel, class Input>
-bool multiply_directly(const Call& call, const Matrix& matrix, const Input& input) {
+template <class Kernel>
+void multiply_directly(const Matmul& matmul, const void* input, i64 begin, i64 end,
+                       const MatmulOutput& output) {
+  const Matrix matrix(matmul.weight);
+  for (i64 byte = 0; byte < kPrefetchBytes; byte += 64) {
+    prefetch(matrix.codes_at(begin, 0), byte);
+    if (byte < kPrefetchBytes / 4) prefetch(matrix.scale_at(begin, 0), byte);
+  }
   const Kernel prototype(matrix, input);
   const ScaleReader read_scales(matrix, prototype.decoder.factor, 1);
-  const i64 runs = round_up(ceil_div(matrix.rows * matrix.row_bytes, kRunBytes), call.threads);
-  const i64 run_rows = round_up(ceil_div(matrix.rows, runs), kGroup);
-  u32 inexact = 0;
-  parallel_for(ceil_div(matrix.rows, run_rows), call.threads, [&](i64 run) {
-    const i64 begin = run * run_rows, end = min(begin + run_rows, matrix.rows);
-    for (i64 byte = 0; byte < kPrefetchBytes; byte += 64) {
-      prefetch(matrix.codes_at(begin, 0), byte);
-      if (byte < kPrefetchBytes / 4) prefetch(matrix.scale_at(begin, 0), byte);
-    }
+  const float divisor = global_scale_of(matmul.weight, begin);
+  for (i64 first = begin; first < end; first += kTaskFeatures) {
     Kernel kernel = prototype;  // a copy can stay in registers
-    for (i64 first = begin; first < end; first += kTaskFeatures) {
-      const i64 count = min(kTaskFeatures, end - first);
-      TaskSums sums[Kernel::kInputs];
-      sum_rows(matrix, read_scales, kernel, first, count, sums);
-      for (int m = 0; m < Kernel::kInputs; ++m) finish(call, matrix, m, first, count, sums[m]);
-    }
-    if (!kernel.decoder.was_exact()) raise_to(&inexact, 1);
-  });
-  return inexact == 0;
+    TaskSums sums[Kernel::kInputs];
+    const Sums tile{sums[0], sizeof *sums / sizeof **sums, Kernel::kInputs, first,
+                    min(kTaskFeatures, end - first)};
+    sum_rows(matrix, read_scales, kernel, first, tile.count, sums);
+    if (!kernel.decoder.was_exact()) spread_nan_codes(matrix, tile);
+    finish(tile, divisor, output);
+  }
 }
 
+// A step's sum is scaled once, so each lane of a step must lie within one block.
 template <class Decoder, int Inputs>
 struct FloatKernel {
   static constexpr int kInputs = Inputs;
 
-  FloatKernel(const Matrix& matrix, const Scratch& arranged)
-      : decoder(matrix), input(arranged.data) {}
+  FloatKernel(const Matrix& matrix, const void* arranged)
+      : decoder(matrix), input(static_cast<const float*>(arranged)) {}
 
   FEWBITS_INLINE void add(const RowChunks& chunk, RowTotals* totals) {
     const float* start = input + chunk.begin * Inputs;
@@ -111,19 +106,19 @@ struct FloatKernel {
   const float* input;
 };
 
-// A step's sum is scaled once, so each lane of a step must lie within one block.
 template <class Decoder, int Inputs>
-bool linear_direct(const Call& call, const Matrix& matrix) {
-  const Scratch input(Inputs * round_up(matrix.cols, Decoder::kColumns));
-  for (int m = 0; m < Inputs; ++m) {
-    for (i64 begin = 0; begin < matrix.cols; begin += kChunk) {
-      arrange_input<Decoder, Fp32Product, Inputs>(
-          call, m, begin, min(kChunk, matrix.cols - begin),
-          input.data + begin * Inputs + m * Decoder::kColumns);
+struct DirectLayout {
+  static i64 bytes(const Matmul& matmul) {
+    return Inputs * round_up(matmul.weight.cols, Decoder::kColumns) * sizeof(float);
+  }
+  static void prepare(const Matmul& matmul, const void* row, i64 index, void* input) {
+    float* to = static_cast<float*>(input) + index * Decoder::kColumns;
+    for (i64 begin = 0, cols = matmul.weight.cols; begin < cols; begin += kChunk) {
+      arrange_input<Decoder, Fp32Product, Inputs>(matmul, row, begin, min(kChunk, cols - begin),
+                                                  to + begin * Inputs);
     }
   }
-  return multiply_directly<FloatKernel<Decoder, Inputs>>(call, matrix, input);
-}
+};
 
 }  // namespace
 }  // namespace fewbits

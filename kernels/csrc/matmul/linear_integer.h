@@ -7,6 +7,8 @@
 // term.
 #pragma once
 
+#include <new>
+
 #include "matmul/linear_direct.h"
 
 namespace fewbits {
@@ -20,23 +22,29 @@ struct alignas(32) Term {
   F unit;
 };
 
-class IntegerInput {
+// The head of a prepared input. The terms follow it, and then the further ones' columns.
+class alignas(64) IntegerInput {
  public:
   static constexpr int kStep = IntegerLayout::kColumns;
 
   explicit IntegerInput(i64 cols)
       : steps(ceil_div(cols, kStep)),
         capacity_(steps / 2 + 1),  // with more further terms, the float kernel is faster
-        storage_((steps + capacity_) * sizeof(Term) / sizeof(float) + 2 * capacity_),
-        terms(reinterpret_cast<Term*>(storage_.data)),
+        terms(reinterpret_cast<Term*>(this + 1)),
         further_columns(reinterpret_cast<i64*>(terms + steps + capacity_)) {}
 
+  static i64 bytes(const Matmul& matmul) {
+    const i64 steps = ceil_div(matmul.weight.cols, kStep), capacity = steps / 2 + 1;
+    return sizeof(IntegerInput) + (steps + capacity) * sizeof(Term) + capacity * sizeof(i64);
+  }
+
   // False if the row does not suit this kernel.
-  bool fill(const Call& call) {
+  bool fill(const Matmul& matmul, const void* row) {
+    const i64 cols = matmul.weight.cols;
     float arranged[kChunk];
-    for (i64 begin = 0; begin < call.cols; begin += kChunk) {
-      const i64 length = min(kChunk, call.cols - begin);
-      arrange_input<IntegerLayout, Fp32Product>(call, 0, begin, length, arranged);
+    for (i64 begin = 0; begin < cols; begin += kChunk) {
+      const i64 length = min(kChunk, cols - begin);
+      arrange_input<IntegerLayout, Fp32Product>(matmul, row, begin, length, arranged);
       for (i64 offset = 0; offset < length; offset += kStep) {
         U rest[8];
         std::memcpy(rest, arranged + offset, sizeof rest);
@@ -51,6 +59,7 @@ class IntegerInput {
 
   const i64 steps;
   i64 further = 0;
+  bool suits = false;
 
  private:
   static constexpr u32 kSpan = 14;  // the largest power of two in a signed 16-bit multiplier
@@ -87,7 +96,6 @@ class IntegerInput {
   }
 
   const i64 capacity_;
-  const Scratch storage_;
 
  public:
   Term* const terms;  // one for each step, then the further ones
@@ -98,7 +106,8 @@ template <int Run>
 struct IntegerKernel {
   static constexpr int kInputs = 1;
 
-  IntegerKernel(const Matrix& matrix, const IntegerInput& terms) : decoder(matrix), input(terms) {
+  IntegerKernel(const Matrix& matrix, const void* terms)
+      : decoder(matrix), input(*static_cast<const IntegerInput*>(terms)) {
     const NibbleValues table(matrix.scheme.element);
     std::int8_t bytes[sizeof(U)];
     for (unsigned i = 0; i < sizeof bytes; ++i) bytes[i] = std::int8_t(2 * table.values[i % 16]);
@@ -146,17 +155,24 @@ struct IntegerKernel {
   __m256i doubled;
 };
 
-// False, with nothing written, if the call does not suit this kernel.
-bool linear_integer(const Call& call, const Matrix& matrix) {
-  const Format& format = matrix.scheme.element;
-  if (call.dtype != DType::kBFloat16 || format.bits != 4 || format.max_code != format.nan_code) {
-    return false;
+// A row that does not suit the integer kernel goes to the float one, in the terms' place.
+template <int Run>
+struct IntegerOrFloat {
+  static_assert(sizeof(Term) >= IntegerInput::kStep * sizeof(float));
+  static constexpr auto bytes = IntegerInput::bytes;
+
+  static void prepare(const Matmul& matmul, const void* row, i64 /*index*/, void* input) {
+    IntegerInput& head = *new (input) IntegerInput(matmul.weight.cols);
+    head.suits = head.fill(matmul, row);
+    if (!head.suits) DirectLayout<NibbleDecoder<Run>, 1>::prepare(matmul, row, 0, head.terms);
   }
-  IntegerInput input(matrix.cols);
-  if (!input.fill(call)) return false;
-  if (matrix.scale_shift == 4) return multiply_directly<IntegerKernel<16>>(call, matrix, input);
-  return multiply_directly<IntegerKernel<32>>(call, matrix, input);
-}
+  static void multiply(const Matmul& matmul, const void* input, i64 begin, i64 end,
+                       const MatmulOutput& output) {
+    const auto& head = *static_cast<const IntegerInput*>(input);
+    if (head.suits) return multiply_directly<IntegerKernel<Run>>(matmul, input, begin, end, output);
+    multiply_directly<FloatKernel<NibbleDecoder<Run>, 1>>(matmul, head.terms, begin, end, output);
+  }
+};
 
 }  // namespace
 }  // namespace fewbits

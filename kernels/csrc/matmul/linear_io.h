@@ -1,9 +1,8 @@
-// What the matmul's kernels share: preparing the input and finishing the output.
+// What the floating-point kernels share.
 #pragma once
 
-#include <new>
-
 #include "matmul/decoders.h"
+#include "matmul/operands.h"
 
 namespace fewbits {
 namespace {
@@ -19,32 +18,14 @@ struct Fp32Product {
   static FEWBITS_INLINE F add(F a, F b, F sum) { return multiply_add(a, b, sum); }
 };
 
-class Scratch {
- public:
-  explicit Scratch(i64 floats)
-      : data(static_cast<float*>(::operator new(floats * sizeof(float), kAlignment))) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data, kAlignment); }
-  float* const data;
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-};
-
 // Widens up to kChunk inputs to fp32, pads them with zeros and puts them in the decoder's order.
 // Each step is followed by room for the same step of the other Inputs.
 template <class Decoder, class Product, int Inputs = 1>
-void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) {
+void arrange_input(const Matmul& matmul, const void* row, i64 begin, i64 length, float* to) {
   constexpr int kStep = Decoder::kColumns * Product::kDepth;
   float plain[kChunk];
-  with_dtype(call.dtype, [&](auto type) {
-    const auto* from = static_cast<const decltype(type)*>(call.input) + row * call.cols + begin;
-    for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
-      F values[kGroupVectors];
-      load_group(from + offset, count, values);
-      store_group(values, kGroup, plain + offset);
-    });
-  });
+  widen_input(matmul.dtype, row, begin, length, round_up(length, kInt8Block), plain);
+  if (matmul.activations == Activations::kInt8) round_to_int8(plain, length);
   std::memset(plain + length, 0, (round_up(length, kStep) - length) * sizeof(float));
   for (i64 offset = 0; offset < length; offset += kStep) {
     F values[kStep / kLanes];
@@ -59,24 +40,17 @@ void arrange_input(const Call& call, i64 row, i64 begin, i64 length, float* to) 
   }
 }
 
-// Applies the global scale and the bias to one row's accumulators, and rounds them once.
-void finish(const Call& call, const Matrix& matrix, i64 row, i64 feature, i64 length,
-            const float* sums) {
-  const float divisor = matrix.divisor();
-  for_groups(length, [&](i64 offset, int count) {
-    F values[kGroupVectors], bias[kGroupVectors] = {};
-    load_group(sums + offset, count, values);
-    if (call.bias != nullptr) {
-      with_dtype(call.bias_dtype, [&](auto type) {
-        load_group(static_cast<const decltype(type)*>(call.bias) + feature + offset, count, bias);
-      });
+// For a decoder that only notes whether it met NaN among its 8-bit codes.
+void spread_nan_codes(const Matrix& matrix, const Sums& sums) {
+  const u32 largest = matrix.scheme.element.max_code + matrix.scheme.element.has_infinity;
+  for (i64 r = 0; r < sums.count; ++r) {
+    const u8* codes = matrix.codes_at(sums.first + r, 0);
+    bool has_nan = false;
+    for (i64 col = 0; col < matrix.cols; ++col) has_nan |= (codes[col] & 0x7fu) > largest;
+    for (i64 m = 0; has_nan && m < sums.batch; ++m) {
+      sums.values[m * sums.stride + r] = as_float(kQuietNan);
     }
-    for (int i = 0; i < kGroupVectors; ++i) values[i] = values[i] / divisor + bias[i];
-    with_dtype(call.dtype, [&](auto type) {
-      auto* to = static_cast<decltype(type)*>(call.output) + row * matrix.rows + feature;
-      store_group(values, count, to + offset);
-    });
-  });
+  }
 }
 
 }  // namespace

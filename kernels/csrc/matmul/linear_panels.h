@@ -17,22 +17,18 @@ struct Bf16Product {
   static FEWBITS_INLINE F add(F a, F b, F sum) { return dot_bf16_pairs(a, b, sum); }
 };
 
-bool exact_in_bf16(const Call& call) {
-  const Scheme& scheme = call.scheme;
+bool exact_in_bf16(const Matmul& matmul) {
+  const Scheme& scheme = matmul.weight.scheme;
   const u32 scale_bits = scheme.scale_kind == ScaleKind::kPowerOfTwo ? 0
                          : scheme.scale_kind == ScaleKind::kSmallFloat
                              ? scheme.scale.mantissa_bits + 1
                              : 24;
-  return call.dtype == DType::kBFloat16 && scheme.element.mantissa_bits + 1 + scale_bits <= 8;
+  return has_bf16_input(matmul) && scheme.element.mantissa_bits + 1 + scale_bits <= 8;
 }
 #endif
 
 // A panel row holds kPanelFloats; the stride keeps rows in different cache sets.
 constexpr i64 kPanelFloats = 1024, kPanelStride = kPanelFloats + 16;
-// Input rows that stay in the second-level cache while a task's panels pass.
-constexpr i64 kTaskBatch = 72;
-// Input rows that are arranged at once, which bounds the scratch memory.
-constexpr i64 kPassBatch = 8 * kTaskBatch;
 
 template <class Decoder, class Product>
 FEWBITS_INLINE void decode_panel_row(const Matrix& matrix, Decoder& decoder,
@@ -97,56 +93,54 @@ __attribute__((noinline)) void multiply_panel(const float* panel, const float* i
   }
 }
 
-// Returns false if the decoder met a code that it cannot decode.
+// Slice after slice of columns, each with all the input rows.
 template <class Decoder, class Product>
-bool linear_panels(const Call& call, const Matrix& matrix) {
-  constexpr i64 kSlice = kPanelFloats * Product::kDepth;  // columns to a panel
-  const i64 slices = ceil_div(matrix.cols, kSlice), across = ceil_div(matrix.rows, kTaskFeatures);
-  const auto slice_length = [&](i64 slice) { return min(kSlice, matrix.cols - slice * kSlice); };
+struct PanelLayout {
+  static constexpr i64 kSlice = kPanelFloats * Product::kDepth;  // columns to a panel
+
+  static i64 offset(const Matmul& matmul, i64 col, i64 index) {
+    return (col / kSlice * matmul.batch + index) * kPanelStride;
+  }
+  static i64 bytes(const Matmul& matmul) {
+    return offset(matmul, round_up(matmul.weight.cols, kSlice), 0) * sizeof(float);
+  }
+  static void prepare(const Matmul& matmul, const void* row, i64 index, void* input) {
+    for (i64 col = 0, cols = matmul.weight.cols; col < cols; col += kSlice) {
+      arrange_input<Decoder, Product>(matmul, row, col, min(kSlice, cols - col),
+                                      static_cast<float*>(input) + offset(matmul, col, index));
+    }
+  }
+};
+
+template <class Decoder, class Product>
+void multiply_by_panels(const Matmul& matmul, const void* input, i64 begin, i64 end,
+                        const MatmulOutput& output) {
+  using Layout = PanelLayout<Decoder, Product>;
+  const Matrix matrix(matmul.weight);
   const Decoder prototype(matrix);
   const ScaleReader read_scales(matrix, prototype.factor, 1);
-  const Scratch input(slices * min(call.batch, kPassBatch) * kPanelStride);
-  u32 inexact = 0;
-  for (i64 pass = 0; pass < call.batch; pass += kPassBatch) {
-    const i64 pass_rows = min(kPassBatch, call.batch - pass);
-    const auto arranged = [&](i64 slice, i64 row) {
-      return input.data + (slice * pass_rows + row) * kPanelStride;
-    };
-    parallel_for(pass_rows, pass_rows * matrix.cols < kTaskSize ? 1 : call.threads, [&](i64 row) {
-      for (i64 slice = 0; slice < slices; ++slice) {
-        arrange_input<Decoder, Product>(call, pass + row, slice * kSlice, slice_length(slice),
-                                        arranged(slice, row));
-      }
-    });
-    // Even shares, so that no task decodes its weights for just a few rows.
-    const i64 share = round_up(ceil_div(pass_rows, ceil_div(pass_rows, kTaskBatch)), kInputRows);
-    parallel_for(ceil_div(pass_rows, share) * across, call.threads, [&](i64 task) {
-      Decoder decoder = prototype;  // a copy can stay in registers
-      const i64 first = task % across * kTaskFeatures, row = task / across * share;
-      const i64 features = min(kTaskFeatures, matrix.rows - first);
-      const i64 batch = min(share, pass_rows - row);
-      alignas(64) float panel[kPanelRows * kPanelStride];
-      float sums[kTaskBatch * kTaskFeatures];
-      std::memset(sums, 0, batch * kTaskFeatures * sizeof(float));
-      for (i64 slice = 0; slice < slices; ++slice) {
-        const i64 length = slice_length(slice);
-        const i64 floats = round_up(length, Decoder::kColumns * Product::kDepth) / Product::kDepth;
-        for (i64 i = 0; i < features; i += kPanelRows) {
-          for (int r = 0; r < kPanelRows; ++r) {
-            decode_panel_row<Decoder, Product>(matrix, decoder, read_scales,
-                                               min(first + i + r, matrix.rows - 1), slice * kSlice,
-                                               length, panel + r * kPanelStride);
-          }
-          multiply_panel<Product>(panel, arranged(slice, row), batch, floats, sums + i);
+  alignas(64) float panel[kPanelRows * kPanelStride];
+  float sums[Matmul::kMaxBatch * kTaskFeatures];
+  for (i64 first = begin; first < end; first += kTaskFeatures) {
+    Decoder decoder = prototype;  // a copy can stay in registers
+    const Sums tile{sums, kTaskFeatures, matmul.batch, first, min(kTaskFeatures, end - first)};
+    std::memset(sums, 0, matmul.batch * kTaskFeatures * sizeof(float));
+    for (i64 col = 0; col < matrix.cols; col += Layout::kSlice) {
+      const i64 length = min(Layout::kSlice, matrix.cols - col);
+      const i64 floats = round_up(length, Decoder::kColumns * Product::kDepth) / Product::kDepth;
+      const float* slice = static_cast<const float*>(input) + Layout::offset(matmul, col, 0);
+      for (i64 i = 0; i < tile.count; i += kPanelRows) {
+        for (int r = 0; r < kPanelRows; ++r) {
+          decode_panel_row<Decoder, Product>(matrix, decoder, read_scales,
+                                             min(first + i + r, matrix.rows - 1), col, length,
+                                             panel + r * kPanelStride);
         }
+        multiply_panel<Product>(panel, slice, matmul.batch, floats, sums + i);
       }
-      for (i64 m = 0; m < batch; ++m) {
-        finish(call, matrix, pass + row + m, first, features, sums + m * kTaskFeatures);
-      }
-      if (!decoder.was_exact()) raise_to(&inexact, 1);
-    });
+    }
+    if (!decoder.was_exact()) spread_nan_codes(matrix, tile);
+    finish(tile, global_scale_of(matmul.weight, begin), output);
   }
-  return inexact == 0;
 }
 
 }  // namespace

@@ -8,18 +8,21 @@ namespace {
 
 struct Matrix {
   explicit Matrix(const Call& call)
-      : scheme(call.scheme),
-        rows(call.rows),
-        cols(call.cols),
+      : Matrix(PackedWeight{call.scheme, call.rows, call.cols, call.codes, call.scales,
+                            call.global_scale, 1}) {}
+  explicit Matrix(const PackedWeight& weight)
+      : scheme(weight.scheme),
+        rows(weight.rows),
+        cols(weight.cols),
         block_rows(min(scheme.block_rows, rows)),
         block_cols(min(scheme.block_cols, cols)),
         blocks_across(ceil_div(cols, block_cols)),
         row_bytes(packed_bytes(cols, int(scheme.element.bits))),
         scale_size(scheme.scale_kind == ScaleKind::kFloat32 ? 4 : 1),
         scale_shift(blocks_across == 1 ? 62 : __builtin_ctzll(block_cols)),
-        codes(call.codes),
-        scales(call.scales),
-        global_scale(call.global_scale) {
+        codes(const_cast<u8*>(weight.codes)),
+        scales(const_cast<u8*>(weight.scales)),
+        global_scale(const_cast<float*>(weight.global_scales)) {
     if (scale_shift < 4) scale_shift = 0;
   }
 

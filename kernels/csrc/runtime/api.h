@@ -20,7 +20,19 @@ enum class Op : int {
   kCast,
   kAdamW
 };
-enum class Isa : int { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16 };
+// Each level includes the earlier ones of its architecture. kAvx512Vnni includes VBMI.
+enum class Isa : int { kScalar, kNeon, kNeonDot, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
+// What a matmul rounds its input to.
+enum class Activations : int { kExact, kInt8 };
+
+struct PackedWeight {
+  Scheme scheme;
+  i64 rows, cols;
+  const u8* codes;
+  const u8* scales;
+  const float* global_scales;  // null where the scheme has none
+  i64 global_scale_count;      // each serves an equal run of rows, such as one expert of a stack
+};
 
 struct Draw {
   Constants constants;
@@ -33,10 +45,18 @@ struct Cast {
   u32 given_is_scale;  // and otherwise the largest magnitudes of whole rows or of the matrix
 };
 
+struct Linear {
+  i64 global_scale_count;
+  // With experts, row_ids names one for each row of the output, and an input row serves this many.
+  i64 experts, outputs_per_input;
+  Activations activations;
+};
+
 // What an op needs beyond its scheme. _backends/cpu sends it after the scheme.
 union Options {
   Draw draw;
   Cast cast;
+  Linear linear;
   AdamStep step;
 };
 
@@ -47,7 +67,7 @@ struct Call {
   Scheme scheme;  // encode and decode read only the element format
   DType dtype, bias_dtype;
   i64 rows, cols;  // of the packed matrix, or of the input to a cast
-  i64 batch;       // rows of the matmul's input
+  i64 batch;       // rows of the matmul's output
   const void* input;
   void* output;
   u8* codes;
@@ -62,6 +82,7 @@ struct Call {
 
 constexpr unsigned options_size(Op op, bool keyed) {
   if (op == Op::kCast) return sizeof(Cast);
+  if (op == Op::kLinear) return sizeof(Linear);
   if (op == Op::kAdamW) return sizeof(AdamStep);
   return keyed ? sizeof(Draw) : 0;
 }

@@ -31,6 +31,7 @@ bool detect(Isa isa) {
       return has_avx2();
 #if defined(FEWBITS_EMULATE_AVX512)
     case Isa::kAvx512:
+    case Isa::kAvx512Vnni:
     case Isa::kAvx512Bf16:
       return has_avx2();
 #else
@@ -38,8 +39,11 @@ bool detect(Isa isa) {
       return has_avx2() && __builtin_cpu_supports("avx512f") &&
              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
              __builtin_cpu_supports("avx512vl");
+    case Isa::kAvx512Vnni:
+      return detect(Isa::kAvx512) && __builtin_cpu_supports("avx512vnni") &&
+             __builtin_cpu_supports("avx512vbmi");
     case Isa::kAvx512Bf16:
-      return detect(Isa::kAvx512) && __builtin_cpu_supports("avx512bf16");
+      return detect(Isa::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
 #endif
 #endif
     default:
@@ -51,8 +55,9 @@ bool detect(Isa isa) {
 
 bool supports(Isa isa) {
   // CPUID traps in a virtual machine, so it is asked once.
-  static const bool supported[] = {detect(Isa::kScalar), detect(Isa::kNeon), detect(Isa::kAvx2),
-                                   detect(Isa::kAvx512), detect(Isa::kAvx512Bf16)};
+  static const bool supported[] = {
+      detect(Isa::kScalar), detect(Isa::kNeon),       detect(Isa::kNeonDot),   detect(Isa::kAvx2),
+      detect(Isa::kAvx512), detect(Isa::kAvx512Vnni), detect(Isa::kAvx512Bf16)};
   return unsigned(isa) < sizeof supported && supported[int(isa)];
 }
 
@@ -65,7 +70,7 @@ void run(const Call& call) {
   if (call.isa == Isa::kAvx2) return run_avx2(call);
 #endif
 #if defined(FEWBITS_WITH_NEON)
-  if (call.isa == Isa::kNeon) return run_neon(call);
+  if (call.isa >= Isa::kNeon) return run_neon(call);
 #endif
   run_scalar(call);
 }

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "isa/lanes.h"
+#include "runtime/tasks.h"
 
 #ifndef FEWBITS_INLINE_LAMBDA
 #define FEWBITS_INLINE_LAMBDA __attribute__((always_inline))
@@ -11,9 +12,6 @@
 
 namespace fewbits {
 namespace {
-
-constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
 template <int Value>
 using Int = std::integral_constant<int, Value>;
@@ -32,13 +30,6 @@ FEWBITS_INLINE void with_bits(const Format& format, Body body) {
   if (format.bits == 6) return body(Int<6>{});
   if (format.bits == 8) return body(Int<8>{});
   body(Int<12>{});
-}
-
-template <class Task>
-void parallel_for(i64 count, int threads, const Task& task) {
-  run_tasks(
-      count, threads, [](const void* data, i64 index) { (*static_cast<const Task*>(data))(index); },
-      &task);
 }
 
 struct Region {

@@ -15,7 +15,7 @@ from ._backends import cpu, cuda
 from ._backends.cpu import extension
 from ._backends.cuda import driver
 from ._backends.forced import forced_backend
-from ._backends.structs import DTYPE_IDS, describe_scheme
+from ._backends.structs import DTYPE_IDS
 from ._internals import is_intercepted
 from ._ops.linear import packed_linear
 from ._packed import PackedMatrix, require_form
@@ -58,8 +58,7 @@ class BoundLinear:
         input_rounding("BoundLinear", activations, input_scale, weight.codes.device)
         self._weight, self._parts, self._binding = weight, weight[2:], _Binding()
         self._options: dict[str, Any] = {"activations": activations, "input_scale": input_scale}
-        has_runs = weight.global_scale is not None and weight.global_scale.ndim > 0
-        self._is_composed = activations is not None or has_runs
+        self._is_composed = activations not in cpu.ACTIVATION_IDS
 
     def __reduce__(self) -> tuple[Callable[..., BoundLinear], tuple[PackedMatrix]]:
         has_options = self._options["activations"] is not None
@@ -70,7 +69,7 @@ class BoundLinear:
             return None
         binding = self._binding
         if _fingerprint(self._parts) != binding.fingerprint:
-            binding = self._binding = _bind(self._weight)
+            binding = self._binding = _bind(self._weight, self._options["activations"])
         if binding.call is None:
             return None if binding.gpu is None else self._on_gpu(x, bias, binding.gpu)
         if _backend() not in (None, "cpu"):
@@ -144,7 +143,7 @@ class BoundLinear:
             return [], None
         if self._is_composed:
             return key, partial(self._fill, x, out, bias)
-        return key, cpu.bind_linear(x, self._weight, bias, out)
+        return key, cpu.bind_linear(x, self._weight, bias, out, self._options["activations"])
 
     def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """The slow path, for tensors that can no longer be passed by address."""
@@ -165,7 +164,8 @@ class BoundLinear:
             return None
         if bias is not None and bias.shape != (weight.rows,):
             return None
-        if self._is_composed:
+        has_runs = weight.global_scale is not None and weight.global_scale.ndim > 0
+        if has_runs or self._options["activations"] is not None:
             return packed_linear(x, weight, bias, **self._options)
         out = x.new_empty(*x.shape[:-1], weight.rows)
         cuda.linear(x, weight, bias, out)
@@ -181,13 +181,14 @@ def _fingerprint(parts: tuple[Tensor, Tensor, Tensor | None]) -> tuple[int, ...]
             codes.data_ptr(), scales.data_ptr(),
             0 if global_scale is None else global_scale.data_ptr(),
             codes.nbytes, scales.nbytes, codes.is_contiguous(), scales.is_contiguous(),
+            0 if global_scale is None else global_scale.is_contiguous() and global_scale.nbytes,
         )
     except RuntimeError:  # a tensor without storage
         return ()
     # fmt: on
 
 
-def _bind(weight: PackedMatrix) -> _Binding:
+def _bind(weight: PackedMatrix, activations: str | None) -> _Binding:
     if not all(part is None or type(part) is Tensor for part in weight[2:]):
         return _Binding()
     # Nobody else has these aliases, so what is validated is what is recorded.
@@ -207,7 +208,7 @@ def _bind(weight: PackedMatrix) -> _Binding:
         return _Binding(fingerprint, storages, gpu=weight.codes.device)
     if not weight.codes.is_cpu or isinstance(library := extension.load(), str):
         return _Binding(fingerprint, storages)
-    scheme = describe_scheme(weight.scheme._spec)
+    scheme = cpu.describe_linear(weight, activations if activations in cpu.ACTIVATION_IDS else None)
     call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols
     return _Binding(fingerprint, storages, call=call)
 

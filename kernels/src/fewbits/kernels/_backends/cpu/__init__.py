@@ -8,6 +8,7 @@ import struct
 import torch
 from torch import Tensor
 
+from ..._activations import InputRounding
 from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
 from ..draw import Constants, Draw, Purpose
@@ -18,6 +19,8 @@ from . import extension
 
 # As in csrc/runtime/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
+# The activations that the extension rounds to by itself, as in that file too.
+ACTIVATION_IDS = {None: 0, "int8": 1}
 
 Buffers = tuple[Tensor | None, ...]
 
@@ -28,7 +31,7 @@ def _bind(
     """numbers: dtype, bias dtype, rows, cols, batch. buffers: ``Call``'s pointers, in order."""
     library = extension.load()
     assert not isinstance(library, str)
-    addresses = [0 if b is None else b.data_ptr() for b in (*buffers, *buffers_of(draw))]
+    addresses = [0 if b is None else b.data_ptr() for b in all_buffers(buffers, draw)]
     settings = op, int(library.isa), torch.get_num_threads(), scheme + describe_draw(draw)
     return functools.partial(library.module.run, *settings, *numbers, *addresses)
 
@@ -54,8 +57,11 @@ def require_memory(operation: str, tensors: Buffers) -> None:
         )
 
 
-def buffers_of(draw: Draw | None) -> Buffers:
-    return (None, None) if draw is None else (draw.key, draw.row_ids)
+def all_buffers(buffers: Buffers, draw: Draw | None) -> Buffers:
+    """One for each of ``Call``'s nine pointers, of which a draw supplies the last two."""
+    if draw is None:
+        return *buffers, *[None] * (9 - len(buffers))
+    return *buffers, draw.key, draw.row_ids
 
 
 def encode(x: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor, noise: Draw | None) -> None:
@@ -83,30 +89,71 @@ def dequantize(packed: PackedMatrix, out: Tensor) -> None:
     launch(DEQUANTIZE, describe_scheme(packed.scheme._spec), numbers, buffers)
 
 
+def describe_linear(
+    packed: PackedMatrix, activations: str | None, num_experts: int = 0, outputs_per_input: int = 1
+) -> bytes:
+    """The scheme, and the struct ``Linear`` of csrc/runtime/api.h."""
+    count = 0 if packed.global_scale is None else packed.global_scale.numel()
+    options = count, num_experts, outputs_per_input, ACTIVATION_IDS[activations]
+    return describe_scheme(packed.scheme._spec) + struct.pack("=3qi4x", *options)
+
+
 def _linear_arguments(
     x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
-) -> tuple[bytes, tuple[int, ...], Buffers]:
-    scheme, cols, codes, scales, global_scale = packed
+) -> tuple[tuple[int, ...], Buffers]:
+    _, cols, codes, scales, global_scale = packed
     bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
-    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, x.numel() // cols
-    buffers = x, out, codes, scales, global_scale, bias, None
-    return describe_scheme(scheme._spec), numbers, buffers
+    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, out.numel() // out.shape[-1]
+    return numbers, (x, out, codes, scales, global_scale, bias, None)
 
 
-def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
+def linear(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    activations: str | None = None,
+) -> None:
     require_memory("packed_linear", packed[2:])
-    launch(LINEAR, *_linear_arguments(x, packed, bias, out))
+    launch(LINEAR, describe_linear(packed, activations), *_linear_arguments(x, packed, bias, out))
 
 
 round_input = activations.round_input
-rounded_linear = functools.partial(composed.round_then_multiply, linear)
-grouped_linear = functools.partial(composed.expert_by_expert, linear, rounded_linear)
+
+
+def rounded_linear(
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor, rounding: InputRounding
+) -> None:
+    if rounding.activations in ACTIVATION_IDS:
+        linear(x, packed, bias, out, rounding.activations)
+    else:
+        composed.round_then_multiply(linear, x, packed, bias, out, rounding)
+
+
+def grouped_linear(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
+    experts: Tensor,
+    num_experts: int,
+) -> None:
+    name, ids = None if rounding is None else rounding.activations, experts.tolist()
+    if name not in ACTIVATION_IDS or min(ids) < 0 or max(ids) > num_experts:  # which this refuses
+        operands = x, packed, bias, out, rounding, experts, num_experts
+        return composed.expert_by_expert(linear, rounded_linear, *operands)
+    require_memory("grouped_linear", packed[2:])
+    numbers, buffers = _linear_arguments(x, packed, bias, out)
+    description = describe_linear(packed, name, num_experts, len(ids) // len(x))
+    launch(LINEAR, description, numbers, (*buffers, None, experts))
 
 
 def bind_linear(
-    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
+    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor, activations: str | None
 ) -> functools.partial[None]:
-    call = _bind(LINEAR, *_linear_arguments(x, packed, bias, out))
+    description = describe_linear(packed, activations)
+    call = _bind(LINEAR, description, *_linear_arguments(x, packed, bias, out))
     tensors = x, out, bias, *packed[2:]
     # A tensor can be pointed at other memory, so it is the storages that keep the addresses valid.
     vars(call)["storages"] = [t.untyped_storage() for t in tensors if isinstance(t, Tensor)]

@@ -22,16 +22,18 @@ class Isa(enum.IntEnum):
 
     SCALAR = 0
     NEON = 1
-    AVX2 = 2
-    AVX512 = 3
-    AVX512_BF16 = 4
+    NEON_DOT = 2
+    AVX2 = 3
+    AVX512 = 4
+    AVX512_VNNI = 5
+    AVX512_BF16 = 6
 
 
 _ALLOWED = {
     "scalar": (Isa.SCALAR,),
-    "neon": (Isa.SCALAR, Isa.NEON),
+    "neon": (Isa.SCALAR, Isa.NEON, Isa.NEON_DOT),
     "avx2": (Isa.SCALAR, Isa.AVX2),
-    "avx512": (Isa.SCALAR, Isa.AVX2, Isa.AVX512, Isa.AVX512_BF16),
+    "avx512": (Isa.SCALAR, Isa.AVX2, Isa.AVX512, Isa.AVX512_VNNI, Isa.AVX512_BF16),
 }
 
 
