@@ -57,6 +57,7 @@ nav:
       - docs/calibration.md
       - docs/data.md
       - docs/evaluation.md
+      - docs/quantization-aware-training.md
       - docs/transformers.md
       - docs/fast-decoding.md
       - docs/frameworks.md

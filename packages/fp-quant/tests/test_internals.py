@@ -106,3 +106,8 @@ def test_one_module_imports_torchs_private_modules():
         if any("._" in f"{node.module}.{alias.name}" for alias in node.names)
     }
     assert importers == {"_internals.py"}
+
+
+def test_bf16_matmuls_need_instructions_beyond_avx2():
+    has_them = _internals.has_bf16_matmuls(torch.device("cpu"))
+    assert has_them is False or torch.backends.cpu.get_cpu_capability() == "AVX512"

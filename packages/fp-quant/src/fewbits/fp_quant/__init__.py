@@ -13,6 +13,8 @@ from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the 
 from ._model.checkpoint import load, save
 from ._model.quantize import dequantize_model, quantize_model, quantize_transform, set_activations
 from ._model.report import Report
+from ._model.training import fake_quantize_model
+from ._quality.budget import choose_schemes
 from ._quality.evaluate import Evaluation, evaluate
 from ._tensor.quantize import quantize
 from ._tensor.quantized import QuantizedTensor
@@ -28,8 +30,10 @@ __all__ = [
     "QuantizedTensor",
     "Report",
     "Scheme",
+    "choose_schemes",
     "dequantize_model",
     "evaluate",
+    "fake_quantize_model",
     "from_deepspeed",
     "load",
     "quantize",

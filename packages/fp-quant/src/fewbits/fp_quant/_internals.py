@@ -122,3 +122,10 @@ def is_persistent(module: nn.Module, name: str) -> bool:
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def has_bf16_matmuls(device: torch.device) -> bool:
+    """Whether the device has instructions for them. Without, they are slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -12,7 +12,7 @@ from fewbits.kernels import PackedMatrix, Scheme
 from .._slots import Slot
 from .._tensor.quantized import QuantizedTensor
 from .hessians import Hessian, Hessians
-from .inputs import Input, evaluating
+from .inputs import Input, Runner, evaluating
 from .passes import Passes
 from .solver import can_search, refine
 from .watcher import Reader
@@ -58,7 +58,7 @@ def _summary(outcomes: list[str | None]) -> str:
 def calibrate(
     model: nn.Module,
     rounded: list[tuple[list[Slot], QuantizedTensor]],
-    inputs: list[Input],
+    inputs: list[Input] | Runner,
     search: bool,
     progress: bool,
 ) -> dict[str, str]:
@@ -86,7 +86,10 @@ def calibrate(
 
     bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
     with bar, evaluating(model):
-        Passes(model, weights, inputs).run(use)
+        if callable(inputs):
+            Passes(model, weights, []).run_with(inputs, use)
+        else:
+            Passes(model, weights, inputs).run(use)
     summaries = {
         name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))])
         for name, (stack, _) in targets.items()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from .._internals import tree_map
 
 Input = Tensor | Mapping[str, Any]
+# A function that runs the model, such as a pipeline's call. It may take the model as its argument.
+Runner = Callable[..., object]
+Calibration = Iterable[Input] | Runner
 
 _ADVICE = {
     Tensor: " For one batch pass [batch]; for one sequence at a time, batch.split(1).",
@@ -26,23 +30,27 @@ def _kind(value: object) -> str:
     return f"{type(value).__name__}.{next(advice, '')}"
 
 
-def checked_inputs(calibration: Iterable[Input]) -> list[Input]:
+def checked_inputs(
+    calibration: Calibration, operation: str = "quantize_model"
+) -> list[Input] | Runner:
     """Reads the iterable once. Copies, because a loader may fill the same buffer again."""
+    if callable(calibration) and not isinstance(calibration, Iterable):
+        return calibration
     if isinstance(calibration, tuple(_ADVICE)) or not isinstance(calibration, Iterable):
         raise TypeError(
-            "quantize_model: calibration must be an iterable of model inputs, not "
+            f"{operation}: calibration must be an iterable of model inputs, not "
             + _kind(calibration)
         )
     inputs: list[Input] = []
     for index, batch in enumerate(calibration):
         if not isinstance(batch, Tensor | Mapping):
             raise TypeError(
-                f"quantize_model: calibration input {index} must be a tensor or a dict of keyword "
+                f"{operation}: calibration input {index} must be a tensor or a dict of keyword "
                 f"arguments, not {_kind(batch)}"
             )
         inputs.append(_copied(batch, None))
     if not inputs:
-        raise ValueError("quantize_model: calibration holds no inputs. Was its iterator used up?")
+        raise ValueError(f"{operation}: calibration holds no inputs. Was its iterator used up?")
     return inputs
 
 
@@ -53,6 +61,32 @@ def _copied(batch: Input, device: torch.device | None) -> Input:
 
     result: Input = tree_map(leaf, batch if isinstance(batch, Tensor) else dict(batch))
     return result
+
+
+def call_runner(runner: Runner, model: nn.Module) -> None:
+    """Every call draws the same random numbers, such as a diffusion pipeline's noise."""
+    with torch.random.fork_rng(devices=[]):
+        try:
+            inspect.signature(runner).bind()
+            arguments = []
+        except TypeError:
+            arguments = [model]
+        runner(*arguments)
+
+
+def recorded_inputs(runner: Runner, model: nn.Module) -> list[Input]:
+    """What the runner calls the model with."""
+    inputs: list[Input] = []
+    names = list(inspect.signature(model.forward).parameters)
+
+    def record(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        is_bare = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        batch = args[0] if is_bare else dict(zip(names, args, strict=False)) | kwargs
+        inputs.append(_copied(batch, None))
+
+    with evaluating(model), model.register_forward_pre_hook(record, prepend=True, with_kwargs=True):
+        call_runner(runner, model)
+    return inputs
 
 
 def run(model: nn.Module, inputs: list[Input], index: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from .blocks import Replay, blocks_of, intercepted
 from .hessians import Hessians
-from .inputs import Input, run
+from .inputs import Input, Runner, call_runner, run
 from .watcher import Reader, Watcher
 
 # Weights whose Hessians could together take more than this are spread over several passes.
@@ -35,6 +36,16 @@ class _Fingerprints(dict[str, Tensor]):
         return self.keys() == whole_run.keys() & names and all(
             torch.allclose(sums, whole_run[name], rtol=1e-2, atol=0) for name, sums in self.items()
         )
+
+
+def _checked(hessians: Hessians) -> Hessians:
+    if name := hessians.first_not_finite():
+        raise ValueError(
+            f"quantize_model: during calibration, the inputs of {name!r} hold NaN or infinity, "
+            "or are too large to square. Check the calibration inputs, and use bfloat16 or "
+            "float32 if the model overflows float16."
+        )
+    return hessians
 
 
 class Passes:
@@ -63,6 +74,24 @@ class Passes:
             del hessians
             waiting = [name for name in waiting if name not in step.names]
 
+    def run_with(self, runner: Runner, use: Callable[[list[str], Hessians], None]) -> None:
+        """``run`` without inputs. The runner is called once for each group of weights."""
+        for names in self._within_budget(list(self._weights)):
+            hessians, called = Hessians(), set[nn.Module]()
+            with ExitStack() as stack:
+                for module in self._model.modules():
+                    hook = module.register_forward_pre_hook(lambda m, _, seen=called: seen.add(m))
+                    stack.enter_context(hook)
+                with Watcher({name: self._weights[name] for name in names}, hessians.add):
+                    call_runner(runner, self._model)
+            if not called:
+                raise ValueError(
+                    "quantize_model: the calibration function did not run the model. A large "
+                    "model needs several calls, so the function must not use up an iterator."
+                )
+            use(names, _checked(hessians))
+            del hessians
+
     def _measure(self, step: _Pass, replay: Replay | None) -> Hessians:
         hessians, found = Hessians(), _Fingerprints()
 
@@ -80,13 +109,7 @@ class Passes:
                 replay.run(index, step.block, Watcher(weights, see), step.finishes_block)
                 if index == 0 and not found.agree_with(self._expected, step.names):
                     raise ValueError("A block alone saw other inputs than in the whole model.")
-        if name := hessians.first_not_finite():
-            raise ValueError(
-                f"quantize_model: during calibration, the inputs of {name!r} hold NaN or infinity, "
-                "or are too large to square. Check the calibration inputs, and use bfloat16 or "
-                "float32 if the model overflows float16."
-            )
-        return hessians
+        return _checked(hessians)
 
     def _plan(self) -> list[_Pass]:
         """Runs the first input whole, to learn the order of the blocks and what each one reads."""

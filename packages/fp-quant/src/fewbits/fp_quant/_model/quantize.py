@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from fewbits.kernels import Activations
 
 from .._calibration.gptq import calibrate
-from .._calibration.inputs import Input, checked_inputs
+from .._calibration.inputs import Calibration, checked_inputs
 from .._slots import (
     Slot,
     install_quantized,
@@ -28,6 +28,7 @@ from .._tensor.quantize import (
     relative_error,
 )
 from .._tensor.quantized import QuantizedTensor
+from .._weights import fake
 from .._weights.choices import Choice, SchemeOrMapping, choose_weights, with_shared_scales
 from .._weights.dequantize import dequantize_weights
 from .frameworks import forget_quantization, support_frameworks
@@ -41,6 +42,8 @@ def _rounded(model: nn.Module, slot: Slot, choice: Choice) -> QuantizedTensor:
             "weights first, fill the model from a quantized file with load(), or give "
             "materialize_module transform=quantize_transform(model, scheme)."
         )
+    if fake.fake_of(slot):
+        return fake.rounded(slot.module, slot.attribute, slot.tensor)
     choice = choice.given(map(model.get_parameter, choice.shares_with))
     return choice.quantize("quantize_model", slot.name, slot.tensor)
 
@@ -58,7 +61,7 @@ def quantize_model(
     *,
     skip: str | Iterable[str] = (),
     scales: ScaleRule = "search",
-    calibration: Iterable[Input] | None = None,
+    calibration: Calibration | None = None,
     progress: bool = True,
     share_scales: bool = False,
     activations: Activations | None = None,
@@ -72,8 +75,9 @@ def quantize_model(
     first match decides. Embeddings, the output layer and anything tied to them are taken only by a
     pattern that matches no other linear weight: ``{"lm_head": "mxfp8", "*": "nvfp4"}``.
 
-    ``calibration`` holds model inputs, each a tensor or a dict of keyword arguments. GPTQ then
-    rounds each weight so that its outputs on them change least, and stores the same format.
+    ``calibration`` holds model inputs, each a tensor or a dict of keyword arguments, or is a
+    function that runs the model. GPTQ then rounds each weight so that its outputs on them change
+    least, and stores the same format.
 
     ``share_scales`` gives one global scale to the layers that vLLM joins, such as q, k and v, as a
     model needs before it is saved as compressed-tensors. It warns if their schemes differ.
@@ -81,8 +85,11 @@ def quantize_model(
     """
     check_scale_rule("quantize_model", scales)
     check_activations("quantize_model", activations)
+    if (fakes := fake.fakes_of(model, "quantize_model")) and calibration is not None:
+        raise ValueError("quantize_model: calibrate before fake_quantize_model, not after it.")
     plan = choose_weights(model, scheme, skip, scales, activations)
-    chosen, skipped, _ = with_shared_scales(model, plan) if share_scales else plan
+    plan = with_shared_scales(model, plan) if share_scales else plan
+    chosen, skipped, _ = fake.as_trained(plan, fakes)
     inputs = None if calibration is None else checked_inputs(calibration)
     label = "Quantizing" if isinstance(scheme, Mapping) else f"Quantizing to {as_scheme(scheme)}"
     with tqdm(chosen, desc=label, unit="layer", disable=not progress) as bar:
@@ -91,6 +98,7 @@ def quantize_model(
     if inputs is not None:
         uncalibrated = calibrate(model, rounded, inputs, scales == "search", progress)
     layers = tuple(_report_on(group[0], weight) for group, weight in rounded)
+    fake.stop(model)
     for group, weight in rounded:
         install_quantized(group, weight)
     support_frameworks(model)

@@ -6,6 +6,7 @@ input's gradient, and stays exact.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fewbits.kernels import grouped_linear, packed_linear, round_activations
 
 from .._internals import is_any_autocast_enabled
 from .read_only import ReadOnlyTensor
+from .training import with_gradients
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__
@@ -52,6 +54,9 @@ def grouped_matmul(
     """``fused_matmul`` of each row with its expert, as ``grouped_linear`` pairs them."""
     if not (_can_fuse(x, stack, bias, 3) and (count := stack.shape[0])):
         return None
+    if stack.requires_grad and torch.is_grad_enabled():
+        product = functools.partial(grouped_matmul, experts=experts, bias=bias, inner_is_last=True)
+        return with_gradients(product, x, stack if inner_is_last else stack.mT, experts)
     options = _options(stack, inner_is_last)
     return grouped_linear(x, stack.packed, experts, bias, num_experts=count, **options)
 
@@ -88,7 +93,9 @@ def keeping_fused(func: Any, args: Any) -> tuple[Any, Any]:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    out = None
-    if not (weight.requires_grad and torch.is_grad_enabled()):
+    if weight.requires_grad and torch.is_grad_enabled():
+        product = functools.partial(fused_matmul, bias=bias, inner_is_last=True)
+        out = with_gradients(product, autocast_input(input), weight)
+    else:
         out = fused_matmul(autocast_input(input), weight, bias, inner_is_last=True)
     return F.linear(input.contiguous(), weight, bias) if out is None else out

@@ -91,7 +91,7 @@ def quantize(
     return wrap(packed, x.shape, x.dtype, activations=activations)
 
 
-def _as_matrix(weight: Tensor, transposed: bool) -> Tensor:
+def as_matrix(weight: Tensor, transposed: bool) -> Tensor:
     stored = weight.detach().mT if transposed else weight.detach()
     return stored.reshape(matrix_shape(stored.shape)).contiguous()
 
@@ -134,7 +134,7 @@ def quantize_weight(
     ``amax`` sets the global scale, and is at least the weight's own largest magnitude. Each
     expert of a stack gets its own, unless blocks span experts.
     """
-    matrix = _as_matrix(weight, transposed)
+    matrix = as_matrix(weight, transposed)
     packed = None
     if weight.ndim == 3 and weight.numel() and weight.dtype in KERNEL_DTYPES:
         stack, height = matrix.unflatten(0, (len(weight), -1)), scheme.block[0]
@@ -147,7 +147,7 @@ def quantize_weight(
 
 def relative_error(weight: Tensor, quantized: QuantizedTensor) -> float:
     """The norm of the error over the norm of the weight, taken a few rows at a time."""
-    matrix, packed = _as_matrix(weight, quantized._transposed), quantized.packed
+    matrix, packed = as_matrix(weight, quantized._transposed), quantized.packed
     error = norm = 0.0
     step = max((1 << 18) // packed.cols, 1)
     for start in range(0, packed.rows, step):

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -31,8 +30,7 @@ def _stored(module: Any, name: str) -> Any:
 
 
 def _is_fused(x: Tensor, stack: Tensor) -> bool:
-    is_frozen = not (stack.requires_grad and torch.is_grad_enabled())
-    return type(stack) is QuantizedTensor and is_frozen and x.dtype in KERNEL_DTYPES
+    return type(stack) is QuantizedTensor and x.dtype in KERNEL_DTYPES
 
 
 def _project(module: Any, name: str, x: Tensor, experts: Tensor) -> Tensor:
