@@ -306,10 +306,10 @@ def integration(session: nox.Session) -> None:
     session.run("pytest", "-q", "tests-integration", *session.posargs)
 
 
-def install_llama_cpp(session: nox.Session) -> None:
+def install_llama_cpp(session: nox.Session, target: str = "-DGGML_NATIVE=ON") -> None:
     """Compiles it for this processor, unless the environment has it already."""
     options = "--no-binary=llama-cpp-python", "--no-cache-dir"
-    session.install(*options, LLAMA_CPP, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"})
+    session.install(*options, LLAMA_CPP, env={"CMAKE_ARGS": f"{target} -DLLAVA_BUILD=OFF"})
 
 
 @nox.session
@@ -405,10 +405,23 @@ def docs(session: nox.Session) -> None:
 @nox.session(allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """Measures fp-quant beside its peers. The first run compiles ggml for this processor."""
+    run_benchmarks(session, "-DGGML_NATIVE=ON", session.posargs)
+
+
+@nox.session(name="bench-avx2", allow_parallel=False)
+def bench_avx2(session: nox.Session) -> None:
+    """Measures whole models with fewbits, torch and llama.cpp all held to AVX2."""
+    features = (f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))
+    target = " ".join(["-DGGML_NATIVE=OFF", *features])
+    caps = dict.fromkeys(("FEWBITS_CPU_ISA", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA"), "avx2")
+    run_benchmarks(session, target, ["--only", "models", *session.posargs], **caps)
+
+
+def run_benchmarks(session: nox.Session, target: str, arguments: list[str], **env: str) -> None:
     install(session, ["fp-quant"], TRANSFORMERS, *PEERS, *ONNX_RUNTIME, "matplotlib", "gguf")
-    install_llama_cpp(session)
-    script = FP_QUANT / "benchmarks" / "run.py"
-    session.run("python", script, *session.posargs, env={"PYTHONPATH": str(FP_QUANT / "examples")})
+    install_llama_cpp(session, target)
+    env["PYTHONPATH"] = str(FP_QUANT / "examples")
+    session.run("python", FP_QUANT / "benchmarks" / "run.py", *arguments, env=env)
 
 
 @nox.session(name="bench-packages", allow_parallel=False)

@@ -22,12 +22,14 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks), page, "exec"), {})
 
 
-def test_the_demo_reports_both_models(tmp_path, monkeypatch, capsys):
+def test_the_demo_reports_each_model(tmp_path, monkeypatch, capsys):
     (tmp_path / "text").write_text(TEXT * 4, "utf-8")
     monkeypatch.setattr(sys, "argv", ["demo", "--text", str(tmp_path / "text")])
     runpy.run_path(str(DEMO), run_name="__main__")
     output = capsys.readouterr().out
-    rows = re.findall(r"^(\w+) +(\d+) MB +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
-    assert [row[:2] for row in rows] == [("bf16", "269"), ("nvfp4", "116")]
+    rows = re.findall(r"^([\w+]+) +(\d+) MB +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
+    assert [row[:2] for row in rows] == [("bf16", "269"), ("nvfp4", "116"), ("nvfp4+int8", "116")]
     assert 1 < float(rows[1][2]) < 1.3 * float(rows[0][2])
-    assert output.count("?\nGravity") == 2
+    assert output.count("?\nGravity") == 3
+    assert float(rows[2][2]) == pytest.approx(float(rows[1][2]), rel=0.02)
+    assert "native call" not in output

@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 target_link_libraries(fewbits_core PUBLIC Threads::Threads)
 
 function(add_instruction_set name)
-  add_library(fewbits_${name} OBJECT kernels.cpp)
+  add_library(fewbits_${name} OBJECT kernels.cpp decoder/decoder.cpp)
   set_target_properties(fewbits_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_features(fewbits_${name} PRIVATE cxx_std_17)
   target_include_directories(fewbits_${name} PRIVATE . ${shared_headers})

@@ -11,6 +11,7 @@ from pathlib import Path
 from fewbits.kernels._backends.cpu import all_buffers, extension
 from fewbits.kernels._backends.cpu.extension import Isa
 from fewbits.kernels._backends.structs import NO_SCHEME, describe_draw
+from fewbits.kernels._decoder.validation import tensors_in
 
 NATIVE = Path(__file__).parent / "native"
 # Forced inlining multiplies the time to compile, and only the speed depends on it.
@@ -131,3 +132,18 @@ class Runner(Program, Launcher):
     def __init__(self, build, folder):
         build.compile(folder, "runner")
         super().__init__([*build.emulator, folder / "runner"], folder / "stderr")
+
+    def decode(self, isa, step, tables, others):
+        """Stands in for the decoder's ``launch``, with three threads."""
+        step = ctypes.create_string_buffer(struct.pack("=2i", isa, 3) + step[8:], len(step))
+        tensors = {
+            tensor.data_ptr(): tensor for part in others for tensor in tensors_in(tuple(part))
+        }
+        tables, views = [step, *map(memory_of, tables)], list(map(memory_of, tensors.values()))
+        message = [b"D", struct.pack("=q", len(tables) + len(views))]
+        for index, view in enumerate(tables + views):
+            message += (
+                struct.pack("=3q", ctypes.addressof(view), len(view), index < len(tables)),
+                view,
+            )
+        self.exchange(message, views)

@@ -5,7 +5,9 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "decoder/program.h"
 #include "runtime/api.h"
+#include "runtime/watch.h"
 
 namespace nb = nanobind;
 using namespace fewbits;
@@ -46,4 +48,16 @@ NB_MODULE(_native, module) {
         nb::gil_scoped_release release;
         run(call);
       });
+  module.def("run_decoder", [](nb::bytes fields) {
+    decoder::Step step;
+    if (fields.size() != sizeof step) {
+      throw std::invalid_argument("the extension is out of date: reinstall fewbits-kernels");
+    }
+    std::memcpy(&step, fields.c_str(), sizeof step);
+    nb::gil_scoped_release release;
+    decoder::run(step);
+  });
+  nb::class_<Watch>(module, "Watch")
+      .def(nb::init<nb::list, nb::list>())
+      .def("is_unchanged", &Watch::is_unchanged);
 }

@@ -1,6 +1,7 @@
 // Chooses an instruction set. This file is compiled without any, so it runs on every processor.
 #include <stdexcept>
 
+#include "decoder/program.h"
 #include "runtime/api.h"
 #include "runtime/subnormals.h"
 
@@ -73,6 +74,26 @@ void run(const Call& call) {
   if (call.isa >= Isa::kNeon) return run_neon(call);
 #endif
   run_scalar(call);
+}
+
+void decoder::run(const Step& step) {
+  if (!supports(step.isa)) throw std::invalid_argument("this instruction set is not available");
+  const i64 vocabulary = static_cast<const Embed*>(step.ops[0].fields)->table.packed.rows;
+  for (i64 i = step.begin; i < step.end; ++i) {
+    if (step.tokens[i] < 0 || step.tokens[i] >= vocabulary) {
+      throw std::out_of_range("decoder: a token is not in the embedding's vocabulary.");
+    }
+  }
+  const FlushMode mode(FlushMode::kKeepSubnormals);
+  callers_flush_mode = mode.previous;
+#if defined(FEWBITS_WITH_AVX2)
+  if (step.isa >= Isa::kAvx512) return run_avx512(step);
+  if (step.isa == Isa::kAvx2) return run_avx2(step);
+#endif
+#if defined(FEWBITS_WITH_NEON)
+  if (step.isa >= Isa::kNeon) return run_neon(step);
+#endif
+  run_scalar(step);
 }
 
 }  // namespace fewbits

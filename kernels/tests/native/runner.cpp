@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "decoder_protocol.h"
 #include "protocol.h"
 #include "runtime/subnormals.h"
 
@@ -33,7 +34,12 @@ int main() {
   for (;;) {
     std::vector<std::unique_ptr<u8[]>> buffers;
     const auto allocate = [&](i64 size) { return buffers.emplace_back(new u8[size]).get(); };
-    serve_call(receive, allocate, run, send);
+    if (const int first = std::getchar(); first == 'D') {  // which is no op's number
+      serve_decoder(receive, allocate, send);
+    } else {
+      std::ungetc(first, stdin);
+      serve_call(receive, allocate, run, send);
+    }
     std::fflush(stdout);
   }
 }

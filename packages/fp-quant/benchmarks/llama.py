@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 _SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
 
 
-def _write(model: Any, scheme: str, path: Path) -> None:
+def write(model: Any, scheme: str, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -47,38 +47,66 @@ def _write(model: Any, scheme: str, path: Path) -> None:
     writer.close()
 
 
+def instruction_set() -> str:
+    """The widest instruction set that llama.cpp was built with."""
+    features = llama_cpp.llama_print_system_info().decode()
+    return next(
+        (name for name in ("AVX512", "AVX2", "NEON") if f"{name} = 1" in features), "scalar"
+    )
+
+
 class Llama:
-    def __init__(self, model: Any, scheme: str) -> None:
-        self._folder, self._vocabulary = tempfile.TemporaryDirectory(), model.config.vocab_size
-        _write(model, scheme, path := Path(self._folder.name, "model.gguf"))
+    """Greedy decoding of sequences of one length. Loading repacks the weights."""
+
+    def __init__(self, path: Path, prompt: Tensor, room: int, *, flash_attention: bool) -> None:
         llama_cpp.llama_log_set(_SILENCE, None)
         llama_cpp.llama_backend_init()
         defaults = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
         if not self._model:
-            raise RuntimeError(f"llama.cpp did not load the model in {scheme}.")
+            raise RuntimeError(f"llama.cpp did not load {path}.")
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self._model)
+        )
         settings = llama_cpp.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.n_seq_max, settings.flash_attn_type = len(prompt), int(flash_attention)
+        settings.n_ctx = len(prompt) * max(512, prompt.shape[1] + room)
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
+        self._batch = llama_cpp.llama_batch_init(prompt.numel(), 0, 1)
+        self._prompt, self._past = prompt.tolist(), 0
+        self.logits = np.empty((0, self._vocabulary), np.float32)
 
     def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
-        self._folder.cleanup()
 
-    def _feed(self, tokens: list[int]) -> np.ndarray:
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(array, len(tokens))):
+    def _feed(self, sequences: Sequence[Sequence[int]]) -> None:
+        batch, length = self._batch, len(sequences[0])
+        batch.n_tokens = len(sequences) * length
+        for sequence, tokens in enumerate(sequences):
+            for offset, token in enumerate(tokens):
+                at = sequence * length + offset
+                batch.token[at], batch.pos[at] = token, self._past + offset
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
+                batch.logits[at] = offset == length - 1
+        if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp failed to decode.")
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
-        return np.ctypeslib.as_array(logits, (self._vocabulary,))
+        self._past += length
+        shape = len(sequences), self._vocabulary
+        self.logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
-    def logits(self, prompt: Tensor) -> np.ndarray:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
-        return self._feed(prompt[0].tolist())
+    def seconds_for_prompt(self) -> float:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._past, start = 0, time.perf_counter()
+        self._feed(self._prompt)
+        self.logits.argmax(1)
+        return time.perf_counter() - start
 
-    def seconds_per_token(self, prompt: Tensor, tokens: int) -> float:
-        logits, start = self.logits(prompt), time.perf_counter()
+    def seconds_per_token(self, tokens: int) -> float:
+        """Goes on from the last token."""
+        start = time.perf_counter()
         for _ in range(tokens):
-            logits = self._feed([int(logits.argmax())])
+            self._feed(self.logits.argmax(1)[:, None].tolist())
         return (time.perf_counter() - start) / tokens

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import multiprocessing
 import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import prepared
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import Cache
 
 from fewbits.fp_quant import load, quantize, quantize_model, save
+from fewbits.fp_quant._cli.measures import size_of, timed_generate
+from fewbits.fp_quant.hf import fast_decoding
 
 SIZE, LAYERS = 4096, 8
 
@@ -49,6 +56,34 @@ def _kernels() -> dict[str, float]:
 def _loading(path: Path) -> dict[str, float]:
     model = _model("meta")
     return {"load: peak": _rise(lambda: load(model, path)), "load: file": path.stat().st_size / 1e6}
+
+
+def _decoding(name: str) -> dict[str, float]:
+    """From before the model is loaded to the end of a long answer."""
+
+    def answer(name: str, length: int) -> Any:
+        model = prepared.quantized(name)
+        with torch.inference_mode(), fast_decoding(model, exact=False):
+            return model, timed_generate(model, torch.arange(length)[None], 32)[0]
+
+    answer(prepared.SMALL, 8)  # imports the code
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    kept = []
+    peak = _rise(lambda: kept.extend(answer(name, 256)))
+    model, output = kept
+    cache = next(value for value in output.values() if isinstance(value, Cache))
+    cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    return {f"{name}: peak": peak, f"{name}: weights and cache": (size_of(model) + cached) / 1e6}
+
+
+def while_decoding() -> dict[str, float]:
+    results: dict[str, float] = {}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name in prepared.SMALL, prepared.LARGE:
+            prepared.folder(name)
+            results |= pool.apply(_decoding, [name])
+    return results
 
 
 def measure() -> dict[str, float]:

@@ -19,8 +19,12 @@ ONE_ROW, FEW_ROWS, MANY_ROWS = "Linear, 1 row", "Linear, 8 rows", "Linear, 512 r
 WITH_AVX2, BY_ROWS = "Linear with AVX2 forced", "Linear by rows"
 QUANTIZE_4, QUANTIZE_8, DEQUANTIZE = "Quantize to 4 and 6 bits", "Quantize to FP8", "Dequantize"
 GENERATION, LARGE_GENERATION = "SmolLM2, one token", "Llama of 1B, one token"
+# What follows a model's name.
+PROMPT, LONG, BATCH = "a prompt of 256 tokens", "one token after 2,000", "one token of 8 sequences"
+EXPERTS, DECODING_MEMORY = "A mixture of experts, one token", "Memory while decoding"
+FORCED = ", with AVX2 forced"
 GROWTH, PERPLEXITY, MEMORY = "Ten times the size", "Perplexity", "Memory"
-_UNITS = {PERPLEXITY: "perplexity", MEMORY: "MB"}
+_UNITS = {PERPLEXITY: "perplexity", MEMORY: "MB", DECODING_MEMORY: "MB"}
 _DENSE = "torch bf16", "torch fp32"
 _NVFP4_PERPLEXITY = 24.1
 
@@ -54,6 +58,12 @@ def _targets() -> Iterator[Target]:
     yield Target(GENERATION, "fewbits nvfp4", _DENSE, 1.6)
     yield Target(LARGE_GENERATION, "fewbits nvfp4", _DENSE, 2.5)
     yield Target(GENERATION, "fewbits nvfp4", ("bitsandbytes nf4",), 1)
+    ours, theirs = "fewbits nvfp4, int8", ("llama.cpp q4_0",)
+    for model, ratio in ("SmolLM2", 1), ("Llama of 1B", 1.2):
+        yield from (Target(f"{model}, {w}", ours, theirs, ratio) for w in ("one token", PROMPT))
+        yield from (Target(f"{model}, {work}", ours, theirs, 1) for work in (LONG, BATCH))
+    yield Target(EXPERTS, ours, ("the dense model of its active size",), 1 / 1.3)
+    yield Target(DECODING_MEMORY, "Llama of 1B: peak", ("Llama of 1B: weights and cache",), 1 / 1.1)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -68,7 +78,11 @@ def _ratio(name: str, times: Times) -> str:
 
 
 def _ranking(work: str, values: Times) -> str:
-    names = values if work in (GROWTH, MEMORY) else sorted(values, key=values.__getitem__)
+    names = (
+        values
+        if work in (GROWTH, MEMORY, DECODING_MEMORY)
+        else sorted(values, key=values.__getitem__)
+    )
     header, rows = ["", _UNITS.get(work, "ms")], [[name, f"{values[name]:.2f}"] for name in names]
     if any(_ratio(name, values) for name in names):
         header.append("Times the copy" if COPYING in values else "Times the reading")
@@ -95,7 +109,7 @@ def verdicts(results: Results) -> str:
     for work, times in results.items():
         for target in _targets():
             baselines = [baseline for baseline in target.baselines if baseline in times]
-            if target.work == work and baselines:
+            if target.work == work.removesuffix(FORCED) and baselines:
                 baseline = min(baselines, key=times.__getitem__)
                 ratio = times[baseline] / times[target.ours]
                 verdict = "met" if ratio >= target.ratio else "**missed**"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import logging
+import os
 import platform
 import re
 import sys
@@ -17,8 +18,10 @@ from typing import Any
 import demo
 import kernel_benchmarks
 import linear_benchmarks
+import llama
 import memory
 import model_benchmarks
+import prepared
 import report
 import timing
 import torch
@@ -66,14 +69,27 @@ def kernel_tables(isa: _native_library.Isa) -> Tables:
 
 
 def model_tables(text: str | None) -> Tables:
-    tables: Tables = {
-        report.GENERATION: model_benchmarks.small_generation,
-        report.LARGE_GENERATION: model_benchmarks.large_generation,
+    works = {
+        "one token": model_benchmarks.one_token,
+        report.PROMPT: model_benchmarks.prompt,
+        report.LONG: model_benchmarks.long_context,
+        report.BATCH: model_benchmarks.eight_sequences,
     }
+    tables: Tables = {
+        f"{model}, {work}": functools.partial(measure, model)
+        for work, measure in works.items()
+        for model in (prepared.SMALL, prepared.LARGE)
+    }
+    if os.environ.get(_native_library.ISA_VARIABLE) == "avx2":
+        if (theirs := llama.instruction_set()) != "AVX2":
+            sys.exit(f"llama.cpp was built with {theirs}. `nox -s bench-avx2` builds it with AVX2.")
+        return {name + report.FORCED: measure for name, measure in tables.items()}
+    tables[report.EXPERTS] = model_benchmarks.experts
     if text is not None:
         tables[report.PERPLEXITY] = functools.partial(model_benchmarks.perplexities, text)
     if sys.platform == "linux":
         tables[report.MEMORY] = memory.measure
+        tables[report.DECODING_MEMORY] = memory.while_decoding
     return tables
 
 
@@ -123,6 +139,8 @@ def main() -> None:
     timing.reuse_freed_memory()
     torch.set_grad_enabled(False)
     results, sections, order = {}, {}, [*kernels, *model_tables("")]
+    if order[-1].endswith(report.FORCED):  # these go to the end of the page
+        order = []
     for name in filter(chosen.__contains__, tables):
         start = time.perf_counter()
         results[name] = tables[name]()

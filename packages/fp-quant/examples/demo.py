@@ -1,4 +1,7 @@
-"""A language model answers in bf16 and in 4 bits, with its size, speed and perplexity in each."""
+"""A language model answers in bf16, in 4 bits, and in 4 bits with int8 activations.
+
+It prints the size, speed and perplexity of each.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,14 @@ from typing import Any
 import torch
 import transformers
 
-from fewbits.fp_quant import Scheme, evaluate, quantize_model
+from fewbits.fp_quant import Scheme, evaluate, quantize_model, set_activations
 from fewbits.fp_quant._cli.measures import seconds_per_token, size_of
 from fewbits.fp_quant._cli.text import python_manual, read_text, windows_of
 from fewbits.fp_quant.hf import fast_decoding
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    """With fp32 activations, so that only the weights differ between models."""
+    """In fp32, so that only the quantization differs between models."""
     return evaluate(wide := copy.deepcopy(model).float(), wide, windows.split(1)).perplexity
 
 
@@ -41,8 +44,9 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     dense = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    models: dict[str, Any] = {"bf16": dense, str(scheme): copy.deepcopy(dense)}
-    quantize_model(models[str(scheme)], scheme)
+    quantize_model(packed := copy.deepcopy(dense), scheme)
+    set_activations(rounding := copy.deepcopy(packed), "int8")
+    models: dict[str, Any] = {"bf16": dense, str(scheme): packed, f"{scheme}+int8": rounding}
 
     question = options.prompt
     if tokenizer.chat_template:
@@ -50,13 +54,16 @@ def main() -> None:
         question = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompt = torch.tensor([tokenizer(question).input_ids])
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    with torch.inference_mode(), fast_decoding(models[str(scheme)]):
+    both = torch.nn.ModuleList([packed, rounding])
+    with torch.inference_mode(), fast_decoding(both, exact=False) as served:
         for name, model in models.items():
             print(f"\n[{name}] {options.prompt}")
             model.generate(prompt, max_new_tokens=80, do_sample=False, streamer=streamer)
         threads = torch.get_num_threads()
         print(f"\nMeasuring on {threads} threads, perplexity on {windows.numel()} tokens")
         rounds = [{n: seconds_per_token(m, prompt) for n, m in models.items()} for _ in range(3)]
+    if served.reason:
+        print(f"A token was not one native call, because {served.reason}.")
     print(f"{'':12}{'size':>9}{'tokens/s':>11}{'perplexity':>13}")
     for name, model in models.items():
         speed = 1 / statistics.median(times[name] for times in rounds)

@@ -14,8 +14,12 @@ from .._backends.cpu.extension import Isa
 from .._backends.cuda import driver
 from .._backends.dispatch import backend
 from .._packed import PackedMatrix
-from .cases import CHECKS, Case
+from . import cases
+from .cases import Case
+from .decoder import DECODER
 
+# The decoder is no torch operator, and runs only on CPUs.
+CHECKS = {**cases.CHECKS, "decoder": DECODER}
 _CPU = torch.device("cpu")
 
 
@@ -116,7 +120,7 @@ def check() -> str | None:
         print(f"  {op}: ", end="", flush=True)  # first, so that a crash names it too
         # On a GPU each combination is a compilation.
         faults = faults_of(op, cpus, every_combination=True)
-        faults |= faults_of(op, gpus, every_combination=False)
+        faults |= faults_of(op, gpus if op in cases.CHECKS else [], every_combination=False)
         print("FAILED" if faults else "ok")
         for target, fault in faults.items():
             print(f"    {target}: {fault}")

@@ -132,6 +132,7 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     """The options that ``generate.decoding`` reads."""
     add = parser.add_argument
     add("--exact", action="store_true", help="round exactly as transformers does, which is slower")
+    add_activations(parser, "round the quantized layers' inputs to A, of which int8 is the fastest")
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from .._model.quantize import set_activations
 from ..hf._decoding.context import fast_decoding
 from ..hf._loading import Source
 from .output import Result, printable
@@ -37,6 +38,8 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
 
 def decoding(model: Any, options: argparse.Namespace) -> AbstractContextManager[int]:
     """The block in which a command generates."""
+    if options.activations:
+        set_activations(model, options.activations)
     return fast_decoding(model, exact=options.exact)
 
 

@@ -12,28 +12,17 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..._internals import (
-    COMPILED_CALL,
-    FORWARD_HOOKS,
-    FORWARD_PRE_HOOKS,
-    are_ops_intercepted,
-    has_global_forward_hooks,
-    is_managed_by_fsdp,
-    own_children,
-)
+from ..._internals import COMPILED_CALL, own_children
 from ..._tensor.quantized import QuantizedTensor
 from .._internals import ATTENTION
+from .conditions import global_change, is_unmodified, observer
 from .snapshot import Snapshot, configs_of
 from .step import Form, Step, Workspace, form_of
 
 _FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 _MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
 _PARTS = {*_MODULES, "transformers.activations", "torch.nn.modules.activation"}
-# transformers has Hugging Face's `kernels` wrap the forward of its attention.
-_LIBRARIES = "transformers.", "torch.nn.", "kernels."
 # What a model hands to its layers beside the cache. Anything else could change the result.
 _ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache"}
 
@@ -42,33 +31,6 @@ def is_decoder(module: nn.Module) -> bool:
     """Whether this is the part of a known model that loops over the layers."""
     layers = own_children(module).get("layers")
     return type(module).__module__ in _MODULES and type(layers) is nn.ModuleList
-
-
-def is_unmodified(module: nn.Module) -> bool:
-    """Whether calling the module runs its library's ``forward`` and nothing else."""
-    own = vars(module)
-    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return source.startswith(_LIBRARIES) and not (
-        own[FORWARD_HOOKS]
-        or own[FORWARD_PRE_HOOKS]
-        or "forward" in own
-        or is_managed_by_fsdp(module)  # its memory comes and goes
-    )
-
-
-def is_unobserved() -> bool:
-    """Whether nothing in this thread expects to see, or to change, each module or op."""
-    return not (
-        torch.is_grad_enabled()
-        or torch.is_autocast_enabled("cpu")
-        or are_ops_intercepted()
-        or _has_global_changes()
-    )
-
-
-def _has_global_changes() -> bool:
-    is_replaced = ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward
-    return is_replaced or has_global_forward_hooks()
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -148,7 +110,7 @@ class Plan:
         self._workspaces: dict[Form, Workspace] = {}
 
     def count_served(self) -> int:
-        if _has_global_changes() or not is_unmodified(self._decoder):
+        if global_change() or not is_unmodified(self._decoder):
             return 0
         layers = list(self._decoder.layers)
         if self._serves_all(layers):
@@ -188,7 +150,7 @@ class Plan:
     def _may_start(self) -> bool:
         for space in self._workspaces.values():
             space.angles = None  # the same tensors may hold other values by now
-        return is_unobserved()
+        return observer() is None
 
     def _current(self, index: int, layer: Any) -> _PlannedLayer | None:
         planned = self._planned.get(index)

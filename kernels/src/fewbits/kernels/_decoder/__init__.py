@@ -1,0 +1,24 @@
+"""A language model as a short list of ops, which the CPU runs in one native call.
+
+It is private to the fewbits packages, whose versions match.
+"""
+
+from .bound import BoundCaches, Decoder, obstacle, watch
+from .ops import Attention, Batch, Cache, Embed, Experts, FeedForward, Logits, Norm, Op, Weight
+
+__all__ = [
+    "Attention",
+    "Batch",
+    "BoundCaches",
+    "Cache",
+    "Decoder",
+    "Embed",
+    "Experts",
+    "FeedForward",
+    "Logits",
+    "Norm",
+    "Op",
+    "Weight",
+    "obstacle",
+    "watch",
+]

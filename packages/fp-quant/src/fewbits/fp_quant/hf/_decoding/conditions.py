@@ -1,0 +1,54 @@
+"""What must hold before a fast path may stand in for a module's own call."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..._internals import (
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    are_ops_intercepted,
+    has_global_forward_hooks,
+    is_managed_by_fsdp,
+)
+
+# transformers has Hugging Face's `kernels` wrap the forward of its attention.
+_LIBRARIES = "transformers.", "torch.nn.", "kernels."
+
+
+class Router:
+    """Takes the place of a compiled call on a module, until the last thread has left."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Code that copies ``vars(module)`` itself gets None, which is torch's empty slot."""
+        return type(None), ()
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether calling the module runs its library's ``forward`` and nothing else."""
+    own = vars(module)
+    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return source.startswith(_LIBRARIES) and not (
+        own[FORWARD_HOOKS]
+        or own[FORWARD_PRE_HOOKS]
+        or "forward" in own
+        or is_managed_by_fsdp(module)  # its memory comes and goes
+    )
+
+
+def global_change() -> str | None:
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
+        return "the 'sdpa' attention function was replaced"
+    return "there is a global module hook" if has_global_forward_hooks() else None
+
+
+def observer() -> str | None:
+    """What in this thread expects to see, or to change, each module or op."""
+    if torch.is_grad_enabled():
+        return "gradients are enabled"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is enabled"
+    return "a tracer, a transform or a mode is active" if are_ops_intercepted() else global_change()
