@@ -33,6 +33,11 @@ TARGETS = {
     **{name: build.isas for name, build in BUILDS.items()},
     **dict.fromkeys(bochs.BUILDS, (Isa.AVX512,)),
 }
+# Emulators are slow, so a level that adds only int8 kernels gets only the tests marked int8.
+INT8_TARGETS = {
+    **dict.fromkeys(("qemu", "sanitized_qemu"), (Isa.NEON_DOT,)),
+    **dict.fromkeys(bochs.BUILDS, (Isa.AVX512_VNNI,)),
+}
 
 settings.register_profile(
     "seeded",
@@ -59,6 +64,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_tools: the test needs NVIDIA's tools, but no GPU")
     config.addinivalue_line("markers", "native: the test compares with the reference back end")
     config.addinivalue_line("markers", "bochs: the test is small enough to run on Bochs too")
+    config.addinivalue_line("markers", "int8: the test is of the kernels for int8 activations")
     config.pluginmanager.register(PathSummary())
 
 
@@ -82,6 +88,8 @@ def pytest_generate_tests(metafunc):
     if not metafunc.definition.get_closest_marker("bochs"):
         names = [name for name in names if name not in bochs.BUILDS]
     paths = [(name, target) for name in names for target in TARGETS[name]]
+    if metafunc.definition.get_closest_marker("int8"):
+        paths += [(name, target) for name in names for target in INT8_TARGETS.get(name, ())]
     marks = {"emulated": pytest.mark.cuda_tools}
     cases = [pytest.param(path, marks=marks.get(path[0], ())) for path in paths]
     metafunc.parametrize("path", cases, ids=[id_of(*path) for path in paths], indirect=True)

@@ -5,16 +5,19 @@ namespace fewbits {
 
 extern const MatmulKernels float_kernels_scalar, float_kernels_neon, float_kernels_avx2,
     float_kernels_avx512;
+extern const MatmulKernels int8_kernels_neon, int8_kernels_neon_dot, int8_kernels_avx2,
+    int8_kernels_avx512, int8_kernels_avx512_vnni;
 
 namespace {
 
 // The best first. The last part has a line for every matmul.
 const MatmulKernels* const kTable[] = {
 #if defined(FEWBITS_WITH_AVX2)
-    &float_kernels_avx512, &float_kernels_avx2,
+    &int8_kernels_avx512_vnni, &int8_kernels_avx512, &int8_kernels_avx2,
+    &float_kernels_avx512,     &float_kernels_avx2,
 #endif
 #if defined(FEWBITS_WITH_NEON)
-    &float_kernels_neon,
+    &int8_kernels_neon_dot,    &int8_kernels_neon,   &float_kernels_neon,
 #endif
     &float_kernels_scalar};
 

@@ -7,6 +7,8 @@
 
 #if defined(FEWBITS_WITH_AVX2)
 #include <cpuid.h>
+#elif defined(FEWBITS_WITH_NEON) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace fewbits {
@@ -27,6 +29,13 @@ bool detect(Isa isa) {
     case Isa::kNeon:
 #endif
       return true;
+#if defined(FEWBITS_WITH_NEON) && defined(__linux__)
+    case Isa::kNeonDot:
+      return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(FEWBITS_WITH_NEON) && defined(__ARM_FEATURE_DOTPROD)  // as on every Arm Mac
+    case Isa::kNeonDot:
+      return true;
+#endif
 #if defined(FEWBITS_WITH_AVX2)
     case Isa::kAvx2:
       return has_avx2();

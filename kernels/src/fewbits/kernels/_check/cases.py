@@ -290,6 +290,11 @@ CHECKS = {
             "rounding": [None],
         },
         [
+            *(
+                (Scheme.parse(name), torch.float32, batch, (37, 576), None, False, "int8")
+                for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp6-e3m2", "mxfp8", "fp8", "fp8-block")
+                for batch in (1, 2, 3, 4, 11, 14, 15)
+            ),
             (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False, None),
             (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False, None),
             (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True, None),

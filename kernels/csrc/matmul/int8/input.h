@@ -1,0 +1,61 @@
+// The int8 matmul's input: rounded, and arranged so that a lane holds one block.
+#pragma once
+
+#include "matmul/int8/codes.h"
+
+namespace fewbits {
+namespace {
+
+// A step is one block for each lane.
+constexpr int kStepColumns = kLanes * kInt8Block;
+
+// One step of one input row. The same step of the other rows follows it, and then the next step.
+template <class Codes>
+struct InputStep {
+  U operands[Codes::kOperands];
+  U start;  // of the sums, which takes back the weights' offset
+  F scale;
+
+  static i64 bytes(const Matmul& matmul) {
+    return ceil_div(matmul.weight.cols, kStepColumns) * matmul.batch * sizeof(InputStep);
+  }
+
+  static void prepare(const Matmul& matmul, const void* row, i64 index, void* input) {
+    auto* step = static_cast<InputStep*>(input) + index;
+    for (i64 col = 0; col < matmul.weight.cols; col += kStepColumns, step += matmul.batch) {
+      const i64 length = min<i64>(kStepColumns, matmul.weight.cols - col);
+      alignas(64) float widened[kStepColumns];
+      const bool in_place = matmul.dtype == DType::kFloat32 && length == kStepColumns;
+      if (!in_place) widen_input(matmul.dtype, row, col, length, kStepColumns, widened);
+      step->fill(in_place ? static_cast<const float*>(row) + col : widened);
+    }
+  }
+
+ private:
+  FEWBITS_INLINE void fill(const float* from) {
+    U columns[kInt8Block], amax{}, sum{};
+    FEWBITS_UNROLL
+    for (int i = 0; i < kInt8Block; i += 4) {
+      gather_words(reinterpret_cast<const u8*>(from + i), kInt8Block * sizeof(float), columns + i);
+    }
+    FEWBITS_UNROLL
+    for (int i = 0; i < kInt8Block; ++i) amax = max(amax, columns[i] & kMagnitude);
+    const F divisor = scale = int8_scale(amax);
+    constexpr int kNumbers = kInt8Block / Codes::kOperands;  // in a lane
+    FEWBITS_UNROLL
+    for (int operand = 0; operand < Codes::kOperands; ++operand) {
+      U packed{};
+      FEWBITS_UNROLL
+      for (int i = 0; i < kNumbers; ++i) {
+        const F anchored = as_float(columns[Codes::column(operand, i)]) / divisor + kIntegerAnchor;
+        packed |= Codes::input_bits(anchored) << (32 / kNumbers * i);
+        sum += bit_cast<U>(anchored) - bit_cast<u32>(kIntegerAnchor);
+      }
+      operands[operand] = packed;
+    }
+    if constexpr (Codes::kOffset != 0) start = Codes::Sums::start_at(sum * u32(-Codes::kOffset));
+  }
+};
+
+}  // namespace
+}  // namespace fewbits
