@@ -72,6 +72,22 @@ FEWBITS_INLINE F dot_bf16_pairs(F a, F b, F c) {
   return _mm512_dpbf16_ps(c, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
 }
 
+// Lookups across the whole of one vector, or of two. They ignore an index's higher bits.
+FEWBITS_INLINE U pick_words(U from, U index) {
+  return U(_mm512_permutexvar_epi16(__m512i(index), __m512i(from)));
+}
+FEWBITS_INLINE U pick_words(U low, U high, U index) {
+  return U(_mm512_permutex2var_epi16(__m512i(low), __m512i(index), __m512i(high)));
+}
+FEWBITS_INLINE U pick_lanes(U low, U high, U index) {
+  return U(_mm512_permutex2var_epi32(__m512i(low), __m512i(index), __m512i(high)));
+}
+
+// Reads at most count bytes, and pads the vector with zeros.
+FEWBITS_INLINE U read_bytes(const u8* from, i64 count) {
+  return count >= 64 ? read<U>(from) : U(_mm512_maskz_loadu_epi8((1ull << count) - 1, from));
+}
+
 FEWBITS_INLINE __m256i narrow(const U* codes) { return _mm512_cvtepi32_epi16(__m512i(codes[0])); }
 FEWBITS_INLINE void widen_halves(__m256i halves, F* values) { values[0] = _mm512_cvtph_ps(halves); }
 

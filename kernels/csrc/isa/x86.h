@@ -1,7 +1,7 @@
 // Packing for AVX2 and AVX-512 alike: a group of 16-bit words is one 256-bit register.
 #pragma once
 
-#include "lanes.h"
+#include "x86_bytes.h"
 
 namespace fewbits {
 namespace {

@@ -2,42 +2,10 @@
 #pragma once
 
 #include "quantize/matrix.h"
+#include "quantize/rounding.h"
 
 namespace fewbits {
 namespace {
-
-// |value| / scale as bits, and zero where that is not a number.
-FEWBITS_INLINE U scaled_magnitude(F value, F scale) {
-  return bit_cast<U>(nan_to_zero(as_float(bit_cast<U>(value) & kMagnitude) / scale));
-}
-
-// Values whose errors can be added in 32 bits.
-constexpr int kSummable = 32;
-
-// The errors of kLanes short blocks that follow each other, one in each lane.
-template <int Width>
-__attribute__((noinline)) U short_block_errors(const F* magnitudes, const float* scale,
-                                               const float* unit, const Format format) {
-  static_assert(Width <= kSummable);
-  U sums[kLanes] = {};
-  FEWBITS_UNROLL
-  for (int block = 0; block < kLanes; ++block) {
-    FEWBITS_UNROLL
-    for (int i = 0; i < Width / kLanes; ++i) {
-      const U scaled = bit_cast<U>(nan_to_zero(*magnitudes++ / scale[block]));
-      sums[block] += truncate(squared_miss(scaled, unit[block], format));
-    }
-  }
-  FEWBITS_UNROLL
-  for (int count = kLanes / 2; count > 0; count /= 2) {
-    FEWBITS_UNROLL
-    for (int i = 0; i < count; ++i) {
-      const U a = sums[2 * i], b = sums[2 * i + 1];
-      sums[i] = in_order(even_lanes(a, b) + odd_lanes(a, b));
-    }
-  }
-  return sums[0];
-}
 
 template <class T>
 class ScaleChooser {
@@ -83,6 +51,12 @@ class ScaleChooser {
   }
 
  private:
+  struct Candidate {
+    float scale, unit;
+    i64 error;
+  };
+  using Candidates = Candidate[kMaxCandidates + 1];
+
   const T* at(i64 row, i64 col) const { return input_ + row * matrix_.cols + col; }
 
   Region block(const Region& strip, i64 index) const {
@@ -126,22 +100,25 @@ class ScaleChooser {
     const auto many = [&](auto width, i64 first, const T* from) FEWBITS_INLINE_LAMBDA {
       constexpr int kWidth = decltype(width)::value;
       F magnitudes[kWidth];
-      for (int i = 0; i < kWidth; ++i) {
-        magnitudes[i] = as_float(bit_cast<U>(load(from + i * kLanes)) & kMagnitude);
-      }
+      block_magnitudes<kWidth>(from, magnitudes);
       const auto errors = [&](u32 /*index*/, F scales, F units) FEWBITS_INLINE_LAMBDA {
-        float scale[kLanes], unit[kLanes];
-        store(scale, scales), store(unit, units);
-        return short_block_errors<kWidth>(magnitudes, scale, unit, scheme.element);
+        return lane_errors(magnitudes, kWidth, scales, units, scheme.element);
       };
       write(codes + first, search_code(read<U>(codes + first), read<U>(amaxes + first), divisor,
                                        scheme, dtype_of(T{}), errors));
     };
     for_blocks(strip, blocks, many, [&](i64 i) {
-      const Region region = block(strip, i);
-      codes[i] =
-          search_code(codes[i], amaxes[i], divisor, scheme, dtype_of(T{}),
-                      [&](u32, float scale, float unit) { return error(region, scale, unit); });
+      // The candidates do not depend on the errors, so a first search only lists them. The block
+      // is then read once for all.
+      Candidates candidates;
+      const auto with_errors = [&](auto error) FEWBITS_INLINE_LAMBDA {
+        return search_code(codes[i], amaxes[i], divisor, scheme, dtype_of(T{}), error);
+      };
+      with_errors([&](u32 index, float scale, float unit) {
+        return (candidates[index] = {scale, unit, 0}).error;
+      });
+      for_parts(block(strip, i), [&](const Region& part) { add_errors(part, candidates); });
+      codes[i] = with_errors([&](u32 index, float, float) { return candidates[index].error; });
     });
   }
 
@@ -149,34 +126,33 @@ class ScaleChooser {
   static constexpr DType dtype_of(BFloat16) { return DType::kBFloat16; }
   static constexpr DType dtype_of(Float16) { return DType::kFloat16; }
 
-  FEWBITS_INLINE i64 error(const Region& region, float scale, float unit) const {
-    if (threads_ == 1) return part_error(region, scale, unit);
-    i64 total = 0;
-    for_pieces(region, threads_, [&](const Region& part) {
-      __atomic_fetch_add(&total, part_error(part, scale, unit), __ATOMIC_RELAXED);
-    });
-    return total;
-  }
-
-  __attribute__((noinline)) i64 part_error(const Region& part, float scale, float unit) const {
-    const Format format = scheme_.element;
-    i64 total = 0;
-    for (i64 row = part.row_begin; row < part.row_end; ++row) {
-      for (i64 col = part.col_begin; col < part.col_end; col += kSummable * kLanes) {
-        U sum{};
-        const i64 length = min<i64>(kSummable * kLanes, part.col_end - col);
-        for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
-          F values[kGroupVectors];
-          load_group(at(row, col + offset), count, values);
-          FEWBITS_UNROLL
-          for (const F& value : values) {
-            sum += truncate(squared_miss(scaled_magnitude(value, splat<F>(scale)), unit, format));
-          }
-        });
-        total += reduce_add(sum & 0xffffu) + (i64(reduce_add(sum >> 16)) << 16);
+  __attribute__((noinline)) void add_errors(const Region& part, Candidates& candidates) const {
+    const u32 count = scheme_.candidate_count + 1;
+    i64 totals[kMaxCandidates + 1] = {};
+    F magnitudes[kSummable];
+    int held = 0;
+    const auto add_held = [&] {
+      while (held % kTogether != 0) magnitudes[held++] = F{};
+      for (u32 i = 0; i < count; ++i) {
+        const U sum = lane_errors(magnitudes, held, splat<F>(candidates[i].scale),
+                                  splat<F>(candidates[i].unit), scheme_.element);
+        totals[i] += reduce_add(sum & 0xffffu) + (i64(reduce_add(sum >> 16)) << 16);
       }
+      held = 0;
+    };
+    for (i64 row = part.row_begin; row < part.row_end; ++row) {
+      const T* from = at(row, part.col_begin);
+      for_groups(part.width(), [&](i64 offset, int length) FEWBITS_INLINE_LAMBDA {
+        F values[kGroupVectors];
+        load_group(from + offset, length, values);
+        for (const F& value : values) magnitudes[held++] = magnitude_of(value);
+        if (held == kSummable) add_held();
+      });
     }
-    return total;
+    if (held != 0) add_held();
+    for (u32 i = 0; i < count; ++i) {
+      __atomic_fetch_add(&candidates[i].error, totals[i], __ATOMIC_RELAXED);
+    }
   }
 
   const Matrix& matrix_;

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "quantize/matrix.h"
+#if defined(FEWBITS_X86_BYTES)
+#include "quantize/dequantize_table.h"
+#endif
 
 namespace fewbits {
 namespace {
@@ -30,7 +33,12 @@ void dequantize_region(const Matrix& matrix, const Region& region, T* output) {
 
 void dequantize(const Call& call) {
   const Matrix matrix(call);
-  for_pieces({0, matrix.rows, 0, matrix.cols}, call.threads, [&](const Region& piece) {
+  i64 done = 0;
+#if defined(FEWBITS_X86_BYTES)
+  done = dequantize_by_table(call, matrix);
+  if (done == matrix.cols) return;
+#endif
+  for_pieces({0, matrix.rows, done, matrix.cols}, call.threads, [&](const Region& piece) {
     with_dtype(call.dtype, [&](auto type) {
       with_bits(matrix.scheme.element, [&](auto bits) {
         using T = decltype(type);

@@ -6,6 +6,36 @@
 namespace fewbits {
 namespace {
 
+#if defined(FEWBITS_X86_BYTES)
+// Encodes a chunk four vectors at a time, and returns how many columns that has covered. The next
+// step's divisions are under way while a step is packed.
+template <int Bits, class T>
+FEWBITS_INLINE i64 encode_steps(const T* from, i64 length, i64 ahead, const float* scales,
+                                int shift, const Format& format, u8* to) {
+  constexpr i64 kStep = 4 * kLanes;
+  const i64 end = length / kStep * kStep;
+  if (shift == 0 || end == 0) return 0;
+  F values[4];
+  U scaled[4];
+  const auto divide = [&](i64 offset) FEWBITS_INLINE_LAMBDA {
+    FEWBITS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i * kLanes * sizeof(T) % 64 == 0) prefetch(from + offset + i * kLanes, ahead);
+      values[i] = load(from + offset + i * kLanes);
+      const float scale = scales[(offset + i * kLanes / kGroup * kGroup) >> shift];
+      scaled[i] = scaled_magnitude(values[i], splat<F>(scale));
+    }
+  };
+  divide(0);
+  for (i64 offset = 0; offset < end; offset += kStep) {
+    const U codes = nearest_codes<Bits>(values, scaled, format);
+    divide(min(offset + kStep, end - kStep));
+    pack_bytes<Bits>(codes, to + packed_bytes(offset, Bits));
+  }
+  return end;
+}
+#endif
+
 template <class T, int Bits, bool Stochastic>
 void encode_region(const Call& call, const Matrix& matrix, const ScaleReader& read_scales,
                    const Region& region, const T* input) {
@@ -18,7 +48,14 @@ void encode_region(const Call& call, const Matrix& matrix, const ScaleReader& re
     const T* from = input + row * matrix.cols + begin;
     u8* to = matrix.codes_at(row, begin);
     [[maybe_unused]] const u32* words = Stochastic ? random.at(row, begin, length) : nullptr;
-    for_groups(length, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
+    i64 done = 0;
+#if defined(FEWBITS_X86_BYTES)
+    if constexpr (Bits <= 8 && !Stochastic) {
+      done = encode_steps<Bits>(from, length, ahead, scales, shift, format, to);
+    }
+#endif
+    for_groups(length - done, [&](i64 offset, int count) FEWBITS_INLINE_LAMBDA {
+      offset += done;
       F values[kGroupVectors];
       U codes[kGroupVectors];
       prefetch(from + offset, ahead);  // memory would otherwise idle until the next strip

@@ -13,10 +13,14 @@
 #include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/extract.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/mul.h>
+#include <simde/x86/avx512/packs.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sqrt.h>
 
 namespace emulated {
@@ -36,6 +40,12 @@ inline __m256i cvtps_ph(__m512 values) {
   return _mm256_set_m128i(_mm256_cvtps_ph(parts[1], _MM_FROUND_TO_NEAREST_INT),
                           _mm256_cvtps_ph(parts[0], _MM_FROUND_TO_NEAREST_INT));
 }
+
+inline __m512i maskz_loadu_epi8(unsigned long long mask, const unsigned char* from) {
+  unsigned char bytes[64];
+  for (int i = 0; i < 64; ++i) bytes[i] = mask >> i & 1 ? from[i] : 0;
+  return __builtin_bit_cast(__m512i, bytes);
+}
 }  // namespace emulated
 
 #undef _mm512_cvtph_ps
@@ -44,6 +54,7 @@ inline __m256i cvtps_ph(__m512 values) {
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvttps_epi32
+#define _mm512_maskz_loadu_epi8(mask, from) emulated::maskz_loadu_epi8(mask, from)
 #define _mm512_cvtph_ps(v) emulated::cvtph_ps(v)
 #define _mm512_cvtps_ph(v, rounding) emulated::cvtps_ph(v)
 #define _mm512_cvtepu8_epi32(v) \

@@ -8,6 +8,8 @@ from samples import DTYPES, NAMED, SCHEMES, assert_same_bits, assert_same_packed
 
 from fewbits.kernels import (
     E2M1,
+    E2M3,
+    E3M2,
     E4M3,
     E4M7,
     E5M2,
@@ -216,6 +218,39 @@ def test_arbitrary_bytes_dequantize_as_in_the_reference(path, scheme):
         with backend("reference"):
             expected = dequantize_blocks(packed, dtype=dtype)
         assert_same_bits(dequantize_blocks(packed, dtype=dtype), expected)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("scale", [E8M0, E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("block", [16, 48, (2, 64), (1, None)], ids=str)
+def test_every_nibble_under_every_scale_dequantizes_as_in_the_reference(path, scale, block):
+    packed, _ = quantize_blocks(weights(512, 115), Scheme(E2M1, block, scale))
+    packed.codes[:] = torch.arange(58) * 0x22 + 0x10 + torch.arange(58) // 8
+    height, width = packed.scales.shape
+    packed.scales[:] = torch.arange(height)[:, None] + 7 * torch.arange(width)
+    for dtype in DTYPES[1:]:
+        with backend("reference"):
+            expected = dequantize_blocks(packed, dtype=dtype)
+        assert_same_bits(dequantize_blocks(packed, dtype=dtype), expected)
+
+
+@pytest.mark.parametrize("cols", [4096, 4099])
+def test_an_output_larger_than_the_cache_equals_its_parts(cols):
+    part, _ = quantize_blocks(weights(41, cols), NVFP4)
+    whole = part._replace(codes=part.codes.repeat(100, 1), scales=part.scales.repeat(100, 1))
+    values, expected = (dequantize_blocks(each, dtype=torch.bfloat16) for each in (whole, part))
+    assert torch.equal(values, expected.repeat(100, 1))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("element", [E2M1, E2M3, E3M2, E4M3, E5M2], ids=str)
+def test_every_bf16_value_is_quantized_as_in_the_reference(path, element):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16)
+    x = x[x.abs() < 2 * 2.0**element._max_exponent]
+    x = torch.cat([x, x[: -len(x) % 31]]).view(-1, 31)
+    x = torch.cat([torch.full_like(x[:, :1], element.max), x], 1).view(1, -1)  # all scales are 1
+    scheme = Scheme(element, 32, E8M0)
+    assert_matches(x, scheme, "absmax", reference_results(x, scheme, "absmax"))
 
 
 @given(scheme=schemes, ends=st.tuples(st.integers(0, 11), st.integers(0, 11)))
