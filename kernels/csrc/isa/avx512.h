@@ -79,8 +79,14 @@ FEWBITS_INLINE U pick_words(U from, U index) {
 FEWBITS_INLINE U pick_words(U low, U high, U index) {
   return U(_mm512_permutex2var_epi16(__m512i(low), __m512i(index), __m512i(high)));
 }
-FEWBITS_INLINE U pick_lanes(U low, U high, U index) {
-  return U(_mm512_permutex2var_epi32(__m512i(low), __m512i(index), __m512i(high)));
+// Needs VBMI. Were that a compiler flag, it could reach the code of processors without it.
+FEWBITS_INLINE U pick_bytes(U low, U high, U index) {
+#if defined(FEWBITS_EMULATE_AVX512)
+  return U(_mm512_permutex2var_epi8(__m512i(low), __m512i(index), __m512i(high)));
+#else
+  asm("vpermi2b %2, %1, %0" : "+v"(index) : "v"(low), "v"(high));
+  return index;
+#endif
 }
 
 // Reads at most count bytes, and pads the vector with zeros.

@@ -22,6 +22,8 @@
 #include <simde/x86/avx512/permutexvar.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sqrt.h>
+#include <simde/x86/avx512/unpackhi.h>
+#include <simde/x86/avx512/unpacklo.h>
 
 namespace emulated {
 typedef unsigned char U8x16 __attribute__((vector_size(16)));
