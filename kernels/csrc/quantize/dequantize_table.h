@@ -34,16 +34,13 @@ class ValueTable {
   template <bool Streaming>
   void expand(const Region& region, u16* output) const {
     const int shift = matrix_.scale_shift;
-    const i64 runs = max<i64>(matrix_.block_cols >> shift, 1);  // in a block
     for (i64 row = region.row_begin; row < region.row_end; ++row) {
       const u8 *codes = matrix_.codes_at(row, 0), *scales = matrix_.scale_at(row, 0);
       u16* to = output + row * matrix_.cols;
-      const auto entry = [&](i64 col) FEWBITS_INLINE_LAMBDA {
-        return entries_ + scales[runs == 1 ? col >> shift : (col >> shift) / runs];
-      };
       for (i64 col = region.col_begin, end = region.col_end; col < end; col += kStep) {
         prefetch(codes + col / 2, 1024);
-        const Entry &first = *entry(col), &second = *entry(col + kGroup);
+        const Entry& first = entries_[scales[col >> shift]];
+        const Entry& second = entries_[scales[(col + kGroup) >> shift]];
         const __m256i bytes = _mm256_cvtepu8_epi16(read<__m128i>(codes + col / 2));
         const __m256i index = _mm256_and_si256(_mm256_or_si256(bytes, _mm256_slli_epi16(bytes, 4)),
                                                _mm256_set1_epi8(15));
@@ -78,8 +75,10 @@ constexpr i64 kStreamingBytes = 32 << 20;
 // Returns how many of the first columns it has written, which is none unless the call suits it.
 i64 dequantize_by_table(const Call& call, const Matrix& matrix) {
   const i64 width = matrix.cols / ValueTable::kStep * ValueTable::kStep;
-  const bool suits = matrix.scheme.element.bits == 4 && matrix.scale_size == 1 &&
-                     matrix.scale_shift != 0 && call.dtype != DType::kFloat32;
+  const bool by_shift = matrix.scale_shift != 0 && matrix.block_cols <= i64(1)
+                                                                            << matrix.scale_shift;
+  const bool suits = by_shift && matrix.scheme.element.bits == 4 && matrix.scale_size == 1 &&
+                     call.dtype != DType::kFloat32;
   if (!suits || width == 0) return 0;
   const ValueTable table = call.dtype == DType::kBFloat16 ? ValueTable(matrix, BFloat16{})
                                                           : ValueTable(matrix, Float16{});

@@ -30,8 +30,9 @@ struct Matrix {
     return codes + row * row_bytes + (col * scheme.element.bits >> 3);
   }
   u8* scale_at(i64 row, i64 block) const {
-    return scales +
-           ((block_rows == 1 ? row : row / block_rows) * blocks_across + block) * scale_size;
+    // With == here, GCC sees that dividing gives the same, and always divides.
+    const i64 line = block_rows <= 1 ? row : row / block_rows;
+    return scales + (line * blocks_across + block) * scale_size;
   }
   // Only small float scales have a global scale.
   float divisor() const { return scheme.scale_kind == ScaleKind::kSmallFloat ? *global_scale : 1; }
