@@ -57,6 +57,7 @@ FEWBITS_INLINE void add_pairs(const Matrix& matrix, const PairDecoder<Bits>& dec
     }
   };
   const i64 steps = matrix.cols / kPairColumns;
+#pragma GCC unroll 2
   for (i64 i = 0; i < steps; ++i, codes += kBytes, scales += Scales::kBytes) {
     step(kBytes, Scales::kBytes);
   }
@@ -81,7 +82,8 @@ void multiply_pairs(const Matmul& matmul, const void* input, i64 begin, i64 end,
     const Sums tile{sums[0], kGroup, Inputs, first, min<i64>(kGroup, end - first)};
     for (i64 i = 0; i < tile.count; i += 4) {
       RowTotals four[Inputs];
-      _Pragma("GCC unroll 1") for (int r = 0; r < 4; ++r) {
+#pragma GCC unroll 1
+      for (int r = 0; r < 4; ++r) {
         F totals[Inputs] = {};
         add_pairs<Bits, Scales, Inputs>(matrix, decoder, min(first + i + r, end - 1),
                                         static_cast<const F*>(input), totals);
