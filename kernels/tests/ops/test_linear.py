@@ -13,7 +13,7 @@ from samples import (
     weights,
 )
 
-from fewbits.kernels import Scheme, dequantize_blocks, packed_linear, quantize_blocks
+from fewbits.kernels import E5M2, Scheme, dequantize_blocks, packed_linear, quantize_blocks
 
 
 def pack(rows, cols, scheme=NAMED[0]):
@@ -140,11 +140,27 @@ def test_one_bf16_row_of_any_dynamic_range_is_within_the_bound(path, spread, see
     assert_within_bound(packed_linear(x, packed), x, dequantize_blocks(packed))
 
 
+@pytest.mark.parametrize("scheme", [*NAMED, Scheme(E5M2, (1, None))], ids=str)
+@pytest.mark.parametrize("cols", [255, 289])
+def test_each_column_of_a_few_bf16_rows_meets_its_own_code(path, scheme, cols):
+    # An output is the sum of a few products, from columns that are far apart.
+    packed = pack(19, cols, scheme)
+    packed.codes[:, :-1].random_(generator=torch.Generator().manual_seed(cols))
+    if scheme.element.bits == 8:
+        packed.codes[packed.codes & 0x7F > scheme.element._max_code] = 1
+    weight = dequantize_blocks(packed)
+    x = weights(cols, dtype=torch.bfloat16) * (torch.arange(cols) % 70 == torch.arange(70)[:, None])
+    for rows in x.split([1, 2, 3, 4] * 7):
+        used = rows.any(0)
+        assert_within_bound(packed_linear(rows, packed), rows[:, used], weight[:, used])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("batch", [1, 2, 5])
-def test_a_nan_code_reaches_its_output(path, batch):
+def test_a_nan_code_reaches_its_output(path, batch, dtype):
     packed = pack(5, 70, Scheme.parse("fp8"))
     packed.codes[1, 3], packed.codes[4, 69] = 0x7F, 0xFF
-    out = packed_linear(weights(batch, 70), packed)
+    out = packed_linear(weights(batch, 70, dtype=dtype), packed)
     assert out.isnan().tolist() == [[False, True, False, False, True]] * batch
 
 
