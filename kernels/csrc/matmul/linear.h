@@ -6,6 +6,9 @@
 #if defined(FEWBITS_INTEGER_NIBBLES)
 #include "matmul/linear_integer.h"
 #endif
+#if defined(FEWBITS_BF16_DOT)
+#include "matmul/linear_pairs.h"
+#endif
 
 namespace fewbits {
 namespace {
@@ -81,7 +84,18 @@ constexpr MatmulKernel bf16_by_e2m1() {
 }
 #endif
 
+#define FEWBITS_PAIRS(Bits, Scales)                                                      \
+  by_pairs<Bits, Scales, 1>(), by_pairs<Bits, Scales, 2>(), by_pairs<Bits, Scales, 3>(), \
+      by_pairs<Bits, Scales, 4>()
+
 constexpr MatmulKernel kFloatKernels[] = {
+#if defined(FEWBITS_BF16_DOT)
+    FEWBITS_PAIRS(4, NvScales),
+    FEWBITS_PAIRS(4, MxScales),
+    FEWBITS_PAIRS(6, MxScales),
+    FEWBITS_PAIRS(8, MxScales),
+    FEWBITS_PAIRS(8, WideScales),
+#endif
 #if defined(FEWBITS_INTEGER_NIBBLES)
     bf16_by_e2m1<32>(),
     bf16_by_e2m1<16>(),

@@ -44,7 +44,7 @@ FEWBITS_INLINE void add_pairs(const Matrix& matrix, const PairDecoder<Bits>& dec
   const u8 *codes = matrix.codes_at(row, 0), *scales = matrix.scale_at(row, 0);
   const auto step = [&](i64 code_bytes, i64 scale_bytes) FEWBITS_INLINE_LAMBDA {
     for (int line = 0; line < kBytes; line += 64) prefetch(codes, kPrefetchBytes / 2 + line);
-    if (Scales::kBytes != 0) prefetch(scales, kPrefetchBytes / 8);
+    prefetch(scales, kPrefetchBytes / 8);
     U pairs[kPairVectors];
     decoder.expand(codes, code_bytes, pairs);
     const F scale = Scales::of(scales, scale_bytes);
@@ -56,13 +56,13 @@ FEWBITS_INLINE void add_pairs(const Matrix& matrix, const PairDecoder<Bits>& dec
       totals[m] = multiply_add(partial, scale, totals[m]);
     }
   };
-  const i64 steps = matrix.cols / kPairColumns;
+  const i64 steps = matrix.cols / kPairColumns, scale_step = Scales::step_bytes(matrix);
 #pragma GCC unroll 2
-  for (i64 i = 0; i < steps; ++i, codes += kBytes, scales += Scales::kBytes) {
-    step(kBytes, Scales::kBytes);
+  for (i64 i = 0; i < steps; ++i, codes += kBytes, scales += scale_step) {
+    step(kBytes, scale_step);
   }
   if (matrix.cols % kPairColumns != 0) {
-    step(matrix.row_bytes - steps * kBytes, matrix.blocks_across - steps * Scales::kBytes);
+    step(matrix.row_bytes - steps * kBytes, matrix.blocks_across - steps * scale_step);
   }
 }
 

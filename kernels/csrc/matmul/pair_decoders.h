@@ -109,14 +109,14 @@ class PairDecoder<8> {
   U low_[2], high_[2];
 };
 
-// How a step's scales are read: of(the first, how many bytes there are) gives one for each lane,
-// too small by kFactor. kBytes of them belong to a step.
+// The kinds of scales. of(first, bytes available) gives a step's scales, one in each lane and too
+// small by kFactor, and the next step's lie step_bytes further on.
 
 // E4M3 for each 16 columns.
 struct NvScales {
-  static constexpr int kBytes = 8;
   static constexpr float kFactor = 256;
 
+  static constexpr i64 step_bytes(const Matrix&) { return 8; }
   static bool suits(const PackedWeight& weight) {
     const Scheme& scheme = weight.scheme;
     return scheme.scale_kind == ScaleKind::kSmallFloat && scheme.block_cols == 16 &&
@@ -126,7 +126,7 @@ struct NvScales {
     typedef short Words __attribute__((vector_size(32)));
     const U order = vector_of<u16>([](int i) { return i / 2 << 8 | 0x80; });
     const __m256i bytes =
-        available >= kBytes
+        available >= 8
             ? _mm256_set1_epi64x(read<long long>(from))
             : _mm256_broadcastq_epi64(low_half(low_half(__m512i(read_bytes(from, available)))));
     const Words halves = Words(_mm256_shuffle_epi8(bytes, low_half(__m512i(order)))) >> 1;
@@ -140,31 +140,30 @@ struct NvScales {
 
 // E8M0 for each 32 columns.
 struct MxScales {
-  static constexpr int kBytes = 4;
   static constexpr float kFactor = 1;
 
+  static constexpr i64 step_bytes(const Matrix&) { return 4; }
   static bool suits(const PackedWeight& weight) {
     const Scheme& scheme = weight.scheme;
     return scheme.scale_kind == ScaleKind::kPowerOfTwo && scheme.block_cols == 32;
   }
   static FEWBITS_INLINE F of(const u8* from, i64 available) {
-    const u32 bytes = available >= kBytes ? read<u32>(from) : read_bytes(from, available)[0];
+    const u32 bytes = available >= 4 ? read<u32>(from) : read_bytes(from, available)[0];
     const U codes = pick_bytes(splat<U>(bytes), lane_numbers() / 4 | 0x80808000u);
     const F scales = as_float(max(codes << 23, splat<U>(1u << 22)));
     return multiply_add(scales, F{}, scales);  // turns infinity into NaN
   }
 };
 
-// fp32 for each step (Bytes is 4), or for the whole row (0).
-template <int Bytes>
+// fp32 for each step, or for the whole row.
 struct WideScales {
-  static constexpr int kBytes = Bytes;
   static constexpr float kFactor = 1;
 
+  static i64 step_bytes(const Matrix& matrix) { return matrix.blocks_across == 1 ? 0 : 4; }
   static bool suits(const PackedWeight& weight) {
     const Scheme& scheme = weight.scheme;
     return scheme.scale_kind == ScaleKind::kFloat32 &&
-           (Bytes == 0 ? scheme.block_cols >= weight.cols : scheme.block_cols == kPairColumns);
+           (scheme.block_cols >= weight.cols || scheme.block_cols == kPairColumns);
   }
   static FEWBITS_INLINE F of(const u8* from, i64 /*available*/) {
     return splat<F>(read<float>(from));
