@@ -56,6 +56,8 @@ inline __m512i maskz_loadu_epi8(unsigned long long mask, const unsigned char* fr
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvttps_epi32
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives its alias four arguments
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
 #define _mm512_maskz_loadu_epi8(mask, from) emulated::maskz_loadu_epi8(mask, from)
 #define _mm512_cvtph_ps(v) emulated::cvtph_ps(v)
 #define _mm512_cvtps_ph(v, rounding) emulated::cvtps_ph(v)
