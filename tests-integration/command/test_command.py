@@ -63,7 +63,8 @@ def test_convert_takes_patterns_and_copies_the_other_files(command, folder):
     assert_same_bits(hf.AutoModelForCausalLM.from_pretrained("out"), expected)
     assert result["schemes"] == {"fp8": 1, "mxfp4": 4}
     assert result["bytes"] == command("inspect", "out", "--json")["bytes"]
-    assert {p.name for p in folder.glob("out/*")} == {p.name for p in folder.glob("plain/*")}
+    copied = {p.name for p in folder.glob("plain/*")}
+    assert {p.name for p in folder.glob("out/*")} == copied | {"README.md"}
     for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
         assert (folder / "out" / name).read_bytes() == (folder / "plain" / name).read_bytes()
 

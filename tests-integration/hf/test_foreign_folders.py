@@ -218,7 +218,7 @@ def test_experts_that_end_inside_a_block_keep_their_values(tmp_path):
     [
         ("gpt2", [], "in a Conv1D"),
         ("gpt-oss", [], "not stored as a linear layer's matrix"),
-        ("llama", ["--scheme=mxfp6"], "written only for nvfp4"),
+        ("llama", ["--scheme=mxfp6-e3m2"], "written only for nvfp4"),
         ("llama", ["--scheme=lm_head=fp8"], "is tied"),
     ],
 )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fewbits.kernels import PackedMatrix, Scheme
+from fewbits.kernels import E2M1, E4M3, PackedMatrix, Scheme
 
 from .._slots import Slot
 from .._tensor.quantized import QuantizedTensor
@@ -55,6 +57,23 @@ def _summary(outcomes: list[str | None]) -> str:
     return "; ".join(f"expert {expert} {reason}" for expert, reason in reasons)
 
 
+def _set_input_scales(weights: dict[str, QuantizedTensor], maxima: dict[str, float]) -> None:
+    """nvfp4 activations get a global scale that just holds the largest input that was seen.
+
+    A stack has one for all its experts, as in vLLM. A layer that saw nothing, such as a rare
+    expert, takes the largest input of its namesakes.
+    """
+    families: dict[str, float] = {}
+    for name, amax in maxima.items():
+        family = re.sub(r"\d+", "", name)
+        families[family] = max(families.get(family, 0.0), amax)
+    for name, weight in weights.items():
+        amax = maxima.get(name) or families.get(re.sub(r"\d+", "", name), 0.0)
+        if weight.activations == "nvfp4" and amax:
+            scale = E2M1.max * E4M3.max / torch.tensor(amax, dtype=torch.float32)
+            weight._set_input_scale(scale.nan_to_num().to(weight.device))
+
+
 def calibrate(
     model: nn.Module,
     rounded: list[tuple[list[Slot], QuantizedTensor]],
@@ -65,7 +84,7 @@ def calibrate(
     """Rewrites the rounded weight of each group of tied slots, and says which were left and why.
 
     The model is only read. Every layer sees the inputs that it has in the unquantized model, so
-    each block runs once.
+    each block runs once. A weight with nvfp4 activations also gets its ``input_scale``.
     """
     weights, targets, left = {}, {}, {}
     for group, quantized in rounded:
@@ -78,10 +97,12 @@ def calibrate(
     if not targets:
         return left
     outcomes: dict[Reader, str | None] = {}
+    maxima: dict[str, float] = {}
 
     def use(names: list[str], hessians: Hessians) -> None:
         for hessian in hessians:
             outcomes.update(_apply(hessian, targets, search))
+            maxima.update({n: max(maxima.get(n, 0.0), hessian.amax) for n, _ in hessian.readers})
         bar.update(len(names))
 
     bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
@@ -90,6 +111,7 @@ def calibrate(
             Passes(model, weights, []).run_with(inputs, use)
         else:
             Passes(model, weights, inputs).run(use)
+    _set_input_scales({group[0].name: weight for group, weight in rounded}, maxima)
     summaries = {
         name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))])
         for name, (stack, _) in targets.items()

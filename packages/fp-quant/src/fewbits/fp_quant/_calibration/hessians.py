@@ -20,6 +20,8 @@ class Hessian(NamedTuple):
     readers: list[Reader]
     matrix: Tensor
     tokens: int
+    # The largest magnitude in X.
+    amax: float
 
 
 def _bands(size: int) -> list[slice]:
@@ -31,13 +33,14 @@ class _Accumulator:
     """Keeps the activations themselves while they are smaller than XᵀX, as most experts' are."""
 
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens, self.amax = 0, 0.0
         self._rows: list[Tensor] = []
         self._lower: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
         self._rows.append(rows)
         self.tokens += len(rows)
+        self.amax = max(self.amax, *(abs(float(end)) for end in rows.aminmax()))
         if self.tokens >= rows.shape[1]:
             self._lower, self._rows = self.lower(), []
 
@@ -109,4 +112,5 @@ class Hessians:
         for (first, *others), group in alike.items():
             lower = sum((other.lower() for other in others), first.lower())
             tokens = sum((other.tokens for other in others), first.tokens)
-            yield Hessian(group, _mirrored(lower), tokens)
+            amax = max(each.amax for each in (first, *others))
+            yield Hessian(group, _mirrored(lower), tokens, amax)

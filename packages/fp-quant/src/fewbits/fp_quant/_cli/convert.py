@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
+import shlex
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -16,16 +18,19 @@ from tqdm.auto import tqdm
 from .._calibration.gptq import LOOKED_UP, calibrate
 from .._calibration.inputs import Input
 from .._io.folder import files, writer
-from .._io.folder.compressed_tensors_writer import check_storable, fused_with
+from .._io.folder.compressed_tensors_writer import Kind
 from .._model.report import in_units
 from .._slots import slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from .._weights.choices import Choice, Plan
+from .._weights.choices import Choice, Plan, with_shared_scales
+from .._weights.fused import shared_amax
 from ..hf._config import FewbitsConfig, plan
+from ..hf._export.card import write_card
+from ..hf._export.compressed_tensors import check_export, check_quantized
 from ..hf._loading import Source
 from ..hf._names import Incoming
-from ..hf._saving import check_layer_kind, write_config, write_weights
+from ..hf._saving import write_config, write_weights
 from .output import Result
 from .text import context_of, windows_of
 
@@ -40,22 +45,34 @@ def _config(options: argparse.Namespace) -> FewbitsConfig:
     return FewbitsConfig(scheme, skip=options.skip, activations=options.activations)
 
 
-def _shared_maxima(
-    source: Source, incoming: Incoming, choices: dict[str, Choice], quiet: bool
-) -> dict[str, float]:
-    """The amax of each group of weights that vLLM fuses, which sets their one global scale."""
-    maxima: dict[str, float] = {}
-    names = [name for name, choice in choices.items() if choice.scheme.has_global_scale]
-    for name in tqdm(names, "Finding global scales", unit="tensor", disable=quiet or not names):
-        group = [other for other in fused_with(name) if choices.get(other) == choices[name]]
-        if len(group) > 1 and name not in maxima:
-            steps = (incoming.read(other) for other in group if other in incoming.steps)
-            read = (item for step in steps for item in step.items() if item[0] in group)
-            tops = [source.as_loaded(*item).abs().max() for item in read]
-            # A weight that is not finite is reported by its own name later.
-            finite = [float(top) for top in tops if top.isfinite()]
-            maxima |= dict.fromkeys(group, max(finite, default=0.0))
-    return maxima
+def _options_used(options: argparse.Namespace, tokens: int) -> str:
+    """The command for the model card, with the options that decide the weights and no paths."""
+    words = ["fewbits-quant", "convert", "MODEL", "OUT", "--format", options.format]
+    for pattern, scheme in options.scheme or ():
+        words += ["--scheme", str(scheme) if pattern == "*" else f"{pattern}={scheme}"]
+    words += [word for pattern in options.skip for word in ("--skip", pattern)]
+    if options.activations:
+        words += ["--activations", options.activations]
+    if tokens:
+        words += ["--calibrate", "FILE", "--windows", str(options.windows)]
+    return shlex.join(words)
+
+
+def _rounder(
+    source: Source, incoming: Incoming, choices: dict[str, Choice]
+) -> Callable[[str, Tensor], QuantizedTensor]:
+    @functools.cache
+    def amax(names: tuple[str, ...]) -> float:
+        """Reads ahead one weight at a time, and keeps none."""
+        steps = (incoming.read(name) for name in names if name in incoming.steps)
+        read = (item for step in steps for item in step.items() if item[0] in names)
+        return shared_amax(source.as_loaded(*item) for item in read)
+
+    def rounded(name: str, weight: Tensor) -> QuantizedTensor:
+        choice = choices[name]._replace(amax=amax(choices[name].shares_with))
+        return choice.quantize("convert", name, source.as_loaded(name, weight))
+
+    return rounded
 
 
 def _windows(source: Source, text: str, count: int) -> Tensor:
@@ -127,17 +144,22 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
             f"{source.name!r} is quantized already, and rounding twice loses accuracy. Start from "
             "the original, or drop --scheme, --skip and --calibrate to change only the format."
         )
-    choices, incoming, maxima = planned.by_name(), Incoming(source.checkpoint, model), {}
-    if options.format == "compressed-tensors":
-        for name, choice in choices.items():
-            check_layer_kind(model, name)
-            check_storable(name, choice.scheme, model.get_parameter(name).shape[-1])
-        maxima = _shared_maxima(source, incoming, choices, options.quiet)
+    incoming = Incoming(source.checkpoint, model)
 
-    def rounded(name: str, weight: Tensor) -> QuantizedTensor:
-        weight = source.as_loaded(name, weight)
-        return choices[name]._replace(amax=maxima.get(name, 0.0)).quantize("convert", name, weight)
+    def read() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in source.checked(incoming):
+            if options.activations and isinstance(tensor, QuantizedTensor):
+                tensor._set_activations(options.activations)
+            yield name, tensor
 
+    if options.format == "compressed-tensors" and planned.chosen:
+        planned = with_shared_scales(model, planned, warn=False)
+        inputs = options.activations, options.activations == "nvfp4" and bool(options.calibrate)
+        check_export(model, {n: Kind(c.scheme, *inputs) for n, c in planned.by_name().items()}, {})
+    elif options.format == "compressed-tensors":
+        check_quantized(model, read())
+    choices = planned.by_name()
+    rounded = _rounder(source, incoming, choices)
     calibrated, tokens = (
         _calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
     )
@@ -145,29 +167,28 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
 
     def converted(bar: Any) -> Iterator[tuple[str, Tensor]]:
         nonlocal read_bytes
-        for name, tensor in source.checked(incoming):
+        for name, tensor in read():
             read_bytes += tensor.nbytes
             dtypes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
             if name in calibrated:
                 tensor = calibrated[name].to("cpu", source.as_loaded(name, tensor).dtype, copy=True)
             elif name in choices:
                 tensor = rounded(name, tensor)
-            elif options.activations and isinstance(tensor, QuantizedTensor):
-                tensor._set_activations(options.activations)
             yield name, tensor
             bar.update(name in incoming.steps)
 
     with tqdm(None, "Converting", len(incoming.steps), unit="tensor", disable=options.quiet) as bar:
         shards = writer.ShardWriter(draft, options.shard_mb * 10**6)
-        quantization, schemes = write_weights(model, converted(bar), shards, options.format)
+        quantization, kinds = write_weights(model, converted(bar), shards, options.format)
     if choices and options.format == "fewbits":
         quantization = config.to_dict()
     settings = dict(source.checkpoint.config)
     if not source.checkpoint.dtype_name:
         settings["dtype"] = name_of(dtypes.most_common(1)[0][0])
     write_config(draft, settings, quantization)
+    write_card(draft, source.name, options.format, kinds, _options_used(options, tokens))
 
-    counts = collections.Counter(map(str, schemes))
+    counts = collections.Counter(str(kind.scheme) for kind in kinds)
     weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())
     sizes = f"{in_units(read_bytes)} became {in_units(shards.nbytes)}"
     left = planned.roles

@@ -148,6 +148,9 @@ class QuantizedTensor(ReadOnlyTensor):
         if activations != self._activations:
             self._activations, self._input_scale, self._bound = activations, None, None
 
+    def _set_input_scale(self, scale: Tensor) -> None:
+        self._input_scale, self._bound = scale, None
+
     def _values_for_reading(self) -> Tensor:
         return self.dequantize()
 

@@ -96,7 +96,7 @@ def join_rows(parts: Sequence[PackedMatrix]) -> PackedMatrix:
 def take_rows(parts: Sequence[PackedMatrix], rows: Tensor) -> PackedMatrix:
     """The given rows, which are numbered through all the parts in turn."""
     starts = torch.tensor([0, *itertools.accumulate(part.rows for part in parts)])
-    owners = torch.searchsorted(starts, rows, right=True) - 1
+    owners = torch.searchsorted(starts, rows.contiguous(), right=True) - 1
     breaks = ((rows.diff() != 1) | (owners.diff() != 0)).nonzero().flatten() + 1
     runs = []
     for begin, end in itertools.pairwise([0, *breaks.tolist(), len(rows)]):

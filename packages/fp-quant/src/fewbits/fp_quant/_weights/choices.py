@@ -31,6 +31,12 @@ class Choice(NamedTuple):
     # That magnitude, once their values are known.
     amax: float = 0.0
 
+    @property
+    def has_fused_scale(self) -> bool:
+        """Whether it has a scale of which vLLM keeps only one for the weights that it joins."""
+        is_whole = self.scheme.block == (None, None)
+        return self.scheme.has_global_scale or (is_whole and self.activations is not None)
+
     def given(self, sharers: Iterable[Tensor]) -> Choice:
         return self._replace(amax=shared_amax(sharers)) if self.shares_with else self
 
@@ -54,16 +60,19 @@ class Plan(NamedTuple):
         return {slot.name: choice for group, choice in self.chosen for slot in group}
 
 
-def with_shared_scales(model: nn.Module, plan: Plan) -> Plan:
-    """The plan with one global scale for each group that engines join. It warns of split groups."""
+def with_shared_scales(model: nn.Module, plan: Plan, warn: bool = True) -> Plan:
+    """The plan with one global scale for each group that engines join."""
     groups, choices = fused_groups(model), plan.by_name()
-    if split := split_groups(groups, {name: choice.scheme for name, choice in choices.items()}):
+    schemes = {name: choice.scheme for name, choice in choices.items()}
+    if warn and (split := split_groups(groups, schemes)):
         cure = "Make the patterns give them one scheme, or skip them all."
         warnings.warn(f"{describe_split(split)} {cure}", stacklevel=3)
     for names in groups:
-        scaled = tuple(n for n in names if n in choices and choices[n].scheme.has_global_scale)
-        if len(scaled) > 1:
-            choices |= {name: choices[name]._replace(shares_with=scaled) for name in scaled}
+        scaled = tuple(n for n in names if n in choices and choices[n].has_fused_scale)
+        for name in scaled if len(scaled) > 1 else ():
+            choice = choices[name]  # a search would move a tensor's only scale off the shared one
+            rule = choice.scales if choice.scheme.has_global_scale else "absmax"
+            choices[name] = choice._replace(shares_with=scaled, scales=rule)
     return plan._replace(chosen=[(group, choices[group[0].name]) for group, _ in plan.chosen])
 
 

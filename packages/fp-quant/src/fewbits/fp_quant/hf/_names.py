@@ -56,7 +56,7 @@ def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> 
             keeps_rows = moved[name].shape == (*result.shape[:-1], 2)
             if is_transposed or not keeps_rows or result.shape[-1] != rows.cols:
                 raise ValueError("its columns move")
-            results[name] = wrap(rows, result.shape, packed[0].dtype)
+            results[name] = wrap(rows, result.shape, packed[0].dtype, **packed[0]._rounding)
     except (ValueError, RuntimeError, KeyError) as error:
         raise ValueError(
             f"transformers rearranges {next(iter(tensors))!r} in a way that would need it to be "
@@ -135,13 +135,21 @@ class Incoming:
             yield from self.read(target).items()
 
 
+def _is_undone(conversion: Any) -> bool:
+    """Of the prefixes that transformers may drop, only that of CLIP's towers is always stored."""
+    if not isinstance(conversion, PrefixChange):
+        return True
+    prefix, tower = conversion.prefix_to_remove, conversion.scope_prefix or ""
+    return prefix in ("vision_model", "text_model") and not tower.endswith(prefix)
+
+
 class Outgoing:
     """A model's tensors under the names and in the shapes that the hub's checkpoints have."""
 
     def __init__(self, model: Any) -> None:
         conversions = get_model_conversion_mapping(model, add_legacy=False)
         self._renamings, converters = _split(
-            [c.reverse_transform() for c in conversions[::-1] if not isinstance(c, PrefixChange)]
+            [each.reverse_transform() for each in conversions[::-1] if _is_undone(each)]
         )
         self._model = model
         self._waiting: Tensors = {}

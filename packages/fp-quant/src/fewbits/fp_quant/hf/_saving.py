@@ -3,99 +3,47 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import transformers
-from torch import Tensor, nn
-
-from fewbits.kernels import Scheme
 
 from .._io.folder import files
-from .._io.folder.compressed_tensors_writer import Encoder
+from .._io.folder.compressed_tensors_writer import Kind
 from .._io.folder.writer import ShardWriter, staging, write_json
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
-from ._config import activations_of, config_for_schemes
+from ._config import config_for_schemes
+from ._export.card import write_card
+from ._export.compressed_tensors import Stream, check_quantized, write_compressed_tensors
 from ._model_patches import stored_state
-from ._names import Outgoing
 
 Format = Literal["fewbits", "compressed-tensors"]
-Stream = Iterable[tuple[str, Tensor]]
-
-
-def check_layer_kind(model: Any, name: str) -> None:
-    """compressed-tensors takes untied linear layers, and experts that are stored as such."""
-    module = model.get_submodule(name.rpartition(".")[0])
-    ties = model.all_tied_weights_keys
-    is_tied = name in ties or name in ties.values()
-    if is_tied or not (isinstance(module, nn.Linear) or model.get_parameter(name).ndim == 3):
-        raise ValueError(
-            f"compressed-tensors holds only untied nn.Linear weights and experts, but {name!r} is "
-            f"{'tied' if is_tied else f'in a {type(module).__name__}'}. Skip it, or use the "
-            "fewbits format."
-        )
-
-
-def _write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) -> dict[str, Any]:
-    outgoing, encoder, modules = Outgoing(model), Encoder(), dict(model.named_modules())
-    unquantized = {name for name, module in modules.items() if isinstance(module, nn.Linear)}
-    has_nvfp4_experts = False
-    for name, tensor in tensors:
-        layer = name.rpartition(".")[0]
-        if isinstance(tensor, QuantizedTensor) and layer in modules:
-            check_layer_kind(model, name)
-            unquantized.discard(layer)
-            has_nvfp4_experts |= tensor.ndim == 3 and tensor.scheme.has_global_scale
-        for stored_name, stored in outgoing.add(name, tensor).items():
-            shards.add(encoder.entries(stored_name, stored, layer))
-            # A server may have a linear layer where transformers has another, as for routers.
-            is_matrix = stored.ndim == 2 and not isinstance(modules.get(layer), nn.Embedding)
-            if is_matrix and not isinstance(stored, QuantizedTensor):
-                unquantized.add(stored_name.removesuffix(".weight"))
-    outgoing.finish()
-    if has_nvfp4_experts:
-        warnings.warn(
-            "transformers 5.27 ignores the global scales of NVFP4 experts, and then gives wrong "
-            "results. In Python, read this folder with fewbits.fp_quant.hf.load_pretrained.",
-            stacklevel=4,
-        )
-    if unshared := encoder.unshared_global_scales():
-        warnings.warn(
-            f"{unshared[0]!r} and the weights that vLLM joins with it have different global "
-            "scales. transformers loads them correctly, but vLLM keeps one scale and loses "
-            "accuracy. For vLLM, run fewbits-quant convert on the unquantized model.",
-            stacklevel=4,
-        )
-    return encoder.config(unquantized)
 
 
 def write_weights(
     model: Any, tensors: Stream, shards: ShardWriter, format: Format
-) -> tuple[dict[str, Any], list[Scheme]]:
-    """Returns the quantization config, and the scheme of each quantized weight."""
-    schemes: list[Scheme] = []
+) -> tuple[dict[str, Any], list[Kind]]:
+    """Returns the quantization config, and the kind of each quantized weight."""
+    kinds: list[Kind] = []
 
     def noted() -> Stream:
         for name, tensor in tensors:
             if isinstance(tensor, QuantizedTensor):
-                schemes.append(tensor.scheme)
+                kinds.append(Kind.of(tensor))
             yield name, tensor
-        if not schemes:
+        if not kinds:
             raise ValueError("The model has no quantized weight to save.")
 
     if format == "fewbits":
-        activations = None
         for name, tensor in noted():
             shards.add({name: tensor})
-            activations = activations or activations_of([tensor])
-        config = config_for_schemes(schemes, activations).to_dict()
+        rounded = (kind.activations for kind in kinds if kind.activations)
+        config = config_for_schemes((k.scheme for k in kinds), next(rounded, None)).to_dict()
     else:
-        config = {"compressed-tensors": _write_compressed_tensors}[format](model, noted(), shards)
+        config = write_compressed_tensors(model, noted(), shards)
     shards.finish()
-    return config, schemes
+    return config, kinds
 
 
 def write_config(folder: Path, config: dict[str, Any], quantization: dict[str, Any]) -> None:
@@ -116,7 +64,8 @@ def save_pretrained(
     """Saves a transformers model with quantized weights, however it came by them.
 
     The folder appears only when it is whole. One that has files raises FileExistsError, unless it
-    holds a model and ``overwrite`` is set; then all of it is replaced. Save the tokenizer after.
+    holds a model and ``overwrite`` is set; then all of it is replaced. It gets a model card.
+    Save the tokenizer or the processor after.
     """
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(
@@ -126,12 +75,16 @@ def save_pretrained(
         raise ValueError(f"save_pretrained: format must be in {get_args(Format)}, not {format!r}.")
     with staging(Path(folder), overwrite) as draft:
         tensors = stored_state(model).items()
-        quantization, _ = write_weights(model, tensors, ShardWriter(draft), format)
+        if format == "compressed-tensors":
+            check_quantized(model, tensors)
+        quantization, kinds = write_weights(model, tensors, ShardWriter(draft), format)
         model.config.save_pretrained(draft)
         config = files.read_json(draft / files.CONFIG)
         config["architectures"] = [type(model).__name__]
         config["dtype"] = name_of(model.dtype)
         write_config(draft, config, quantization)
+        call = f"fewbits.fp_quant.hf.save_pretrained(model, folder, format={format!r})"
+        write_card(draft, model.name_or_path, format, kinds, call)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
         if model.is_remote_code():
