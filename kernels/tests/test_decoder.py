@@ -18,7 +18,17 @@ from fewbits.kernels._check.decoder import (
     run_in_pieces,
     tolerance,
 )
-from fewbits.kernels._decoder import Batch, Cache, Decoder, Embed, Logits, Weight, bound, watch
+from fewbits.kernels._decoder import (
+    Batch,
+    Cache,
+    Decoder,
+    Embed,
+    Logits,
+    Weight,
+    bound,
+    pages,
+    watch,
+)
 
 pytestmark = pytest.mark.native
 FP32 = torch.float32
@@ -233,6 +243,20 @@ def test_a_team_that_is_smaller_than_asked_and_shares_one_core_gives_the_same_bi
     script = (pin if sys.platform == "linux" else "") + TEAMS
     environment = os.environ | {"OMP_THREAD_LIMIT": "3", "OMP_WAIT_POLICY": "passive"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=300)
+
+
+def test_only_pages_that_weights_mostly_fill_are_made_huge():
+    mb = 1 << 20
+    spans = [(mb, 4 * mb), (5 * mb + 64, mb - 64), (8 * mb, mb), (11 * mb, 64)]
+    assert pages.full_pages(spans) == [2 * mb, 4 * mb]
+
+
+def test_huge_pages_change_no_address_or_value():
+    weight = torch.arange(2 << 20)
+    address = weight.data_ptr()
+    pages.use_huge_pages([weight])
+    assert weight.data_ptr() == address
+    assert torch.equal(weight, torch.arange(2 << 20))
 
 
 class Thing:

@@ -81,3 +81,11 @@ def test_torch_declares_the_getter_of_raw_streams():
 def test_the_raw_stream_is_the_current_one(gpu):
     with torch.cuda.stream(stream := torch.cuda.Stream(gpu)):
         assert _internals.current_cuda_stream(gpu.index) == stream.cuda_stream
+
+
+def test_views_share_the_native_storage_but_not_the_native_tensor():
+    tensor = torch.ones(4)
+    view = tensor[1:]
+    ours, its = _internals.native_objects_of(tensor), _internals.native_objects_of(view)
+    assert ours[0] != its[0]
+    assert ours[1] == its[1] > 0

@@ -214,6 +214,37 @@ def test_the_cache_grows_in_place_and_is_the_one_that_transformers_makes(name, c
     assert len(calls) == tokens.numel()
 
 
+@pytest.mark.parametrize("name", ["Llama", "Qwen2 with a window"])
+def test_a_cache_that_nobody_looked_at_is_an_ordinary_one_after_the_block(name, calls):
+    def answer():
+        return model.generate(LONG, max_new_tokens=140, return_dict_in_generate=True)[CACHE]
+
+    model = model_of(name)
+    theirs = answer()
+    with fast_decoding(model, exact=False):
+        ours = answer()
+    assert list(map(type, ours.layers)) == list(map(type, theirs.layers))
+    assert_close(contents(ours), contents(theirs))
+    assert len(calls) == 140
+
+
+def test_a_cache_outlives_a_change_of_the_model_and_passes_to_another_thread(calls):
+    def run(exact):
+        model, cache = model_of(), hf.DynamicCache()
+
+        def in_its_own_block():
+            with fast_decoding(model, exact=exact):
+                return feed(model, cache, PROMPT)
+
+        with fast_decoding(model, exact=exact):
+            feed(model, cache, LONG)
+            model.model.norm.variance_epsilon = 1.0
+            return feed(model, cache, LONG), in_thread(in_its_own_block), feed(model, cache, LONG)
+
+    assert_close(run(exact=False), run(exact=True))
+    assert len(calls) == 4
+
+
 def saved_and_loaded(cache):
     torch.save(cache, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
@@ -261,13 +292,14 @@ def test_an_edit_of_the_cache_counts_and_no_tensor_that_was_taken_from_it_change
         before = taken.clone()
         edit(cache)
         result = feed(model, cache, PROMPT.repeat(2, 1))
-        return result, taken - before
+        edit(cache)  # this time before anyone has looked
+        return result, feed(model, cache, PROMPT.repeat(2, 1)), taken - before
 
     model = model_of()
     expected = run()
     with fast_decoding(model, exact=False):
         assert_close(run(), expected)
-    assert len(calls) == 2
+    assert len(calls) == 3
 
 
 def test_a_cache_passes_between_the_paths_and_between_grad_modes(calls):
@@ -290,11 +322,12 @@ def test_a_cache_is_freed_with_its_last_reference_and_an_error_leaves_it_as_it_w
         with pytest.raises(IndexError):
             feed(model, cache, torch.tensor([[1, 99]]))
         assert_close(feed(model, cache, LONG[:, 5:]), expected)
-        keys = weakref.ref(cache.layers[0].keys)
+        storage = weakref.ref(cache.layers[0].keys.untyped_storage())
+        feed(model, cache, PROMPT)
+        assert storage() is not None
         del cache
-        gc.collect()
-        assert keys() is None
-    assert len(calls) == 3
+        assert storage() is None
+    assert len(calls) == 4
 
 
 # The changes that leave the layers to the bitwise path, but are beyond the native one.

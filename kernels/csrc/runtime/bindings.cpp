@@ -57,6 +57,13 @@ NB_MODULE(_native, module) {
     nb::gil_scoped_release release;
     decoder::run(step);
   });
+  module.def("prefetch", [](nb::bytes addresses) {
+    for (size_t at = 0; at + sizeof(void*) <= addresses.size(); at += sizeof(void*)) {
+      const void* address;
+      std::memcpy(&address, addresses.c_str() + at, sizeof address);
+      __builtin_prefetch(address, 0, 2);
+    }
+  });
   nb::class_<Watch>(module, "Watch")
       .def(nb::init<nb::list, nb::list>())
       .def("is_unchanged", &Watch::is_unchanged);

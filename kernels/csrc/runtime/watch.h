@@ -14,7 +14,7 @@ class Watch {
   Watch(nanobind::list dicts, nanobind::list objects) {
     for (nanobind::handle each : dicts) {
       if (!PyDict_Check(each.ptr())) throw nanobind::type_error("only dicts can be watched");
-      dicts_.push_back({hold(each.ptr()), PyDict_GET_SIZE(each.ptr())});
+      dicts_.push_back({hold(each.ptr()), PyDict_GET_SIZE(each.ptr()), version_of(each.ptr())});
       PyObject *key, *value;
       for (Py_ssize_t at = 0; PyDict_Next(each.ptr(), &at, &key, &value);) {
         items_.push_back({hold(key), hold(value)});
@@ -30,9 +30,13 @@ class Watch {
   bool is_unchanged() const {
     const Item* item = items_.data();
     for (size_t i = 0; i < dicts_.size(); ++i) {
-      if (i + 2 * kAhead < dicts_.size()) __builtin_prefetch(dicts_[i + 2 * kAhead].dict);
-      if (i + kAhead < dicts_.size()) prefetch_entries(dicts_[i + kAhead]);
-      const auto [dict, size] = dicts_[i];
+      if (i + 2 * kAhead < dicts_.size()) prefetch(dicts_[i + 2 * kAhead].dict, 24);
+      if (!kHasVersions && i + kAhead < dicts_.size()) prefetch_entries(dicts_[i + kAhead]);
+      const auto [dict, size, version] = dicts_[i];
+      if (kHasVersions && version_of(dict) == version) {
+        item += size;
+        continue;
+      }
       if (PyDict_GET_SIZE(dict) != size) return false;
       PyObject *key, *value;
       for (Py_ssize_t at = 0, left = size; left > 0; --left, ++item) {
@@ -41,7 +45,10 @@ class Watch {
       }
     }
     for (size_t i = 0; i < objects_.size(); ++i) {
-      if (i + kAhead < objects_.size()) __builtin_prefetch(objects_[i + kAhead].object);
+      if (i + kAhead < objects_.size()) {
+        prefetch(objects_[i + kAhead].object, 8);
+        prefetch(objects_[i + kAhead].object, -24);  // where Python keeps an instance's dict
+      }
       const auto [object, type, attributes] = objects_[i];
       if (reinterpret_cast<PyObject*>(Py_TYPE(object)) != type) return false;
       const nanobind::object now = nanobind::steal(PyObject_GenericGetDict(object, nullptr));
@@ -55,6 +62,7 @@ class Watch {
   struct Dict {
     PyObject* dict;
     Py_ssize_t size;
+    std::uint64_t version;
   };
   struct Item {
     PyObject *key, *value;
@@ -62,12 +70,25 @@ class Watch {
   struct Object {
     PyObject *object, *type, *attributes;
   };
-  static constexpr size_t kAhead = 8;
+  static constexpr size_t kAhead = 16;
+
+  // Up to Python 3.11, a dict counts its changes (PEP 509), which spares reading its items.
+  static constexpr bool kHasVersions = PY_VERSION_HEX < 0x030c0000;
+  static std::uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030c0000
+    return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#else
+    return 0;
+#endif
+  }
+
+  static void prefetch(const void* base, std::intptr_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::intptr_t(base) + offset));
+  }
 
   static void prefetch_entries(const Dict& each) {
-    const auto entries = std::uintptr_t(reinterpret_cast<PyDictObject*>(each.dict)->ma_keys);
     for (Py_ssize_t at = 0; each.size > 0 && at < 96 + 20 * each.size; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(entries + at));
+      prefetch(reinterpret_cast<PyDictObject*>(each.dict)->ma_keys, at);
     }
   }
 

@@ -44,3 +44,8 @@ assert_on_device = torch._assert_async
 def current_cuda_stream(index: int) -> int:
     """The stream's handle. ``torch.cuda.current_stream`` would take as long as a kernel launch."""
     return _C._cuda_getCurrentRawStream(index)
+
+
+def native_objects_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of the C++ objects behind a tensor and its storage, only for prefetching."""
+    return tensor._cdata, tensor.untyped_storage()._cdata

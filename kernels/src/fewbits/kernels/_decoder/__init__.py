@@ -3,7 +3,8 @@
 It is private to the fewbits packages, whose versions match.
 """
 
-from .bound import BoundCaches, Decoder, obstacle, watch
+from .bound import BoundCaches, Decoder, obstacle
+from .changes import watch
 from .ops import Attention, Batch, Cache, Embed, Experts, FeedForward, Logits, Norm, Op, Weight
 
 __all__ = [

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,9 @@ from .._backends.dispatch import backend_for
 from .._backends.forced import forced_backend
 from .._backends.structs import DTYPE_IDS
 from . import reference
+from .changes import Pinned
 from .ops import Batch, Cache, Op
+from .pages import use_huge_pages
 from .structs import (
     ACTIVATION_IDS,
     MAX_POSITIONS,
@@ -28,7 +29,6 @@ from .validation import check_batch, require, require_readable, tensors_in, vali
 
 # A long prompt returns to Python this often, so that it can be interrupted.
 _TOKENS_AT_ONCE = 576
-_form_of = attrgetter("dtype", "shape")
 
 
 def obstacle() -> str | None:
@@ -36,36 +36,6 @@ def obstacle() -> str | None:
     if (forced := forced_backend.get()) not in (None, "cpu"):
         return f"the {forced} back end is forced"
     return library if isinstance(library := extension.load(), str) else None
-
-
-def watch(dicts: list[dict[Any, Any]], objects: list[Any]) -> Callable[[], bool]:
-    """A quick test that each dict has the very same items, and each object its class and dict."""
-    library = extension.load()
-    assert not isinstance(library, str)
-    is_unchanged: Callable[[], bool] = library.module.Watch(dicts, objects).is_unchanged
-    return is_unchanged
-
-
-class _Pinned:
-    """Keeps tensors' memory alive, and notices when one moves or is freed."""
-
-    def __init__(self, tensors: Sequence[Tensor], shaped: Sequence[Tensor] = ()) -> None:
-        self.tensors, self._shaped = tensors, shaped
-        self._storages = [tensor.untyped_storage() for tensor in tensors]
-        self._state = self._read()
-
-    def _read(self) -> list[object]:
-        return [
-            *map(Tensor.data_ptr, self.tensors),
-            *map(_form_of, self._shaped),
-            *map(Tensor.is_contiguous, self._shaped),
-        ]
-
-    def is_current(self) -> bool:
-        try:
-            return self._read() == self._state
-        except RuntimeError:  # a tensor without storage
-            return False
 
 
 class Geometry(NamedTuple):
@@ -87,12 +57,12 @@ class BoundCaches:
             form = geometry.dtype, (self._sequences, heads, keys.shape[-2], geometry.head_dim)
             for tensor in keys, values:
                 require_readable(tensor)
-                require(_form_of(tensor) == form, f"a cache must be {form}")
+                require((tensor.dtype, tensor.shape) == form, f"a cache must be {form}")
             require(origin == 0 or (origin > 0 and window), "only a window lets positions go")
             if origin and window:
                 self._least_past = max(self._least_past, origin + window - 1)
             self._end = min(self._end, origin + keys.shape[-2])
-        self.pinned = _Pinned(list(tensors_in(tuple(caches))))
+        self.pinned = Pinned(list(tensors_in(tuple(caches))))
         self.table = describe_caches(caches)
 
     def holds(self, geometry: Geometry, sequences: int, past: int, length: int) -> bool:
@@ -118,9 +88,10 @@ class Decoder:
         self.geometry = Geometry(dtype, attentions[0].head_dim, layers)
         tensors = list({id(tensor): tensor for tensor in tensors_in(ops)}.values())
         # Through .data, a parameter can take another form at the same address.
-        self._pinned = _Pinned(tensors, [t for t in tensors if isinstance(t, torch.nn.Parameter)])
+        self._pinned = Pinned(tensors, [t for t in tensors if isinstance(t, torch.nn.Parameter)])
         self.is_current = self._pinned.is_current
         self._tables = describe_ops(ops)
+        use_huge_pages(tensors)
 
     def bind(self, caches: Sequence[Cache]) -> BoundCaches:
         return BoundCaches(caches, self.geometry)

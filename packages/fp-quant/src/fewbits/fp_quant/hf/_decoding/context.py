@@ -150,9 +150,10 @@ def _entered(block: _Block) -> Iterator[None]:
                 del _blocks[thread]
 
 
-def _count_native(plan: NativePlan | None) -> int:
-    if plan is None:
+def _serve_natively(model: nn.Module, stack: contextlib.ExitStack) -> int:
+    if (plan := stack.enter_context(_routing(model, _ModelRouter, NativePlan))) is None:
         raise UnsupportedError("the model is compiled")
+    stack.callback(plan.close)
     if reason := global_change():
         raise UnsupportedError(reason)
     return len(plan.program(retry=True).decoder.geometry.layers)
@@ -192,9 +193,7 @@ def fast_decoding(model: nn.Module, *, exact: bool = True) -> Iterator[Served]:
         count, reason = 0, None if models else "exact is True" if exact else _NO_MODEL
         for each in models:
             try:
-                count += _count_native(
-                    stack.enter_context(_routing(each, _ModelRouter, NativePlan))
-                )
+                count += _serve_natively(each, stack)
                 plans.pop(id(each.model), None)
             except UnsupportedError as error:
                 reason = str(error)

@@ -58,6 +58,7 @@ class NativePlan:
             and self._watch.is_current()
             and (not retry if isinstance(program, str) else program.decoder.is_current())
         ):
+            self.close()
             # The watch comes first, so that a change in the meantime is noticed.
             self._watch, self._program, changes = None, "", _Watch(self._model)
             try:
@@ -69,6 +70,11 @@ class NativePlan:
         if isinstance(program, str):
             raise UnsupportedError(program)
         return program
+
+    def close(self) -> None:
+        """Leaves every cache an ordinary one."""
+        if not isinstance(self._program, str):
+            self._program.close()
 
     def run(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if reason := observer():

@@ -92,6 +92,10 @@ class Program:
         as_dict = named.get("return_dict")
         return output if (self._config.return_dict if as_dict is None else as_dict) else output[:]
 
+    def close(self) -> None:
+        for room in list(self._rooms.values()):
+            room.settle()
+
     def _cache_of(self, named: dict[str, Any]) -> Any:
         cache, use_cache = named.get(CACHE), named.get("use_cache")
         if not (self._config.use_cache if use_cache is None else use_cache):
