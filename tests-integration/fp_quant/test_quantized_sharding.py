@@ -294,7 +294,10 @@ def experts_keep_their_own_scales_and_activations_in_shards_and_checkpoints(worl
             assert_same_output(world, load_checkpoint(model, path), control)
             assert is_packed(model[0].stack)
         assert_trains_alike(world, model, control)
-    assert_same_output(world, shard(experts(0, (4,)), world.flat), experts(0, (4,)))
+    # Scales that cut experts are folded into fp32 ones, for which the kernels sum in another order.
+    model, control = shard(experts(0, (4,)), world.flat), experts(0, (4,))
+    assert torch.equal(model[0].stack.full_tensor(), control[0].stack)
+    torch.testing.assert_close(model(world.batch(0)), control(world.batch(0)))
 
 
 def peft_adapts_a_llama_with_a_tied_quantized_head(world):

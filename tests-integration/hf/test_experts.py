@@ -6,6 +6,7 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers as hf
 from tiny_models import TOKENS, build, logits, quantized
 
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, quantize_model
@@ -89,3 +90,19 @@ def test_a_trainer_resumes_from_experts_that_were_stored_with_one_global_scale()
     assert torch.equal(model.get_parameter(STACK), old)
     with pytest.raises(RuntimeError, match="differs from the model's"):
         model.load_state_dict(Manifest().add(packed("mixtral").state_dict()))
+
+
+@pytest.mark.skipif(not hasattr(hf, "ErgoConfig"), reason="older transformers has no such experts")
+def test_experts_without_a_gate_and_with_a_norm_match_their_loop():
+    from transformers.models.ergo.modeling_ergo import ErgoExperts
+
+    config = hf.ErgoConfig(hidden_size=64, moe_intermediate_size=32, num_experts=3)
+    experts, outputs = ErgoExperts(config), []
+    for parameter in experts.parameters():
+        parameter.data.normal_()
+    quantize_model(experts, "nvfp4", progress=False)
+    inputs = torch.randn(2, 64), torch.tensor([[2, 0], [0, 1]]), torch.rand(2, 2)
+    for implementation in "eager", "fewbits":
+        setattr(config, _internals.EXPERTS, implementation)
+        outputs.append(experts(*inputs))
+    assert_close(*outputs)

@@ -40,16 +40,21 @@ class Whole(NamedTuple):
         return math.ceil(self.length / self.ranks)
 
 
-def with_row_scales(source: Tensor) -> Any:
-    """Gives each quantized row its own scales, so that a shard can end at any row."""
+def with_row_scales(source: Tensor, like: QuantizedTensor | None = None) -> Any:
+    """Gives each quantized row its own scales, so that a shard can end at any row.
+
+    Global scales that a cut would split are folded into fp32 scales, as are those ``like`` lacks.
+    """
     rows = source._rows if isinstance(source, QuantizedShard) else source
     if not isinstance(rows, QuantizedTensor):
         return rows
-    scale = rows.packed.global_scale
-    has_uneven_runs = scale is not None and scale.numel() > 1 and len(scale) % len(rows) > 0
-    if rows.scheme.block[0] == 1 and not has_uneven_runs:
+    scale, folds = rows.packed.global_scale, False
+    if scale is not None:
+        is_uneven = scale.numel() > 1 and len(scale) % len(rows) > 0
+        folds = is_uneven or (like is not None and like.scheme.scale is torch.float32)
+    if rows.scheme.block[0] == 1 and not folds:
         return rows
-    return rows._with(with_a_scale_for_each_row(rows.packed, as_fp32=has_uneven_runs))
+    return rows._with(with_a_scale_for_each_row(rows.packed, as_fp32=folds))
 
 
 class QuantizedShard(ReadOnlyTensor):
@@ -110,7 +115,7 @@ class QuantizedShard(ReadOnlyTensor):
         return self._made_of(length, parts)
 
     def is_packed_like(self, source: Tensor) -> bool:
-        return self._rows._can_hold(with_row_scales(source))
+        return self._rows._can_hold(with_row_scales(source, self._rows))
 
     def can_take(self, source: Tensor) -> bool:
         has_no_values = self.is_meta or not self.numel()
@@ -225,7 +230,7 @@ def _new_empty(shard: QuantizedShard, size: Sequence[int], **options: Any) -> An
 
 
 def _copy(shard: QuantizedShard, source: Tensor, non_blocking: bool = False) -> QuantizedShard:
-    theirs = with_row_scales(source)
+    theirs = with_row_scales(source, shard._rows)
     if shard.is_packed_like(theirs):
         for to, part in zip(shard._rows._parts(), theirs._parts(), strict=True):
             to.copy_(part if to.ndim else part.squeeze(), non_blocking=non_blocking)
