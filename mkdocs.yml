@@ -84,6 +84,7 @@ nav:
   - API reference:
       - fp_quant: api/fewbits.fp_quant.md
       - fp_quant.hf: api/fewbits.fp_quant.hf.md
+      - fp_quant.diffusers: api/fewbits.fp_quant.diffusers.md
       - fp_quant.gguf: api/fewbits.fp_quant.gguf.md
       - scaling_meta: api/fewbits.scaling_meta.md
       - rng_tracker: api/fewbits.rng_tracker.md

@@ -54,10 +54,13 @@ def _save_dequantized(save: Callable[..., Any], model: nn.Module, *args: Any, **
 
 
 def _save_diffusers(save: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if save_packed := getattr(getattr(model, "hf_quantizer", None), "save_packed", None):
+        return save_packed(save, model, *args, **kwargs)
     if any_quantized(model.parameters()):
         warnings.warn(
-            "save_pretrained: diffusers cannot load packed weights, so their values are saved at "
-            "full size. To keep them packed, use fewbits.fp_quant.save(model, path).",
+            "save_pretrained: the weights' values are saved at full size. To keep them packed, "
+            "load the model with fewbits.fp_quant.diffusers.FewbitsConfig, or use "
+            "fewbits.fp_quant.save(model, path).",
             stacklevel=3,
         )
     return _save_dequantized(save, model, *args, **kwargs)

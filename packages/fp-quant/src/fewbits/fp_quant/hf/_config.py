@@ -88,7 +88,7 @@ class FewbitsConfig(QuantizationConfigMixin):
 def plan(model: Any, config: FewbitsConfig) -> Plan:
     """What ``quantize_model`` would do to a model that from_pretrained has not filled yet."""
     # from_pretrained ties weights only after it has loaded them.
-    for target, source in model.all_tied_weights_keys.items():
+    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
         parent, _, attribute = target.rpartition(".")
         setattr(model.get_submodule(parent), attribute, model.get_parameter_or_buffer(source))
     result = choose_weights(model, config.scheme, config.skip, config.scales, config.activations)

@@ -1,4 +1,4 @@
-"""The private names of transformers and PEFT that we need, because they have no public equivalent.
+"""The private names of transformers, PEFT and diffusers that we need, for lack of public ones.
 
 tests-integration/hf/test_hf_internals.py fails when one of them moves or changes its meaning.
 """
@@ -16,6 +16,8 @@ EXPERTS = "_experts_implementation_internal"
 IS_QUANTIZED = "_is_quantized"
 # A key of vars(model): how from_pretrained renamed and fused tensors, which saving reverses.
 WEIGHT_CONVERSIONS = "_weight_conversions"
+# A key of vars(model) in diffusers, which can add a setting to a config but not remove one.
+DIFFUSERS_CONFIG = "_internal_dict"
 
 
 def build_model(kind: Any, config: Any) -> Any:
@@ -26,6 +28,11 @@ def build_model(kind: Any, config: Any) -> Any:
 def dtype_overrides(model: Any) -> dict[str, torch.dtype]:
     """Patterns for the tensors that from_pretrained does not cast to the config's dtype."""
     return dict(model._get_dtype_plan(model.config.dtype))
+
+
+def modules_kept_in_fp32(model: Any) -> Collection[str]:
+    """For a diffusers model: parts of its parameters' names."""
+    return model._keep_in_fp32_modules or ()
 
 
 def names_never_saved(model: Any) -> Collection[str]:

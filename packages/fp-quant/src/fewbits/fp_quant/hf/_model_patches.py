@@ -29,6 +29,16 @@ from ._peft.adapters import adapt_wrappers, without_packed
 from ._peft.base_record import record_base
 
 
+def check_savable(state: dict[str, Tensor]) -> None:
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(f"save_pretrained: {name!r} is sharded. Pass the full state_dict.")
+        if ".base_layer." in name:
+            raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
+
+
 def stored_state(model: Any, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
     """The state dict with one name for each tied tensor, chosen as transformers does."""
     state = model.state_dict() if state is None else state
@@ -38,13 +48,7 @@ def stored_state(model: Any, state: dict[str, Tensor] | None = None) -> dict[str
         for name, tensor in state.items()
         if name not in ignored
     }
-    for name, tensor in stand_ins.items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise ValueError(f"save_pretrained: {name!r} is not a tensor with values.")
-        if hasattr(tensor, "device_mesh"):
-            raise ValueError(f"save_pretrained: {name!r} is sharded. Pass the full state_dict.")
-        if ".base_layer." in name:
-            raise ValueError("save_pretrained: the model has adapters. Merge or unload them first.")
+    check_savable(stand_ins)
     return {name: state[name] for name in remove_tied_weights_from_state_dict(stand_ins, model)}
 
 
