@@ -12,6 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from memory import _rise, _status
@@ -45,11 +46,24 @@ def write_model(folder: Path, shape: tuple[int, ...]) -> dict[str, float]:
     return {"source": sum(sizes), "largest tensor": max(sizes)}
 
 
-def converting(folder: Path, shard_mb: int) -> float:
+def write_adapter(folder: Path, rank: int = 64) -> float:
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(
+            transformers.AutoConfig.from_pretrained(folder / "in")
+        )
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    empty = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    weights = {name: torch.randn(tensor.shape) / 50 for name, tensor in empty.items()}
+    model.active_peft_config.save_pretrained(folder / "adapter")
+    save_file(weights, folder / "adapter" / "adapter_model.safetensors")
+    return sum(weight.nbytes for weight in weights.values()) / 1e6
+
+
+def converting(folder: Path, shard_mb: int, *options: str) -> float:
     arguments = ["convert", f"{folder}/in", f"{folder}/out", f"--shard-mb={shard_mb}", "--force"]
     codes = []
     with contextlib.redirect_stdout(io.StringIO()):
-        rise = _rise(lambda: codes.append(command([*arguments, "--quiet"])))
+        rise = _rise(lambda: codes.append(command([*arguments, *options, "--quiet"])))
     if codes != [0]:
         raise RuntimeError("The conversion failed.")
     return rise
@@ -80,6 +94,9 @@ def main() -> None:
                 results = pool.apply(write_model, [folder / "in", shape])
                 for size in SHARD_MB:
                     results[f"convert, {size} MB shards"] = pool.apply(converting, [folder, size])
+                results["adapter"] = pool.apply(write_adapter, [folder])
+                merging = folder, size, f"--adapter={folder}/adapter"
+                results[f"convert --adapter, {size} MB shards"] = pool.apply(converting, merging)
                 results["result"] = sum(p.stat().st_size for p in folder.glob("out/*")) / 1e6
                 results["from_pretrained, without page cache"] = pool.apply(loading, [folder])
             for what, megabytes in results.items():

@@ -104,6 +104,9 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="leave the weights with this name or glob alone; may be repeated",
     )
+    add(
+        "--adapter", metavar="DIR", type=Path, help="merge this LoRA adapter into the weights first"
+    )
     add_activations(parser, "store with each quantized weight that its inputs are rounded to A")
     add(
         "--calibrate",

@@ -25,6 +25,7 @@ from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from .._weights.choices import Choice, Plan, with_shared_scales
 from .._weights.fused import shared_amax
+from ..hf._adapted import AdaptedSource
 from ..hf._config import FewbitsConfig, plan
 from ..hf._export.card import write_card
 from ..hf._export.compressed_tensors import check_export, check_quantized
@@ -53,6 +54,8 @@ def _options_used(options: argparse.Namespace, tokens: int) -> str:
     words += [word for pattern in options.skip for word in ("--skip", pattern)]
     if options.activations:
         words += ["--activations", options.activations]
+    if options.adapter:
+        words += ["--adapter", "DIR"]
     if tokens:
         words += ["--calibrate", "FILE", "--windows", str(options.windows)]
     return shlex.join(words)
@@ -132,19 +135,26 @@ def run(options: argparse.Namespace) -> Result:
 
 
 def _convert(options: argparse.Namespace, draft: Path) -> Result:
-    source = Source(options.model, options.trust_remote_code, options.allow_pickle)
+    reading = options.trust_remote_code, options.allow_pickle
+    adapted = options.adapter and AdaptedSource(options.model, options.adapter, *reading)
+    source = adapted or Source(options.model, *reading)
     writer.check_destination(options.out, options.force, source.folder)
     writer.copy_companions(source.folder, draft)
+    if adapted:
+        writer.check_destination(options.out, options.force, options.adapter)
+        adapted.copy_settings(draft)
     _warn_of_damaged_settings(draft)
     model, config, planned = source.skeleton, _config(options), Plan([], {}, {})
     if source.checkpoint.method is None:
         planned = plan(model, config)
+    elif adapted and (options.scheme or not (options.skip or options.calibrate)):
+        planned = adapted.plan_on_quantized(config if options.scheme else None)
     elif options.scheme or options.skip or options.calibrate:
         raise ValueError(
             f"{source.name!r} is quantized already, and rounding twice loses accuracy. Start from "
             "the original, or drop --scheme, --skip and --calibrate to change only the format."
         )
-    incoming = Incoming(source.checkpoint, model)
+    incoming = source.incoming()
 
     def read() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in source.checked(incoming):
@@ -180,7 +190,7 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
     with tqdm(None, "Converting", len(incoming.steps), unit="tensor", disable=options.quiet) as bar:
         shards = writer.ShardWriter(draft, options.shard_mb * 10**6)
         quantization, kinds = write_weights(model, converted(bar), shards, options.format)
-    if choices and options.format == "fewbits":
+    if source.checkpoint.method is None and options.format == "fewbits":
         quantization = config.to_dict()
     settings = dict(source.checkpoint.config)
     if not source.checkpoint.dtype_name:

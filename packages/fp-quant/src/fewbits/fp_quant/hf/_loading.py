@@ -105,7 +105,7 @@ class Source:
         allow_pickle: bool = False,
     ) -> None:
         self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
-        self.folder = files.locate(model, allow_pickle)
+        self.folder = self.tokenizer_folder = files.locate(model, allow_pickle)
         if (self.folder / "adapter_config.json").is_file():
             raise ValueError(
                 f"{self.name!r} holds a PEFT adapter, which transformers would apply and we would "
@@ -122,8 +122,14 @@ class Source:
         with self.reading(files.CONFIG):
             _check_counts(settings)
             self.config = _read_config(self.folder, trust_remote_code)
-            with torch.device("meta"):
-                self.skeleton = _build(self.config, trust_remote_code)
+            self.build_skeleton()
+
+    def build_skeleton(self) -> None:
+        with torch.device("meta"):
+            self.skeleton = _build(self.config, self.trust_remote_code)
+
+    def incoming(self) -> Incoming:
+        return Incoming(self.checkpoint, self.skeleton)
 
     @contextlib.contextmanager
     def reading(self, part: str) -> Iterator[None]:
@@ -138,7 +144,7 @@ class Source:
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+                self.tokenizer_folder, config=self.config, trust_remote_code=self.trust_remote_code
             )
         # Without its files, transformers makes one that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -178,7 +184,7 @@ class Source:
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
         config = copy.deepcopy(self.config)
-        state = dict(self.checked(Incoming(self.checkpoint, self.skeleton)))
+        state = dict(self.checked(self.incoming()))
         schemes = schemes_of(state.values())
         quantization = config_for_schemes(
             schemes or [Scheme.parse("nvfp4")], activations_of(state.values())

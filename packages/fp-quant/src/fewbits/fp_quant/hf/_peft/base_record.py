@@ -13,21 +13,21 @@ from ..._io.paths import replacing_file
 from ..._validation import prefix_errors
 from .._config import FewbitsConfig, config_of, schemes_of
 
-_CONFIG = "adapter_config.json"
+CONFIG = "adapter_config.json"
 # PEFT warns of a key that it does not know, which is all that can happen in a process without us.
-_NOTICE = "base_model_must_be_quantized_with_fewbits_to_"
+NOTICE = "base_model_must_be_quantized_with_fewbits_to_"
 
 
 def record_base(model: Any, folder: Path) -> None:
     """The record goes into auto_mapping, the one free-form field that PEFT keeps when it loads."""
-    schemes, path = schemes_of(model.parameters()), folder / _CONFIG
+    schemes, path = schemes_of(model.parameters()), folder / CONFIG
     if not (schemes and path.is_file()):
         return
     settings, names = files.read_json(path), sorted(set(map(str, schemes)))
     record = config_of(model, model.parameters()).to_dict() | {"schemes": names}
     settings["auto_mapping"] = (settings.get("auto_mapping") or {}) | {METHOD: record}
     if not getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False):
-        settings[_NOTICE + "_and_".join(names)] = True
+        settings[NOTICE + "_and_".join(names)] = True
     with replacing_file(path) as temporary:
         write_json(temporary, settings)
 
@@ -38,7 +38,7 @@ def check_base(config: Any, model: Any) -> None:
     if not (isinstance(mapping, dict) and METHOD in mapping):
         return
     record = mapping[METHOD]
-    with prefix_errors(f"Cannot use the fewbits record in this {_CONFIG}"):
+    with prefix_errors(f"Cannot use the fewbits record in this {CONFIG}"):
         if not (isinstance(record, dict) and isinstance(record.get("schemes"), list)):
             raise ValueError("it is damaged")
         wanted = FewbitsConfig.from_dict(record)
@@ -59,4 +59,4 @@ def check_base(config: Any, model: Any) -> None:
 
 def silence_notice() -> None:
     """Hides PEFT's warning about our key. check_base warns only if the base model is wrong."""
-    warnings.filterwarnings("ignore", rf"Unexpected keyword arguments \['{_NOTICE}[^']*'\]")
+    warnings.filterwarnings("ignore", rf"Unexpected keyword arguments \['{NOTICE}[^']*'\]")
