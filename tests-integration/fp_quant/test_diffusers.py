@@ -228,6 +228,7 @@ def test_lora_trains_loads_offloads_and_fuses(model, pipeline_folder, tmp_path):
     pipeline.unload_lora_weights()
     assert torch.equal(image(pipeline), without)
 
+    pipeline.remove_all_hooks()  # or diffusers would offload again, and ask for an accelerator
     pipeline.load_lora_weights(tmp_path)
     pipeline.fuse_lora()
     pipeline.unload_lora_weights()
