@@ -62,6 +62,7 @@ nav:
       - docs/fast-decoding.md
       - docs/frameworks.md
       - docs/other-formats.md
+      - docs/reading-checkpoints.md
       - docs/deepspeed.md
       - docs/file-format.md
   - scaling-meta:

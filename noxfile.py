@@ -45,6 +45,7 @@ ENGINE_TOOLS = (
     "accelerate",
     "transformers[serving]",
     "lm-eval",
+    "nvidia-modelopt==0.49.0",
 )
 RUFF = "ruff==0.17.8"
 SOURCES = "wheel", "sdist", "git"

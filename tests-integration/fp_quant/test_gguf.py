@@ -1,5 +1,6 @@
 """GGUF files, against the gguf package's own quantizer, reader and writer."""
 
+import re
 import struct
 
 import gguf
@@ -12,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fewbits.fp_quant import quantize
+from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant.gguf import load_file, save_file
 
 MXFP4, Q8_0 = gguf.GGMLQuantizationType.MXFP4, gguf.GGMLQuantizationType.Q8_0
+NVFP4 = gguf.GGMLQuantizationType.NVFP4
 
 
 def finished(writer, path):
@@ -80,6 +83,8 @@ def test_a_damaged_file_is_refused_quickly_or_is_no_larger_than_it_says(tmp_path
     writer.add_array("tokens", ["a", "bc"])
     writer.add_tensor("plain", np.ones((2, 4), np.float32))
     writer.add_tensor("mxfp4", np.ones((2, 17), np.uint8), raw_dtype=MXFP4)
+    writer.add_tensor("up.weight", np.ones((2, 1, 36), np.uint8), raw_dtype=NVFP4)
+    writer.add_tensor("up.scale", np.ones(2, np.float32))
     writer.add_tensor("q8", np.ones((2, 34), np.uint8), raw_dtype=Q8_0)
     valid = finished(writer, path).read_bytes()
     header_bytes = gguf.GGUFReader(path).data_offset
@@ -120,8 +125,38 @@ def test_nvfp4_is_multiplied_by_its_scale_once(leading, scale, tmp_path):
     factors = np.broadcast_to(np.float32(scale), len(data))
     expected = np.stack([rows * factor for rows, factor in zip(unscaled, factors, strict=True)])
     loaded = load_file(nvfp4_file(tmp_path / "file", data, scale))
-    assert np.array_equal(loaded["up.weight"].numpy(), expected)
+    assert str(loaded["up.weight"].scheme) == "nvfp4"
+    # Our global scale divides, so the factor is rounded once more.
+    np.testing.assert_allclose(loaded["up.weight"].numpy(), expected, rtol=2**-22, atol=0)
     assert loaded["up.scale"].tolist() == [1.0] * len(scale)
+    save_file(loaded, tmp_path / "again", architecture="llama")
+    stored = {each.name: each.data for each in gguf.GGUFReader(tmp_path / "again").tensors}
+    assert np.array_equal(stored["up.weight"], data)
+    np.testing.assert_allclose(stored["up.scale"], np.float32(scale), rtol=2**-23, atol=0)
+
+
+def test_nvfp4_has_ggufs_values_for_every_scale_byte(tmp_path):
+    data = np.random.default_rng(0).integers(0, 256, (64, 36), np.uint8)
+    data[:, :4] = np.arange(256).reshape(64, 4) % 255
+    loaded = load_file(written_by_gguf(tmp_path / "file", data, NVFP4))["w"]
+    assert str(loaded.scheme) == "nvfp4"
+    assert np.array_equal(loaded.numpy(), gguf.dequantize(data, NVFP4))
+
+
+def test_a_scale_that_cannot_divide_expands_the_tensor(tmp_path):
+    data = np.full((2, 1, 36), 0x35, np.uint8)
+    loaded = load_file(nvfp4_file(tmp_path / "file", data, [0, -2]))["up.weight"]
+    assert np.array_equal(loaded.numpy(), gguf.dequantize(data, NVFP4) * [[[0]], [[-2]]])
+
+
+def test_gguf_reads_our_nvfp4_with_its_scale_and_inspect_lists_it(tmp_path, capsys):
+    weight = quantize(torch.randn(3, 128), "nvfp4")
+    save_file({"up.weight": weight}, path := tmp_path / "file.gguf", architecture="llama")
+    codes, scale = (each.data for each in gguf.GGUFReader(path).tensors)
+    values = gguf.dequantize(codes, NVFP4) * scale
+    np.testing.assert_allclose(values, weight.numpy(), rtol=2**-22, atol=0)
+    assert main(["inspect", str(path)]) == 0
+    assert re.search("up.weight +3x128 +nvfp4", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("scale", "cause"), [([1, 2], "has shape"), ([np.nan], "is not finite")])
@@ -139,7 +174,10 @@ def test_other_quantized_types_are_expanded(tmp_path):
 @pytest.mark.parametrize(
     ("name", "tensor", "cause"),
     [
-        ("w", quantize(torch.ones(2, 32), "nvfp4"), "is nvfp4"),
+        ("w", quantize(torch.ones(2, 32), "mxfp6"), "is mxfp6"),
+        ("up.weight", quantize(torch.ones(2, 32), "nvfp4"), "not a multiple of 64"),
+        ("w", quantize(torch.ones(2, 64), "nvfp4"), "ends in '.weight'"),
+        ("w", quantize(torch.ones(2, 32), "mxfp4", activations="int8"), "rounds its inputs"),
         ("w", quantize(torch.ones(2, 40), "mxfp4"), "40 columns"),
         ("w", quantize(torch.ones(32, 32), "mxfp4").T, "Save its transpose"),
         ("w", torch.ones(2, dtype=torch.bool), "torch.bool"),

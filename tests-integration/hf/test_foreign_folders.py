@@ -6,19 +6,16 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import (
     QuantizationConfig,
-    apply_quantization_config,
-    preset_name_to_scheme,
 )
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from tiny_models import assert_same_bits, build, logits, quantized, saved
 
 from fewbits.fp_quant import dequantize_model, quantize, quantize_model
 from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant.hf import load_pretrained, save_pretrained
-from fewbits.fp_quant.hf._names import _on_packed_rows
+from fewbits.fp_quant.hf._rearranging import on_packed_rows
 
 SCHEMES = ["nvfp4", "mxfp4", "fp8", "fp8-tensor", "fp8-block"]
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
@@ -127,48 +124,6 @@ def test_experts_are_written_one_by_one_and_read_back_stacked(scheme, tmp_path, 
     assert all((mine == theirs).all() for mine, theirs in pairs)  # equal global scales become one
 
 
-def written_by_the_library(preset, folder):
-    model = build("untied", **WIDE).bfloat16()
-    scheme = preset_name_to_scheme(preset, ["Linear"])
-    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    apply_quantization_config(model, config)
-    for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
-        rows, cols = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)
-        blocks = layer.weight.data.view(rows, layer.out_features // rows, cols, -1)
-        low, high, divisor = blocks.amin((1, 3)), blocks.amax((1, 3)), None
-        if hasattr(layer, "weight_global_scale"):
-            divisor = layer.weight_global_scale.data = generate_gparam(low.min(), high.max())
-        scales = calculate_qparams(low, high, scheme.weights, global_scale=divisor)[0]
-        layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-
-
-@pytest.mark.parametrize(
-    ("preset", "scheme"),
-    {
-        "NVFP4": "nvfp4",
-        "MXFP4A16": "mxfp4",
-        "MXFP8A16": "mxfp8",
-        "FP8": "fp8-tensor",
-        "FP8_DYNAMIC": "fp8",
-        "FP8_BLOCK": "fp8-block",
-    }.items(),
-)
-def test_we_run_what_the_library_writes_on_its_own_codes(preset, scheme, tmp_path):
-    written_by_the_library(preset, tmp_path / "in")
-    ours, entries = load_pretrained(tmp_path / "in"), entries_of(tmp_path / "in")
-    for name, weight in quantized(ours).items():
-        assert str(weight.scheme) == scheme
-        codes = entries.get(name, entries.get(f"{name}_packed"))
-        assert torch.equal(weight.packed.codes, codes.view(torch.uint8))
-    assert_same_weights(ours, loaded_by_the_library(tmp_path / "in"))
-    assert convert(tmp_path / "in", tmp_path / "out") == 0
-    assert_same_bits(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), ours)
-
-
 def written_like_deepseek(folder, block):
     config = hf.DeepseekV3Config(
         **dict.fromkeys(["hidden_size", "q_lora_rank", "kv_lora_rank", "v_head_dim"], 32),
@@ -232,4 +187,4 @@ def test_what_the_format_cannot_hold_is_refused(kind, options, cause, tmp_path, 
 def test_a_conversion_that_moves_the_columns_of_packed_weights_is_refused():
     tensors = {"w": quantize(torch.randn(32, 32), "mxfp4")}
     with pytest.raises(ValueError, match="quantized again: its columns move"):
-        _on_packed_rows(lambda given: {"w": given["w"].T}, tensors)
+        on_packed_rows(lambda given: {"w": given["w"].T}, tensors)

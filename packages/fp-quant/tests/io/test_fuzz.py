@@ -19,6 +19,7 @@ from damage import (
     join_safetensors,
     split_safetensors,
 )
+from foreign import FOLDERS
 from fuzzing import fuzz, refused
 from models import SCHEMES, TinyLM, assert_usable
 from torch import nn
@@ -210,6 +211,27 @@ def test_a_damaged_folder_of_another_tool(tmp_path):
         read_or_refused(tmp_path, files(config, data))
 
     fuzz(check, 250)
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint")
+def test_a_damaged_folder_in_any_layout(tmp_path):
+    def check(case):
+        settings, entries, *_ = case.random.choice(list(FOLDERS.values()))
+        entries = {name: entry.contiguous().clone() for name, entry in entries.items()}
+        data, own_file = safetensors.torch.save(entries), "{}"
+        match case.random.choice(["config", "own file", "tensors", "tensors", "file"]):
+            case "config":
+                settings = damaged_json(case, settings)
+            case "own file":
+                settings, own_file = "null", damaged_json(case, {"quantization": settings})
+            case "tensors":
+                data = safetensors.torch.save(damaged_tensors(case, entries))
+            case "file":
+                data = damaged_safetensors(case, data)
+        others = {"model.safetensors": data, "hf_quant_config.json": own_file.encode()}
+        read_or_refused(tmp_path, folder_of(settings, others))
+
+    fuzz(check, 300)
 
 
 def pickled(value):

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from .._io import tensor_file
 from .._io.folder import files
-from .._io.folder.reader import Checkpoint
+from .._io.folder.reader import Checkpoint, check_settings
 from .._model.report import in_units
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
@@ -35,17 +35,24 @@ def _row(name: str, shape: str, kind: str, values: int, size: int) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> Result:
-    if Path(options.model).is_file():
+    notes: list[str] = []
+    if Path(options.model).is_file() and Path(options.model).suffix.lower() == ".gguf":
+        from ..gguf import load_file
+
+        tensors = [_describe(*item) for item in load_file(options.model).items()]
+        format, verified = "gguf", False
+    elif Path(options.model).is_file():
         tensors = [
             _describe(*item) for item in tensor_file.read(Path(options.model)).tensors.items()
         ]
         format, verified = "fewbits", True
     else:
-        folder = files.locate(options.model, options.allow_pickle)
+        folder = files.locate(options.model, options.allow_pickle, check_settings)
         checkpoint = Checkpoint.of_folder(folder, options.allow_pickle)
         with tqdm(checkpoint.parts, "Reading", unit="tensor", disable=options.quiet) as names:
             tensors = [_describe(name, checkpoint.read(name)) for name in names]
         format, verified = checkpoint.method or "unquantized", checkpoint.manifest is not None
+        notes = checkpoint.notes
     tensors.sort(
         key=lambda tensor: [part.zfill(9 * part.isdigit()) for part in tensor["name"].split(".")]
     )
@@ -58,6 +65,12 @@ def run(options: argparse.Namespace) -> Result:
     rows.append(_row("total", "", "", values, size))
     verdict = "All checksums match." if verified else "It has no checksums to verify."
     return Result(
-        {"format": format, "checksums_verified": verified, "bytes": size, "tensors": tensors},
+        {
+            "format": format,
+            "checksums_verified": verified,
+            "bytes": size,
+            "tensors": tensors,
+            "unused": notes,
+        },
         f"{table(rows)}\nFormat: {format}. {verdict}",
     )

@@ -8,6 +8,7 @@ from torch import nn
 from .._distributed.fsdp import unpack_shards
 from .._slots import install_plain, slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor
+from .smoothing import fold_scales
 
 
 @torch.inference_mode(False)
@@ -20,3 +21,4 @@ def dequantize_weights(model: nn.Module) -> None:
     weights = [group[0].tensor.dequantize().contiguous() for group in quantized]
     for group, weight in zip(quantized, weights, strict=True):
         install_plain(group, weight)
+    fold_scales(model)

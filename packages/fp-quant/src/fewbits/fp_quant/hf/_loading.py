@@ -18,7 +18,8 @@ from torch import Tensor
 from fewbits.kernels import Scheme
 
 from .._io.folder import files
-from .._io.folder.reader import Checkpoint
+from .._io.folder.reader import Checkpoint, check_settings
+from .._weights import smoothing
 from ._config import (
     activations_of,
     config_for_schemes,
@@ -34,7 +35,7 @@ from ._internals import (
     patterns_that_may_be_missing,
 )
 from ._model_patches import restore_model
-from ._names import Incoming
+from ._names import Incoming, add_pre_quant_scales
 
 _NAMES_SHOWN = 3
 # transformers makes an object for each of these before it looks at any weight.
@@ -105,7 +106,7 @@ class Source:
         allow_pickle: bool = False,
     ) -> None:
         self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
-        self.folder = self.tokenizer_folder = files.locate(model, allow_pickle)
+        self.folder = self.tokenizer_folder = files.locate(model, allow_pickle, check_settings)
         if (self.folder / "adapter_config.json").is_file():
             raise ValueError(
                 f"{self.name!r} holds a PEFT adapter, which transformers would apply and we would "
@@ -127,6 +128,7 @@ class Source:
     def build_skeleton(self) -> None:
         with torch.device("meta"):
             self.skeleton = _build(self.config, self.trust_remote_code)
+        add_pre_quant_scales(self.checkpoint, self.skeleton)
 
     def incoming(self) -> Incoming:
         return Incoming(self.checkpoint, self.skeleton)
@@ -185,6 +187,7 @@ class Source:
     def load(self, dtype: torch.dtype | None = None) -> Any:
         config = copy.deepcopy(self.config)
         state = dict(self.checked(self.incoming()))
+        pre_quant_scales = {n: state.pop(n) for n in list(state) if smoothing.is_scale(n)}
         schemes = schemes_of(state.values())
         quantization = config_for_schemes(
             schemes or [Scheme.parse("nvfp4")], activations_of(state.values())
@@ -206,6 +209,9 @@ class Source:
                 f"{len(unused)} of its tensors, such as {min(unused)!r}.",
                 stacklevel=3,
             )
+        smoothing.add_scales(model, pre_quant_scales)
+        for name, scale in pre_quant_scales.items():
+            model.get_buffer(name).copy_(scale)
         if not schemes:
             restore_model(model)
         model.name_or_path = model.config.name_or_path = self.name
@@ -221,10 +227,12 @@ def load_pretrained(
     dtype: torch.dtype | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Loads a compressed-tensors, DeepSeek FP8 or fewbits checkpoint onto our kernels, on the CPU.
+    """Loads a quantized checkpoint onto our kernels, on the CPU.
 
-    ``model`` is a folder or a name on the hub, and its config chooses the class. No weight is
-    quantized again, and activations are not quantized at all. A missing or misshapen weight and a
-    layout that we cannot run raise ValueError. ``dtype`` defaults to the checkpoint's.
+    It may be ours, or in the layout of compressed-tensors, ModelOpt, DeepSeek or gpt-oss. ``model``
+    is a folder or a name on the hub, and its config chooses the class. No weight is quantized
+    again, and inputs are rounded as the checkpoint says. What it has and we do not use, such as
+    scales for the KV cache, draws a warning. A missing or misshapen weight and a layout that we
+    cannot run raise ValueError. ``dtype`` defaults to the checkpoint's.
     """
     return Source(model, trust_remote_code).load(dtype)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     PrefixChange,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -19,10 +23,10 @@ from transformers.core_model_loading import (
 )
 
 from .._io.folder.reader import Checkpoint
-from .._tensor.quantized import QuantizedTensor, wrap
-from .._tensor.rows import take_rows
-
-Tensors = dict[str, Tensor]
+from .._tensor.quantized import QuantizedTensor
+from .._validation import prefix_errors
+from .._weights import smoothing
+from ._rearranging import Tensors, on_packed_rows, swap_inputs_and_outputs
 
 
 def _split(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -30,39 +34,21 @@ def _split(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
     return renamings, [each for each in conversions if isinstance(each, WeightConverter)]
 
 
-def _dequantized(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+def _separate_experts() -> list[Any]:
+    """Quantizers store experts one by one, even where transformers expects only stacks."""
+    gate, up, down = (rf"\.experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
+        WeightConverter(down, ".experts.down_proj", [MergeModulelist(0)]),
+    ]
 
 
-def _on_packed_rows(convert: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-    """Runs a conversion on row numbers instead of values, then moves the packed rows alike."""
-    packed = [tensor for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
-    if len(packed) < len(tensors):
-        return convert({name: _dequantized(tensor) for name, tensor in tensors.items()})
-    counts = [tensor.packed.rows for tensor in packed]
-    numbers = torch.arange(sum(counts)).split(counts)
-    is_transposed = any(tensor._transposed for tensor in packed)
-    try:
-        shapes = convert({n: torch.empty(t.shape, device="meta") for n, t in tensors.items()})
-        # Two columns, because transformers 5.17 squeezes a single one away.
-        stand_ins = (
-            torch.stack([rows.view(t.shape[:-1])] * 2, -1)
-            for rows, t in zip(numbers, packed, strict=True)
-        )
-        results: Tensors = {}
-        moved = convert(dict(zip(tensors, stand_ins, strict=True)))
-        for name, result in shapes.items():
-            rows = take_rows([tensor.packed for tensor in packed], moved[name][..., 0].flatten())
-            keeps_rows = moved[name].shape == (*result.shape[:-1], 2)
-            if is_transposed or not keeps_rows or result.shape[-1] != rows.cols:
-                raise ValueError("its columns move")
-            results[name] = wrap(rows, result.shape, packed[0].dtype, **packed[0]._rounding)
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise ValueError(
-            f"transformers rearranges {next(iter(tensors))!r} in a way that would need it to be "
-            f"quantized again: {error}."
-        ) from error
-    return results
+def _holds_inputs_first(model: Any, stack: str) -> bool:
+    """Llama 4's stacks are [experts, inputs, outputs]."""
+    experts = model.get_submodule(stack.rpartition(".")[0])
+    if hasattr(experts, "gate_up_proj_bias"):  # as in gpt-oss, where gate and up are interleaved
+        raise ValueError(f"The experts of {stack!r} are stored one by one, which is not supported.")
+    return bool(experts.gate_up_proj.shape[1] == experts.down_proj.shape[2])
 
 
 @dataclass
@@ -72,6 +58,7 @@ class _Step:
     target: str
     converter: Any = None
     patterns: dict[str, str | None] = field(default_factory=dict)
+    then_transpose: bool = False
 
     def run(self, model: Any, read: Callable[[str], Tensor]) -> Tensors:
         def convert(tensors: Tensors) -> Tensors:
@@ -84,7 +71,18 @@ class _Step:
         tensors = {name: read(name) for name in self.patterns}
         if self.converter is None:
             return {self.target: tensors.popitem()[1]}
-        return _on_packed_rows(convert, tensors)
+        match self.converter.operations, [*tensors.values()]:
+            case [Transpose(dim0=1, dim1=2, check_dims=True)], [QuantizedTensor(ndim=3) as stack]:
+                if stack._transposed or stack.shape != model.get_parameter(self.target).shape:
+                    stack = swap_inputs_and_outputs(self.target, stack)
+                return {self.target: stack}
+        results = on_packed_rows(convert, tensors)
+        if self.then_transpose:  # a packed weight keeps its rows, each of which is an output
+            turned = results[self.target].mT
+            return {
+                self.target: turned if isinstance(turned, QuantizedTensor) else turned.contiguous()
+            }
+        return results
 
 
 def _add(steps: dict[str, _Step], name: str, target: str, pattern: Any, converters: Any) -> _Step:
@@ -96,6 +94,24 @@ def _add(steps: dict[str, _Step], name: str, target: str, pattern: Any, converte
     return step
 
 
+def _check_experts(checkpoint: Checkpoint, step: _Step, model: Any) -> None:
+    """transformers stacks whatever it finds, so after a gap every expert would be another."""
+    if not any(isinstance(each, MergeModulelist) for each in step.converter.operations):
+        return
+    numbers = collections.defaultdict(set)
+    for name in step.patterns:
+        if parts := re.fullmatch(r"(.*\.experts\.)([0-9]{1,9})(\..*)", name):
+            numbers[parts[1], parts[3]].add(int(parts[2]))
+    count = len(model.get_parameter_or_buffer(step.target))
+    for (before, after), found in numbers.items():
+        if missing := set(range(count)) - found:
+            path = checkpoint.file_of(f"{before}{min(found)}{after}")
+            raise ValueError(
+                f"Cannot use {str(path)!r}: its config.json implies {count} experts, but "
+                f"'{before}{min(missing)}{after}' is in no shard."
+            )
+
+
 def places_of(names: Iterable[str], model: Any, conversions: list[Any]) -> dict[str, str]:
     """Where the tensors of a fewbits folder go. Their names may be an older transformers'."""
     state, prefix, renamings = model.state_dict(), model.base_model_prefix, _split(conversions)[0]
@@ -104,6 +120,15 @@ def places_of(names: Iterable[str], model: Any, conversions: list[Any]) -> dict[
         tries = (rename_source_key(name, each, [], prefix, state)[0] for each in ([], renamings))
         places[name] = name if name in state else next((n for n in tries if n in state), name)
     return places
+
+
+def add_pre_quant_scales(checkpoint: Checkpoint, model: Any) -> None:
+    """Makes a place in the model for each that the checkpoint has."""
+    scales = filter(smoothing.is_scale, checkpoint.parts)
+    if weights := [name.removesuffix(smoothing.NAME) + "weight" for name in scales]:
+        places = places_of(weights, model, get_model_conversion_mapping(model)).values()
+        with prefix_errors(f"Cannot use {str(checkpoint.folder)!r}"):
+            smoothing.add_scales(model, (p.removesuffix("weight") + smoothing.NAME for p in places))
 
 
 class Incoming:
@@ -119,12 +144,19 @@ class Incoming:
                 _add(self.steps, name, place, None, [])
             return
         state, prefix = model.state_dict(), model.base_model_prefix
-        renamings, converters = _split(conversions)
+        (renamings, converters), fallbacks = _split(conversions), _separate_experts()
         for name in names:
-            target, pattern = rename_source_key(name, renamings, converters, prefix, state)
-            if target not in state:
-                target, pattern = name, None
-            _add(self.steps, name, target, pattern, converters)
+            for tried in converters, fallbacks:
+                target, pattern = rename_source_key(name, renamings, tried, prefix, state)
+                if target in state and (tried is converters or pattern):
+                    step = _add(self.steps, name, target, pattern, tried)
+                    step.then_transpose = tried is fallbacks and _holds_inputs_first(model, target)
+                    break
+            else:
+                _add(self.steps, name, name, None, [])
+        for step in self.steps.values():
+            if step.converter is not None:
+                _check_experts(checkpoint, step, model)
 
     def read(self, target: str) -> Tensors:
         """The step's results, of which ``target`` is the first."""
@@ -147,6 +179,11 @@ class Outgoing:
     """A model's tensors under the names and in the shapes that the hub's checkpoints have."""
 
     def __init__(self, model: Any) -> None:
+        if scale := next(filter(smoothing.is_scale, model.state_dict()), None):
+            raise ValueError(
+                f"compressed-tensors has no place for AWQ's {scale!r}, without which the model "
+                "is wrong. Use the fewbits format."
+            )
         conversions = get_model_conversion_mapping(model, add_legacy=False)
         self._renamings, converters = _split(
             [each.reverse_transform() for each in conversions[::-1] if _is_undone(each)]

@@ -15,7 +15,7 @@ from fewbits.kernels import Scheme
 
 from .._io import tensor_file
 from .._io.folder.manifest import METHOD
-from .._io.folder.reader import Checkpoint
+from .._io.folder.reader import Checkpoint, check_unquantized
 from .._slots import install_quantized, slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor, matrix_shape, swap_last
 from .._weights.choices import Choice
@@ -24,7 +24,7 @@ from ._config import FewbitsConfig, plan
 from ._internals import WEIGHT_CONVERSIONS
 from ._loading import loaded_dtype
 from ._model_patches import SavingQuantizer, prepare_model, restore_model
-from ._names import places_of
+from ._names import add_pre_quant_scales, places_of
 from ._peft.adapters import register_with_peft
 
 
@@ -177,12 +177,15 @@ class FewbitsQuantizer(SavingQuantizer):
                 "from_pretrained: quantized weights cannot be sharded. Drop the distributed_config."
             )
         self._model = model
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        paths = [Path(file) for file in checkpoint_files or ()]
         if not self.pre_quantized:
+            check_unquantized(paths, model.state_dict().keys())
             self._quantize.choices = plan(model, self.quantization_config).by_name()
-        elif checkpoint_files:
+        elif paths:
             config = {"quantization_config": self.quantization_config.to_dict()}
-            self._checkpoint = Checkpoint([Path(file) for file in checkpoint_files], config)
+            self._checkpoint = Checkpoint(paths, config)
+            add_pre_quant_scales(self._checkpoint, model)
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def update_weight_conversions(
         self, weight_conversions: list[Any], *_: Any, **__: Any

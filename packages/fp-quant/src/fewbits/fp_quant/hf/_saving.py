@@ -49,6 +49,7 @@ def write_weights(
 def write_config(folder: Path, config: dict[str, Any], quantization: dict[str, Any]) -> None:
     config = config | {"quantization_config": quantization}
     config.pop(files.WEIGHTS_SETTING, None)  # the shards have new names
+    config.pop("compression_config", None)  # where early compressed-tensors had its settings
     if isinstance(inner := config.get("text_config"), dict):
         config["text_config"] = {k: v for k, v in inner.items() if k != "quantization_config"}
     write_json(folder / files.CONFIG, config)

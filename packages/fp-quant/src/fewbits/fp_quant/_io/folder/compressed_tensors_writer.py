@@ -12,8 +12,8 @@ from torch import Tensor
 from fewbits.kernels import E4M3, Activations, Scheme
 
 from ..._tensor.quantized import QuantizedTensor
-from .foreign_reader import COMPRESSED_TENSORS
 from .layer_patterns import patterns_for, under_any_prefix
+from .layouts.compressed_tensors import COMPRESSED_TENSORS
 
 _E4M3 = torch.float8_e4m3fn
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": str(_E4M3)}

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..._validation import parse_object
 from ..paths import exists, is_file
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_SETTING = "transformers_weights"
 INDEX_SUFFIX = ".index.json"
@@ -48,11 +50,17 @@ def _is_file_name(name: object) -> bool:
     return is_short and Path(str(name)).name == name
 
 
-def _shard_names(index: Path) -> list[str]:
+def _weight_map(index: Path) -> dict[str, str]:
     shards = read_json(index).get("weight_map")
     if not (isinstance(shards, dict) and shards) or not all(map(_is_file_name, shards.values())):
         raise ValueError(f"The weight_map of {str(index)!r} must name files in its own folder.")
-    return sorted(set(shards.values()))
+    return shards
+
+
+def indexed_entries(folder: Path) -> dict[str, str]:
+    """Each entry's shard according to the index, if the folder is read through one."""
+    index = folder / (WEIGHTS + INDEX_SUFFIX)
+    return _weight_map(index) if is_file(index) and not is_file(folder / WEIGHTS) else {}
 
 
 def _listed_files(folder: Path, allow_pickle: bool) -> list[str]:
@@ -60,7 +68,7 @@ def _listed_files(folder: Path, allow_pickle: bool) -> list[str]:
         if is_file(folder / weights):
             return [weights]
         if is_file(index := folder / (weights + INDEX_SUFFIX)):
-            return _shard_names(index)
+            return sorted(set(_weight_map(index).values()))
     return []
 
 
@@ -90,19 +98,21 @@ def companions(folder: Path) -> list[Path]:
         path
         for path in folder.iterdir()
         if any(fnmatchcase(path.name, pattern) for pattern in _COMPANIONS)
-        and not (path.name == CONFIG or path.name.endswith(INDEX_SUFFIX))
+        and not (path.name in (CONFIG, MODELOPT_CONFIG) or path.name.endswith(INDEX_SUFFIX))
     ]
     paths += [path for pattern in _NESTED for path in folder.glob(pattern)]
     return sorted(p.relative_to(folder) for p in paths if p.name[0] != "." and _is_copied(p))
 
 
-def _download(name: str, allow_pickle: bool) -> Path:
+def _download(name: str, allow_pickle: bool, check: Callable[[Path], object]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = [*_COMPANIONS, WEIGHTS, _NESTED_WEIGHTS]
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        folder = Path(snapshot_download(name, allow_patterns=_COMPANIONS))
+        if is_file(folder / CONFIG):
+            check(folder)
         # The same commit for every file, and only the shards that the index names.
+        snapshot_download(name, revision=folder.name, allow_patterns=[WEIGHTS, _NESTED_WEIGHTS])
         shards = _listed_files(folder, allow_pickle)
         if not shards and allow_pickle:
             shards = [_PICKLED_WEIGHTS]
@@ -113,13 +123,20 @@ def _download(name: str, allow_pickle: bool) -> Path:
     return folder
 
 
-def locate(model: str | os.PathLike[str], allow_pickle: bool = False) -> Path:
-    """The folder itself, or the downloaded copy of the hub's model of that name."""
+def locate(
+    model: str | os.PathLike[str],
+    allow_pickle: bool = False,
+    check: Callable[[Path], object] = lambda _: None,
+) -> Path:
+    """The folder itself, or the downloaded copy of the hub's model of that name.
+
+    ``check`` sees the downloaded settings first, and may raise to spare the user the weights.
+    """
     name, folder = os.fspath(model), Path(model)
     if not exists(folder):
         if not (isinstance(model, str) and re.fullmatch(_HUB_NAME, name)):
             raise FileNotFoundError(f"There is no folder {name!r}.")
-        folder = _download(name, allow_pickle)
+        folder = _download(name, allow_pickle, check)
     if not folder.is_dir():
         raise NotADirectoryError(f"{name!r} is a file. Give the folder that holds {CONFIG}.")
     if not is_file(folder / CONFIG):

@@ -39,7 +39,9 @@ class Manifest:
         return tensor_file.checksum(self.quantized.get(name, {}), {name: entry})
 
     def metadata(self) -> dict[str, str]:
-        version = tensor_file.version_for(self.quantized)
+        # A reader of version 1 would not apply AWQ's scales.
+        has_awq = any(name.endswith(".pre_quant_scale") for name in self.sha256)
+        version = 2 if has_awq else tensor_file.version_for(self.quantized)
         return {_KEY: tensor_file.canonical({"version": version, **vars(self)})}
 
     @staticmethod

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,41 @@ from torch import Tensor
 from ..._tensor.quantized import QuantizedTensor
 from ..._validation import check_version, is_dense, prefix_errors
 from .. import tensor_file
-from . import files, foreign_reader
+from ..paths import exists
+from . import files
+from .layouts.base import WEIGHT_SCALES, Layout, Settings
+from .layouts.choice import layout_for, settings_of
 from .manifest import METHOD, VERSION, Manifest
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16}
 
 
-def _quantization_of(config: dict[str, Any]) -> Any:
-    nested = config.get("text_config")
-    inner = nested.get("quantization_config") if isinstance(nested, dict) else None
-    return config.get("quantization_config") or inner
+def _quantization_of(folder: Path, config: dict[str, Any]) -> tuple[Settings | None, Layout | None]:
+    """The settings, and their layout if they are another tool's."""
+    extra = folder / files.MODELOPT_CONFIG
+    with prefix_errors(f"Cannot use {str(folder)!r}"):
+        settings = settings_of(config, lambda: files.read_json(extra) if exists(extra) else None)
+    if settings is None or settings.get("quant_method") == METHOD:
+        return settings, None
+    source = folder / files.CONFIG if settings_of(config) == settings else extra
+    with prefix_errors(f"Cannot use {str(source)!r}"):
+        return settings, layout_for(settings)
+
+
+def check_settings(folder: Path) -> None:
+    """Refuses a format that we cannot run, without looking at any weight."""
+    _quantization_of(folder, files.read_json(folder / files.CONFIG))
+
+
+def check_unquantized(paths: Sequence[Path], own_names: Collection[str]) -> None:
+    """transformers does not see settings in hf_quant_config.json, and takes codes for values."""
+    for path in (path for path in paths if path.suffix == ".safetensors"):
+        for entry in tensor_file.open_entries(path)[1]:
+            if WEIGHT_SCALES.fullmatch(entry) and entry not in own_names:
+                raise ValueError(
+                    f"{str(path)!r} is quantized already, since it holds {entry!r}. Load its "
+                    "folder with fewbits.fp_quant.hf.load_pretrained."
+                )
 
 
 def _unpickle(path: Path) -> dict[str, Callable[[], Tensor]]:
@@ -53,15 +79,19 @@ class Checkpoint:
         self.folder, self.config = paths[0].parent, config
         self.dtype_name = config.get("dtype") or config.get("torch_dtype")
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        self._blocks: list[foreign_reader.Block] = []
+        # What it has and we do not use. Each is also a warning, and reading may add more.
+        self.notes: list[str] = []
+        self._shards: dict[str, Path] = {}
+        settings, self._layout = _quantization_of(self.folder, config)
         self.method: str | None = None
-        with self._naming_the_folder():
+        with self._naming(self.folder):
             self.manifest = Manifest.find([self._open(path, allow_pickle) for path in paths])
-            self.parts = self._group(_quantization_of(config))
+            self.parts = self._group(settings)
         # Our folders use the model's own names, even one that a merge left with nothing quantized.
         self.has_model_names = self.method == METHOD
         if self.has_model_names and self.manifest and not self.manifest.quantized:
             self.method = None
+        self._warn()
 
     @classmethod
     def of_folder(cls, folder: Path, allow_pickle: bool = False) -> Checkpoint:
@@ -72,12 +102,22 @@ class Checkpoint:
                 f"The config.json of {str(folder)!r} names {named!r} as its weights. Give them "
                 f"their usual name, such as {files.WEIGHTS}, and remove {files.WEIGHTS_SETTING}."
             )
+        _quantization_of(folder, config)  # an unknown format matters more than its files' names
         return cls(files.weight_files(folder, allow_pickle), config, allow_pickle)
 
     @contextlib.contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
-        with prefix_errors(f"Cannot use {str(self.folder)!r}"), torch.device("cpu"):
+    def _naming(self, path: Path) -> Iterator[None]:
+        with prefix_errors(f"Cannot use {str(path)!r}"), torch.device("cpu"):
             yield
+
+    def _warn(self) -> None:
+        for note in list(self._layout.notes.values() if self._layout else ())[len(self.notes) :]:
+            self.notes.append(note)
+            warnings.warn(note, stacklevel=1)
+
+    def file_of(self, name: str) -> Path:
+        """The shard that holds a tensor, or its codes."""
+        return next((self._shards[entry] for entry in self.parts[name]), self.folder)
 
     def _open(self, path: Path, allow_pickle: bool) -> dict[str, str]:
         if path.suffix != ".bin":
@@ -87,25 +127,33 @@ class Checkpoint:
         else:
             raise ValueError(f"{path.name!r} is a pickle, which is read only with --allow-pickle")
         if twice := readers.keys() & self._readers.keys():
-            raise ValueError(f"{min(twice)!r} is in more than one shard")
+            shards = f"{self._shards[min(twice)].name!r} and {path.name!r}"
+            raise ValueError(f"{min(twice)!r} is in more than one shard: {shards}")
         self._readers |= readers
+        self._shards |= dict.fromkeys(readers, path)
         return metadata
 
-    def _group(self, quantization: Any) -> dict[str, list[str]]:
+    def _group_foreign(self, layout: Layout) -> dict[str, list[str]]:
+        # Some scales are optional, so only the index can tell that one was lost.
+        for entry, shard in files.indexed_entries(self.folder).items():
+            if entry not in self._readers and "scale" in entry:
+                raise ValueError(f"its index puts {entry!r} in {shard!r}, but no shard has it")
+        groups = layout.group(self._shards)
+        self.method = layout.METHOD if any(map(layout.is_quantized, groups)) else None
+        return groups
+
+    def _group(self, settings: Settings | None) -> dict[str, list[str]]:
         entries, manifest = self._readers, self.manifest
-        if not isinstance(quantization, dict | None):
-            raise ValueError("its quantization_config is not a JSON object")
-        self.method = None if quantization is None else str(quantization.get("quant_method"))
-        if self.method == METHOD:
-            check_version((quantization or {}).get("version"), VERSION)
+        if settings is not None and self._layout is None:
+            self.method = METHOD
+            check_version(settings.get("version"), VERSION)
             if manifest is None:
                 raise ValueError("no shard holds its manifest, so it is incomplete or rewritten")
         if manifest and (odd := manifest.sha256.keys() ^ entries.keys()):
             state = "is not in its manifest" if min(odd) in entries else "is missing"
             raise ValueError(f"{min(odd)!r} {state}")
-        if quantization is not None and self.method != METHOD:
-            self._blocks = foreign_reader.block_shapes(quantization)
-            return foreign_reader.group_entries(entries)
+        if self._layout and not (manifest and manifest.quantized):
+            return self._group_foreign(self._layout)
         groups = {
             name: [name + suffix for suffix in tensor_file.SUFFIXES if name + suffix in entries]
             for name in (manifest.quantized if manifest else ())
@@ -117,18 +165,30 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """A tensor on the CPU, quantized or not, and verified if the folder has checksums."""
-        with self._naming_the_folder():
-            entries = {entry: self._readers[entry]() for entry in self.parts[name]}
-            if self.manifest:
-                for entry, tensor in entries.items():
-                    self.manifest.verify(entry, tensor)
-                if name in self.manifest.quantized:
-                    return tensor_file.take_quantized(name, self.manifest.quantized[name], entries)
-            if len(entries) > 1:
-                # Only the config records the logical dtype of foreign_reader weights.
+        entries = {}
+        for entry in self.parts[name]:
+            with self._naming(self._shards[entry]):
+                entries[entry] = self._readers[entry]()
+                if self.manifest:
+                    self.manifest.verify(entry, entries[entry])
+        with self._naming(self.file_of(name)):
+            if self.manifest and name in self.manifest.quantized:
+                return tensor_file.take_quantized(name, self.manifest.quantized[name], entries)
+            if self._layout and self._layout.is_quantized(name):
+                # Only the config records the dtype that these weights stand for.
                 dtype = _FLOATS.get(str(self.dtype_name), torch.bfloat16)
-                return foreign_reader.assemble(name, entries, self._blocks, dtype)
+                weight = self._layout.assemble(name, entries, dtype)
+                self._warn()
+                return weight
             tensor = entries[name]
-            if tensor.is_floating_point() and tensor.element_size() == 1:
-                raise ValueError(f"{name!r} is {tensor.dtype}, and has no scales that we know of")
+            is_codes = tensor.is_floating_point() or (self._layout and name.endswith(".weight"))
+            if is_codes and tensor.element_size() == 1:
+                lost = (
+                    ""
+                    if self._layout
+                    else f", since it has no quantization_config or {files.MODELOPT_CONFIG}"
+                )
+                raise ValueError(
+                    f"{name!r} is {tensor.dtype}, and has no scales that we know of{lost}"
+                )
             return tensor

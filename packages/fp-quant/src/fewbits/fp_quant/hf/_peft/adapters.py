@@ -15,6 +15,7 @@ from ..._frameworks.saving import shallow_copy
 from ..._internals import own_children
 from ..._slots import install_plain, slots_of, tied_groups
 from ..._tensor.quantized import QuantizedTensor
+from ..._weights.smoothing import check_unscaled
 from .base_record import check_base, record_base, silence_notice
 from .initialization import adapted_weights, loftq_init, update_layer
 
@@ -45,6 +46,7 @@ def _save(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None
 
 def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
     """Leaves the weights unquantized, since rounding again would erase most of a small update."""
+    check_unscaled("merge", layer.get_base_layer())
     packed = adapted_weights(layer)
     try:
         # This unties the weight, as it must: the adapter never acted on its other uses.

@@ -14,6 +14,7 @@ from ..._internals import own_parameters
 from ..._slots import Slot, slots_of
 from ..._tensor.quantize import quantize_weight
 from ..._tensor.quantized import QuantizedTensor
+from ..._weights.smoothing import check_unscaled
 from .._internals import move_adapter_to_base_layer
 
 
@@ -85,6 +86,7 @@ def update_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
     init = config.init_lora_weights
     if init in (True, False, "gaussian", "eva", "loftq") and config.kasa_config is None:
         return update(layer, *args, **kwargs)
+    check_unscaled(f"init_lora_weights={init!r}", layer.get_base_layer())
     # Loading an adapter repeats this step, and the residual must round to the same codes. So it
     # depends neither on the model's dtype nor on the random numbers of PiSSA's fast SVD.
     is_random = str(init).startswith("pissa_niter")
