@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -17,6 +19,7 @@ from ..._internals import (
 
 # transformers has Hugging Face's `kernels` wrap the forward of its attention.
 _LIBRARIES = "transformers.", "torch.nn.", "kernels."
+_NO_GRAD = torch.no_grad()(lambda: None).__globals__
 
 
 class Router:
@@ -27,11 +30,16 @@ class Router:
         return type(None), ()
 
 
+def _source_of(function: Any) -> str:
+    """The Python module whose code runs, looking through ``@torch.no_grad()``."""
+    names = getattr(function, "__globals__", {})
+    return _source_of(function.__wrapped__) if names is _NO_GRAD else str(names.get("__name__"))
+
+
 def is_unmodified(module: nn.Module) -> bool:
     """Whether calling the module runs its library's ``forward`` and nothing else."""
     own = vars(module)
-    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return source.startswith(_LIBRARIES) and not (
+    return _source_of(type(module).forward).startswith(_LIBRARIES) and not (
         own[FORWARD_HOOKS]
         or own[FORWARD_PRE_HOOKS]
         or "forward" in own
