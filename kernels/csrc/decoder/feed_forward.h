@@ -97,7 +97,7 @@ void run_op(Worker& worker, const Experts& op) {
     const i64 bytes = bytes_for_each_route(step, weight, rows);
     const auto linear_of = [&](const Group& group) {
       return Linear(step, weight, group.places.size(),
-                    space.inputs[input].data + group.places.begin * bytes);
+                    space.inputs[input].data + group.places.begin * bytes, group.expert);
     };
     worker.for_rows(groups, [&](i64 index) {
       const Group& group = space.groups[index];

@@ -21,14 +21,15 @@ struct LocalMatmul : Matmul {
 class Linear {
  public:
   // input is room for input_bytes().
-  Linear(const Step& step, const Weight& weight, i64 batch, u8* input = nullptr)
+  Linear(const Step& step, const Weight& weight, i64 batch, u8* input = nullptr, i64 expert = 0)
       : weight_(weight), batch_(batch), input_(input) {
     if (weight.unquantized.data != nullptr) return;
     // The exact kernels are fastest with bf16, which is also what such a model gives them.
     const bool narrows =
         step.dtype == DType::kBFloat16 && weight.activations == Activations::kExact;
     matmul_.emplace(step.isa, weight.packed, weight.activations,
-                    narrows ? step.dtype : DType::kFloat32, batch);
+                    narrows ? step.dtype : DType::kFloat32, batch,
+                    weight.input_scales + (weight.input_scale_count > 1 ? expert : 0));
   }
 
   i64 rows() const { return weight_.packed.rows; }

@@ -17,6 +17,8 @@ struct Weight {
   PackedWeight packed;  // an unquantized weight has only its rows and cols here
   Floats unquantized, bias;
   Activations activations;
+  int input_scale_count;  // none, one, or one for each expert
+  const float* input_scales;
 };
 
 struct Norm {

@@ -22,7 +22,7 @@ constexpr Isa kDotIsa = kIsa;
 // The products take unsigned weights, so an offset is added to those and its share subtracted.
 constexpr bool kUnsignedWeights = true;
 // The register tile of the panels: vectors of weight rows, and input rows.
-constexpr int kTileVectors = 2, kTileInputs = kLanes == 16 ? 6 : 3;
+constexpr int kTileVectors = 2, kTileInputs = 4;
 
 // Sixteen bytes from each of the addresses that are stride apart, to fill a vector.
 FEWBITS_INLINE U load_strided(const u8* from, i64 stride) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "matmul/decoders.h"
-#include "matmul/operands.h"
+#include "matmul/activations.h"
 
 namespace fewbits {
 namespace {
@@ -24,8 +24,7 @@ template <class Decoder, class Product, int Inputs = 1>
 void arrange_input(const Matmul& matmul, const void* row, i64 begin, i64 length, float* to) {
   constexpr int kStep = Decoder::kColumns * Product::kDepth;
   float plain[kChunk];
-  widen_input(matmul.dtype, row, begin, length, round_up(length, kInt8Block), plain);
-  if (matmul.activations == Activations::kInt8) round_to_int8(plain, length);
+  InputRow(matmul, row).read_into(plain, begin, length);
   std::memset(plain + length, 0, (round_up(length, kStep) - length) * sizeof(float));
   for (i64 offset = 0; offset < length; offset += kStep) {
     F values[kStep / kLanes];

@@ -32,8 +32,13 @@ const MatmulKernel* find_kernel(Isa isa, const Matmul& matmul) {
 
 }  // namespace
 
-Matmul::Matmul(Isa isa, const PackedWeight& weight, Activations activations, DType dtype, i64 batch)
-    : weight(weight), activations(activations), dtype(dtype), batch(batch) {
+Matmul::Matmul(Isa isa, const PackedWeight& weight, Activations activations, DType dtype, i64 batch,
+               const float* input_scale)
+    : weight(weight),
+      activations(activations),
+      dtype(dtype),
+      batch(batch),
+      input_scale(input_scale) {
   kernel = find_kernel(isa, *this);
 }
 
@@ -42,6 +47,9 @@ i64 Matmul::input_bytes() const {
 }
 
 bool Matmul::shares_input_with(const Matmul& other) const {
+  const bool is_calibrated = input_scale != nullptr && other.input_scale != nullptr;
+  if (is_calibrated ? *input_scale != *other.input_scale : input_scale != other.input_scale)
+    return false;
   return kernel->layout == other.kernel->layout && weight.cols == other.weight.cols &&
          activations == other.activations && dtype == other.dtype && batch == other.batch;
 }

@@ -48,7 +48,9 @@ struct Matmul {
 
   Matmul() = default;
   // For input rows of this dtype, from 1 to kMaxBatch of them. It takes tens of nanoseconds.
-  Matmul(Isa isa, const PackedWeight& weight, Activations activations, DType dtype, i64 batch);
+  // input_scale is a calibrated scale for fp8 or nvfp4 activations.
+  Matmul(Isa isa, const PackedWeight& weight, Activations activations, DType dtype, i64 batch,
+         const float* input_scale = nullptr);
 
   // The room for all the prepared rows: a multiple of kInputAlignment, and to be aligned to it.
   i64 input_bytes() const;
@@ -65,6 +67,7 @@ struct Matmul {
   Activations activations;
   DType dtype;
   i64 batch;
+  const float* input_scale;
   const MatmulKernel* kernel;
 };
 

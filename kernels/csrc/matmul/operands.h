@@ -1,4 +1,4 @@
-// What all the matmul's kernels share: reading and rounding the input, and finishing the output.
+// What all the matmul's kernels share: reading the input, and finishing the output.
 #pragma once
 
 #include "matmul/matmul.h"
@@ -26,30 +26,6 @@ inline void widen_input(DType dtype, const void* row, i64 begin, i64 length, i64
     });
   });
   for (i64 i = round_up(length, kGroup); i < padded_length; i += kLanes) store(to + i, F{});
-}
-
-// Consecutive inputs that share an int8 scale. _activations.py has the same number.
-constexpr int kInt8Block = 16;
-// A sum with this has an integer in its low bits, rounded to nearest with ties to even.
-constexpr float kIntegerAnchor = 0x1.8p23f;
-
-// A block that is not finite gets NaN, which reaches every output of its row.
-template <class V>
-FEWBITS_INLINE FloatOf<V> int8_scale(V amax) {
-  const V scale = bit_cast<V>(as_float(min(amax, splat<V>(kLargestAmax))) / 127.0f);
-  return as_float(amax >= kInfinity ? splat<V>(kQuietNan) : max(scale, splat<V>(kSmallestNormal)));
-}
-
-// In place, for the kernels that multiply floats. The last block must be padded with zeros.
-inline void round_to_int8(float* values, i64 length) {
-  for (float* block = values; block < values + length; block += kInt8Block) {
-    U amax{};
-    for (int i = 0; i < kInt8Block; i += kLanes) amax = max(amax, read<U>(block + i) & kMagnitude);
-    const float scale = int8_scale(reduce_max(amax));
-    for (int i = 0; i < kInt8Block; i += kLanes) {
-      store(block + i, (load(block + i) / scale + kIntegerAnchor - kIntegerAnchor) * scale);
-    }
-  }
 }
 
 FEWBITS_INLINE float global_scale_of(const PackedWeight& weight, i64 row) {

@@ -40,16 +40,19 @@ class Passes {
         height_(height),
         order_(order) {}
 
-  // Positions begin to end of the order meet the weight rows from first_row on.
-  void add(i64 begin, i64 end, i64 first_row) {
+  // Positions begin to end of the order meet this expert's weight rows.
+  void add(i64 begin, i64 end, i64 expert) {
     if (begin == end) return;
+    const Linear& options = call_.options.linear;
+    const float* input_scale = reinterpret_cast<const float*>(call_.largest);
+    if (options.input_scale_count > 1) input_scale += expert;
     // Even shares, so that no weights are decoded for just a few rows.
-    const i64 share = round_up(ceil_div(end - begin, ceil_div(end - begin, Matmul::kMaxBatch)), 12);
+    const i64 share = round_up(ceil_div(end - begin, ceil_div(end - begin, Matmul::kMaxBatch)), 4);
     for (; begin < end; begin += share) {
       if (count_ == kPassParts || inputs_ >= kPassInputs) run();
       const i64 batch = min(share, end - begin);
-      const Matmul matmul(call_.isa, weight_, call_.options.linear.activations, call_.dtype, batch);
-      parts_[count_++] = {matmul, begin, first_row, inputs_, bytes_};
+      const Matmul matmul(call_.isa, weight_, options.activations, call_.dtype, batch, input_scale);
+      parts_[count_++] = {matmul, begin, expert * height_, inputs_, bytes_};
       inputs_ += batch;
       bytes_ += matmul.input_bytes();
     }
@@ -140,7 +143,7 @@ void grouped_linear(const Call& call) {
   for (i64 row = call.batch - 1; row >= 0; --row) order[--starts[ids[row]]] = row;
 
   Passes passes(call, height, order);
-  for (i64 id = 0; id < experts; ++id) passes.add(starts[id], starts[id + 1], id * height);
+  for (i64 id = 0; id < experts; ++id) passes.add(starts[id], starts[id + 1], id);
   passes.run();
   const i64 row_bytes = height * size_of(call.dtype);
   for (i64 position = starts[experts]; position < call.batch; ++position) {

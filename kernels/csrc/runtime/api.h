@@ -23,7 +23,7 @@ enum class Op : int {
 // Each level includes the earlier ones of its architecture. kAvx512Vnni includes VBMI.
 enum class Isa : int { kScalar, kNeon, kNeonDot, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 // What a matmul rounds its input to.
-enum class Activations : int { kExact, kInt8 };
+enum class Activations : int { kExact, kInt8, kFp8, kFp8Block, kMxfp8, kNvfp4, kMxfp4 };
 
 struct PackedWeight {
   Scheme scheme;
@@ -50,6 +50,8 @@ struct Linear {
   // With experts, row_ids names one for each row of the output, and an input row serves this many.
   i64 experts, outputs_per_input;
   Activations activations;
+  // largest points to the calibrated input scale, if any, or to one for each expert.
+  u32 input_scale_count;
 };
 
 // What an op needs beyond its scheme. _backends/cpu sends it after the scheme.

@@ -7,7 +7,7 @@
 // numbers are the values times kFactor, plus kOffset.
 #pragma once
 
-#include "matmul/operands.h"
+#include "matmul/activations.h"
 
 namespace fewbits {
 namespace {

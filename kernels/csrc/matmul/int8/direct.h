@@ -7,7 +7,7 @@ namespace fewbits {
 namespace {
 
 // Far enough ahead to cover the memory's latency.
-constexpr i64 kBytesAhead = 4096;
+constexpr i64 kBytesAhead = 3072;
 
 // Multiplies Inputs input rows by one weight row after another, so that memory is read in order.
 template <class Codes, class Scales, int Inputs>

@@ -22,17 +22,26 @@ struct InputStep {
 
   static void prepare(const Matmul& matmul, const void* row, i64 index, void* input) {
     auto* step = static_cast<InputStep*>(input) + index;
+    const InputRow source(matmul, row);
     for (i64 col = 0; col < matmul.weight.cols; col += kStepColumns, step += matmul.batch) {
       const i64 length = min<i64>(kStepColumns, matmul.weight.cols - col);
-      alignas(64) float widened[kStepColumns];
-      const bool in_place = matmul.dtype == DType::kFloat32 && length == kStepColumns;
-      if (!in_place) widen_input(matmul.dtype, row, col, length, kStepColumns, widened);
-      step->fill(in_place ? static_cast<const float*>(row) + col : widened);
+      alignas(64) float values[kStepColumns], units[kLanes];
+      if (is_fp4(matmul.activations)) {  // whose rounded values are small integers times a unit
+        std::memset(values, 0, sizeof values);
+        store(units, F{});
+        source.read_into(values, col, length, units);
+        step->fill(values, units);
+      } else if (matmul.dtype == DType::kFloat32 && length == kStepColumns) {
+        step->fill(static_cast<const float*>(row) + col, nullptr);
+      } else {
+        widen_input(matmul.dtype, row, col, length, kStepColumns, values);
+        step->fill(values, nullptr);
+      }
     }
   }
 
  private:
-  FEWBITS_INLINE void fill(const float* from) {
+  __attribute__((noinline)) void fill(const float* from, const float* units) {
     U columns[kInt8Block], amax{}, sum{};
     FEWBITS_UNROLL
     for (int i = 0; i < kInt8Block; i += 4) {
@@ -40,7 +49,8 @@ struct InputStep {
     }
     FEWBITS_UNROLL
     for (int i = 0; i < kInt8Block; ++i) amax = max(amax, columns[i] & kMagnitude);
-    const F divisor = scale = int8_scale(amax);
+    scale = units == nullptr ? absmax_scale(amax, 127) : load(units);
+    const F divisor = scale == 0 ? splat<F>(1.0f) : scale;
     constexpr int kNumbers = kInt8Block / Codes::kOperands;  // in a lane
     FEWBITS_UNROLL
     for (int operand = 0; operand < Codes::kOperands; ++operand) {

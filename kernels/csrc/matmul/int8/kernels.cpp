@@ -1,5 +1,5 @@
-// The table's lines for int8 activations, compiled once for each instruction set that has dot
-// products. What they do not accept is left to the kernels that multiply floats.
+// The table's lines for int8 and 4-bit activations, compiled once for each instruction set that has
+// dot products. What they do not accept is left to the kernels that multiply floats.
 #include FEWBITS_ISA_HEADER
 
 #include <iterator>
@@ -20,7 +20,8 @@ namespace {
 template <class Codes, class Scales>
 bool accepts(const Matmul& matmul) {
   const Format& format = matmul.weight.scheme.element;
-  if (matmul.activations != Activations::kInt8 || format.bits != Codes::kBits) return false;
+  if (matmul.activations != Activations::kInt8 && !is_fp4(matmul.activations)) return false;
+  if (format.bits != Codes::kBits) return false;
   // The columns that pad a ragged block are zero, which would not cancel the next row's NaN.
   const bool has_nan = Codes::kBits == 8;
   if (has_nan && matmul.weight.cols % kInt8Block != 0) return false;
@@ -76,9 +77,13 @@ constexpr MatmulKernel kInt8Kernels[] = {
 #if defined(FEWBITS_INT8_BY_E4M3)
     direct<E4M3Codes, MxScales, 1>(Isa::kAvx512Bf16),
     direct<E4M3Codes, MxScales, 2>(Isa::kAvx512Bf16),
+    direct<E4M3Codes, MxScales, 3>(Isa::kAvx512Bf16),
+    direct<E4M3Codes, MxScales, 4>(Isa::kAvx512Bf16),
     panels<E4M3Codes, MxScales>(Isa::kAvx512Bf16),
     direct<E4M3Codes, FloatScales, 1>(Isa::kAvx512Bf16),
     direct<E4M3Codes, FloatScales, 2>(Isa::kAvx512Bf16),
+    direct<E4M3Codes, FloatScales, 3>(Isa::kAvx512Bf16),
+    direct<E4M3Codes, FloatScales, 4>(Isa::kAvx512Bf16),
     panels<E4M3Codes, FloatScales>(Isa::kAvx512Bf16),
 #endif
 };

@@ -25,7 +25,7 @@ class Trickle {
       : start_(start), rate_(bytes_per_call) {}
   FEWBITS_INLINE void operator()() {
     for (due_ += rate_; done_ < due_; done_ += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(start_) + done_), 0, 2);
+      prefetch(start_, done_);
     }
   }
 
@@ -112,10 +112,15 @@ class PanelKernel {
     const i64 calls = ceil_div(batch, kTileInputs) + 1;  // of the trickle, for each block
     Block panel[kSliceBlocks];
     F sums[Matmul::kMaxBatch * kTileVectors];
+    // Memory gives the first panel quickest in order, and the others while they wait their turn.
+    Trickle(kernel.scales_.row(begin), kPanelHeight * blocks / Scales::kBlocksPerByte)();
+    Trickle(kernel.rows_[begin], kPanelHeight * kernel.rows_.stride)();
     for (i64 first = begin; first < end; first += kPanelHeight) {
-      const i64 next = min(first + kPanelHeight, matrix.rows - 1);
-      Trickle codes(kernel.rows_[next], ceil_div(kPanelHeight * kBlockBytes, calls));
-      Trickle scales(kernel.scales_.row(next), kLanes * kLanes);
+      const bool is_last = first + kPanelHeight >= end;
+      const i64 next = is_last ? first : first + kPanelHeight;
+      Trickle codes(kernel.rows_[next], is_last ? 0 : ceil_div(kPanelHeight * kBlockBytes, calls));
+      Trickle scales(kernel.scales_.row(next),
+                     is_last ? 0 : kLanes * kLanes / Scales::kBlocksPerByte);
       std::memset(sums, 0, batch * kTileVectors * sizeof(F));
       for (i64 block = 0; block < blocks; block += kSliceBlocks) {
         const i64 count = min<i64>(kSliceBlocks, blocks - block);

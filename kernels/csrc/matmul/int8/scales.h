@@ -25,6 +25,7 @@ template <class Decode>
 class ByteScales {
  public:
   static constexpr float kFactor = Decode::kFactor;
+  static constexpr int kBlocksPerByte = kLanes / Decode::kBytes;
 
   static bool accepts(const Scheme& scheme, i64 /*cols*/) {
     return scheme.block_rows == 1 && scheme.block_cols == kStepColumns / Decode::kBytes &&
@@ -68,13 +69,17 @@ struct E8M0Per32 {
   static constexpr float kFactor = 1;
 
   static bool accepts(const Scheme& scheme) { return scheme.scale_kind == ScaleKind::kPowerOfTwo; }
-  static FEWBITS_INLINE F decode(const u8* from) { return decode_e8m0(load_bytes_twice(from)); }
+  static FEWBITS_INLINE F decode(const u8* from) {
+    const F scales = as_float(max(load_bytes_twice(from) << 23, splat<U>(1u << 22)));
+    return multiply_add(scales, F{}, scales);  // turns infinity into NaN
+  }
 };
 
 // fp32 scales, for whole rows or for runs of 128 columns, and for any number of rows.
 class FloatScales {
  public:
   static constexpr float kFactor = 1;
+  static constexpr int kBlocksPerByte = 32;  // or so, which is enough for prefetching
 
   static bool accepts(const Scheme& scheme, i64 cols) {
     return scheme.scale_kind == ScaleKind::kFloat32 &&

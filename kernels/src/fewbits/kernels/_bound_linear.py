@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
-from ._activations import Activations, input_rounding
+from ._activations import Activations, InputRounding, input_rounding
 from ._backends import cpu, cuda
 from ._backends.cpu import extension
 from ._backends.cuda import driver
@@ -45,7 +45,7 @@ class BoundLinear:
     changed in size, the call validates them again. Threads may share one instance.
     """
 
-    __slots__ = ("_binding", "_is_composed", "_options", "_parts", "_weight")
+    __slots__ = ("_binding", "_options", "_parts", "_rounding", "_weight")
 
     def __init__(
         self,
@@ -55,13 +55,14 @@ class BoundLinear:
         input_scale: Tensor | None = None,
     ) -> None:
         weight.validate()
-        input_rounding("BoundLinear", activations, input_scale, weight.codes.device)
-        self._weight, self._parts, self._binding = weight, weight[2:], _Binding()
+        self._rounding = input_rounding(
+            "BoundLinear", activations, input_scale, weight.codes.device
+        )
+        self._weight, self._parts, self._binding = weight, (*weight[2:], input_scale), _Binding()
         self._options: dict[str, Any] = {"activations": activations, "input_scale": input_scale}
-        self._is_composed = activations not in cpu.ACTIVATION_IDS
 
     def __reduce__(self) -> tuple[Callable[..., BoundLinear], tuple[PackedMatrix]]:
-        has_options = self._options["activations"] is not None
+        has_options = self._rounding is not None
         return partial(type(self), **self._options) if has_options else type(self), (self._weight,)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -69,7 +70,7 @@ class BoundLinear:
             return None
         binding = self._binding
         if _fingerprint(self._parts) != binding.fingerprint:
-            binding = self._binding = _bind(self._weight, self._options["activations"])
+            binding = self._binding = _bind(self._weight, self._rounding)
         if binding.call is None:
             return None if binding.gpu is None else self._on_gpu(x, bias, binding.gpu)
         if _backend() not in (None, "cpu"):
@@ -89,14 +90,12 @@ class BoundLinear:
             if bias_id is None or bias.shape != (rows,):
                 return None
             bias_dtype, bias_address = bias_id, bias.data_ptr()
-        if self._is_composed:
-            return packed_linear(x, self._weight, bias, **self._options)
         out = x.new_empty(*shape, rows)
         # fmt: off
         run(
             cpu.LINEAR, isa, get_num_threads(), scheme, dtype, bias_dtype, rows, cols,
             size // cols, address, out.data_ptr(), parts[0], parts[1], parts[2],
-            bias_address, 0, 0, 0,
+            bias_address, parts[3], 0, 0,
         )
         # fmt: on
         return out
@@ -141,9 +140,7 @@ class BoundLinear:
             return [], None
         if (out.shape, out.dtype) != (result.shape, result.dtype) or _dtype_of(out) is None:
             return [], None
-        if self._is_composed:
-            return key, partial(self._fill, x, out, bias)
-        return key, cpu.bind_linear(x, self._weight, bias, out, self._options["activations"])
+        return key, cpu.bind_linear(x, self._weight, bias, out, self._rounding)
 
     def _fill(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """The slow path, for tensors that can no longer be passed by address."""
@@ -165,50 +162,54 @@ class BoundLinear:
         if bias is not None and bias.shape != (weight.rows,):
             return None
         has_runs = weight.global_scale is not None and weight.global_scale.ndim > 0
-        if has_runs or self._options["activations"] is not None:
+        if has_runs or self._rounding is not None:
             return packed_linear(x, weight, bias, **self._options)
         out = x.new_empty(*x.shape[:-1], weight.rows)
         cuda.linear(x, weight, bias, out)
         return out
 
 
-def _fingerprint(parts: tuple[Tensor, Tensor, Tensor | None]) -> tuple[int, ...]:
-    """The three addresses, then sizes and contiguity. Empty if a tensor has no storage."""
-    codes, scales, global_scale = parts
+def _fingerprint(parts: tuple[Tensor, Tensor, Tensor | None, Tensor | None]) -> tuple[int, ...]:
+    """The four addresses, then sizes and contiguity. Empty if a tensor has no storage."""
+    codes, scales, global_scale, input_scale = parts
     # fmt: off
     try:
         return (
             codes.data_ptr(), scales.data_ptr(),
             0 if global_scale is None else global_scale.data_ptr(),
+            0 if input_scale is None else input_scale.data_ptr(),
             codes.nbytes, scales.nbytes, codes.is_contiguous(), scales.is_contiguous(),
             0 if global_scale is None else global_scale.is_contiguous() and global_scale.nbytes,
+            0 if input_scale is None else input_scale.nbytes,
         )
     except RuntimeError:  # a tensor without storage
         return ()
     # fmt: on
 
 
-def _bind(weight: PackedMatrix, activations: str | None) -> _Binding:
-    if not all(part is None or type(part) is Tensor for part in weight[2:]):
+def _bind(weight: PackedMatrix, rounding: InputRounding | None) -> _Binding:
+    activations, input_scale = rounding or (None, None)
+    if not all(part is None or type(part) is Tensor for part in (*weight[2:], input_scale)):
         return _Binding()
     # Nobody else has these aliases, so what is validated is what is recorded.
-    parts = [p.data for p in weight[2:] if isinstance(p, Tensor)]
-    if not all(map(cpu.has_memory, parts)):
+    codes, scales = weight.codes.data, weight.scales.data
+    global_scale, input_scale = (t if t is None else t.data for t in (weight[4], input_scale))
+    parts = codes, scales, global_scale, input_scale
+    present = [part for part in parts if part is not None]
+    if not all(map(cpu.has_memory, present)):
         return _Binding()
-    weight = PackedMatrix(weight.scheme, weight.cols, *parts)
+    weight = PackedMatrix(weight.scheme, weight.cols, *parts[:3])
     try:
         weight.validate()
+        rounding = input_rounding("BoundLinear", activations, input_scale, codes.device)
     except ValueError:
         return _Binding()
-    fingerprint, storages = (
-        _fingerprint(weight[2:]),
-        tuple(part.untyped_storage() for part in parts),
-    )
+    fingerprint, storages = _fingerprint(parts), tuple(part.untyped_storage() for part in present)
     if weight.codes.is_cuda and driver.obstacle(weight.codes.device) is None:
         return _Binding(fingerprint, storages, gpu=weight.codes.device)
     if not weight.codes.is_cpu or isinstance(library := extension.load(), str):
         return _Binding(fingerprint, storages)
-    scheme = cpu.describe_linear(weight, activations if activations in cpu.ACTIVATION_IDS else None)
+    scheme = cpu.describe_linear(weight, rounding)
     call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols
     return _Binding(fingerprint, storages, call=call)
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import struct
+from typing import get_args
 
+from .._activations import Activations
 from .._formats import E8M0, KERNEL_DTYPES, FloatFormat
 from .._scheme import parse_scheme
 from .draw import Draw
 
 MAX_CANDIDATES = 8
+ACTIVATION_IDS = {name: index for index, name in enumerate((None, *get_args(Activations)))}
 DTYPE_IDS = {dtype: index for index, dtype in enumerate(KERNEL_DTYPES)}
 
 

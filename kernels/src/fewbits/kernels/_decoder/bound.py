@@ -18,7 +18,6 @@ from .changes import Pinned
 from .ops import Batch, Cache, Op
 from .pages import use_huge_pages
 from .structs import (
-    ACTIVATION_IDS,
     MAX_POSITIONS,
     STEP,
     address_of,
@@ -83,7 +82,7 @@ class Decoder:
     def __init__(self, ops: Sequence[Op], dtype: torch.dtype) -> None:
         self._ops = ops = tuple(ops)
         require(dtype in DTYPE_IDS, f"the dtype must be fp32, bf16 or fp16, not {dtype}")
-        attentions, self._vocabulary = validate(ops, ACTIVATION_IDS)
+        attentions, self._vocabulary = validate(ops)
         layers = tuple((op.key.shape[0] // op.head_dim, op.window) for op in attentions)
         self.geometry = Geometry(dtype, attentions[0].head_dim, layers)
         tensors = list({id(tensor): tensor for tensor in tensors_in(ops)}.values())

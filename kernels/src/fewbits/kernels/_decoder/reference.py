@@ -26,6 +26,8 @@ def _linear(x: Tensor, weight: Weight, dtype: torch.dtype, part: int = 0, parts:
         return F.linear(x, matrix.flatten(0, -2)[start:stop].float(), bias)
     if activations is None and dtype is torch.bfloat16:
         x = x.to(dtype).float()
+    if input_scale is not None and input_scale.ndim:
+        input_scale = input_scale[part * len(input_scale) // parts]
     rows = matrix.slice_rows(start, stop)
     return packed_linear(x, rows, bias, activations=activations, input_scale=input_scale)
 

@@ -9,10 +9,9 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from .._backends.structs import DTYPE_IDS, NO_SCHEME, describe_scheme
+from .._backends.structs import ACTIVATION_IDS, DTYPE_IDS, NO_SCHEME, describe_scheme
 from .ops import Attention, Cache, Embed, Experts, FeedForward, Logits, Norm, Op, Weight
 
-ACTIVATION_IDS = {None: 0, "int8": 1}
 # The kernels compare positions in 32 bits.
 MAX_POSITIONS = 2**31 - 1
 STEP = struct.Struct("=3if15q")
@@ -41,7 +40,10 @@ def _weight(weight: Weight) -> bytes:
         runs = 0 if matrix.global_scale is None else matrix.global_scale.numel()
         fields = struct.pack("=6q", *weight.shape, *map(address_of, matrix[2:]), runs)
         packed = describe_scheme(matrix.scheme._spec) + fields + _floats(None)
-    return packed + _floats(weight.bias) + struct.pack("=i4x", ACTIVATION_IDS[weight.activations])
+    scale = weight.input_scale
+    count = 0 if scale is None else scale.numel()
+    rounding = struct.pack("=2iq", ACTIVATION_IDS[weight.activations], count, address_of(scale))
+    return packed + _floats(weight.bias) + rounding
 
 
 def _fields(op: Op) -> bytes:

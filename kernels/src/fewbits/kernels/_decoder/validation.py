@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._activations import input_rounding
 from .._backends.cpu import has_memory
 from .._formats import KERNEL_DTYPES
 from .._packed import PackedMatrix
@@ -43,7 +44,8 @@ def _require_floats(tensor: Tensor, *shape: int) -> None:
         )
 
 
-def _rows_of(weight: Weight, cols: int, rows: int | None = None) -> int:
+def _rows_of(weight: Weight, cols: int, rows: int | None = None, experts: int | None = None) -> int:
+    input_rounding("decoder", weight.activations, weight.input_scale, torch.device("cpu"), experts)
     rows = weight.shape[0] if rows is None else rows
     if isinstance(weight.matrix, PackedMatrix):
         weight.matrix.validate()
@@ -74,21 +76,18 @@ def _check_attention(op: Attention, hidden: int) -> None:
 
 def _check_experts(op: Experts, hidden: int) -> None:
     count, width = _rows_of(op.router, hidden), op.down.shape[-1]
-    _rows_of(op.gate_up, hidden, 2 * count * width)
-    _rows_of(op.down, width, count * hidden)
+    _rows_of(op.gate_up, hidden, 2 * count * width, count)
+    _rows_of(op.down, width, count * hidden, count)
     require(0 < op.top_k <= count, f"top_k must be from 1 to {count}, not {op.top_k}")
 
 
-def validate(ops: tuple[Op, ...], roundings: Container[str | None]) -> tuple[list[Attention], int]:
+def validate(ops: tuple[Op, ...]) -> tuple[list[Attention], int]:
     """Returns the ops that need a cache, and the number of logits."""
     first, last = ops[0], ops[-1]
     if not (isinstance(first, Embed) and isinstance(last, Logits)):
         raise ValueError("decoder: the ops must start with Embed and end with Logits.")
     for tensor in tensors_in(ops):
         require_readable(tensor)
-    for weight in (field for op in ops for field in op if isinstance(field, Weight)):
-        is_known = weight.activations in roundings and weight.input_scale is None
-        require(is_known, f"there is no kernel for {weight.activations} activations")
     hidden = first.table.shape[-1]
     _rows_of(first.table, hidden)
     _rows_of(last.head, hidden)

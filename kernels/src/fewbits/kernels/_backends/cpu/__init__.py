@@ -13,14 +13,19 @@ from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
 from ..draw import Constants, Draw, Purpose
 from ..reference import activations, composed
-from ..structs import DTYPE_IDS, NO_SCHEME, describe_draw, describe_format, describe_scheme
+from ..structs import (
+    ACTIVATION_IDS,
+    DTYPE_IDS,
+    NO_SCHEME,
+    describe_draw,
+    describe_format,
+    describe_scheme,
+)
 from ..training_args import AdamStep, Cast
 from . import extension
 
 # As in csrc/runtime/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
-# The activations that the extension rounds to by itself, as in that file too.
-ACTIVATION_IDS = {None: 0, "int8": 1}
 
 Buffers = tuple[Tensor | None, ...]
 
@@ -90,44 +95,45 @@ def dequantize(packed: PackedMatrix, out: Tensor) -> None:
 
 
 def describe_linear(
-    packed: PackedMatrix, activations: str | None, num_experts: int = 0, outputs_per_input: int = 1
+    packed: PackedMatrix,
+    rounding: InputRounding | None,
+    num_experts: int = 0,
+    outputs_per_input: int = 1,
 ) -> bytes:
     """The scheme, and the struct ``Linear`` of csrc/runtime/api.h."""
-    count = 0 if packed.global_scale is None else packed.global_scale.numel()
-    options = count, num_experts, outputs_per_input, ACTIVATION_IDS[activations]
-    return describe_scheme(packed.scheme._spec) + struct.pack("=3qi4x", *options)
+    name, input_scale = rounding or (None, None)
+    runs, scales = (0 if t is None else t.numel() for t in (packed.global_scale, input_scale))
+    options = runs, num_experts, outputs_per_input, ACTIVATION_IDS[name], scales
+    return describe_scheme(packed.scheme._spec) + struct.pack("=3q2i", *options)
 
 
 def _linear_arguments(
-    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor
-) -> tuple[tuple[int, ...], Buffers]:
-    _, cols, codes, scales, global_scale = packed
-    bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
-    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, out.numel() // out.shape[-1]
-    return numbers, (x, out, codes, scales, global_scale, bias, None)
-
-
-def linear(
     x: Tensor,
     packed: PackedMatrix,
     bias: Tensor | None,
     out: Tensor,
-    activations: str | None = None,
-) -> None:
-    require_memory("packed_linear", packed[2:])
-    launch(LINEAR, describe_linear(packed, activations), *_linear_arguments(x, packed, bias, out))
-
-
-round_input = activations.round_input
+    rounding: InputRounding | None,
+) -> tuple[tuple[int, ...], Buffers]:
+    _, cols, codes, scales, global_scale = packed
+    input_scale = None if rounding is None else rounding.input_scale
+    require_memory("packed_linear", (codes, scales, global_scale, input_scale))
+    bias_dtype = 0 if bias is None else DTYPE_IDS[bias.dtype]
+    numbers = DTYPE_IDS[x.dtype], bias_dtype, codes.shape[0], cols, out.numel() // out.shape[-1]
+    return numbers, (x, out, codes, scales, global_scale, bias, input_scale)
 
 
 def rounded_linear(
-    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor, rounding: InputRounding
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None = None,
 ) -> None:
-    if rounding.activations in ACTIVATION_IDS:
-        linear(x, packed, bias, out, rounding.activations)
-    else:
-        composed.round_then_multiply(linear, x, packed, bias, out, rounding)
+    arguments = _linear_arguments(x, packed, bias, out, rounding)
+    launch(LINEAR, describe_linear(packed, rounding), *arguments)
+
+
+linear, round_input = rounded_linear, activations.round_input
 
 
 def grouped_linear(
@@ -139,22 +145,22 @@ def grouped_linear(
     experts: Tensor,
     num_experts: int,
 ) -> None:
-    name, ids = None if rounding is None else rounding.activations, experts.tolist()
-    if name not in ACTIVATION_IDS or min(ids) < 0 or max(ids) > num_experts:  # which this refuses
-        operands = x, packed, bias, out, rounding, experts, num_experts
-        return composed.expert_by_expert(linear, rounded_linear, *operands)
-    require_memory("grouped_linear", packed[2:])
-    numbers, buffers = _linear_arguments(x, packed, bias, out)
-    description = describe_linear(packed, name, num_experts, len(ids) // len(x))
+    ids = experts.tolist()
+    composed.require_experts(min(ids), max(ids), num_experts)
+    numbers, buffers = _linear_arguments(x, packed, bias, out, rounding)
+    description = describe_linear(packed, rounding, num_experts, len(ids) // len(x))
     launch(LINEAR, description, numbers, (*buffers, None, experts))
 
 
 def bind_linear(
-    x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor, activations: str | None
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
 ) -> functools.partial[None]:
-    description = describe_linear(packed, activations)
-    call = _bind(LINEAR, description, *_linear_arguments(x, packed, bias, out))
-    tensors = x, out, bias, *packed[2:]
+    numbers, tensors = _linear_arguments(x, packed, bias, out, rounding)
+    call = _bind(LINEAR, describe_linear(packed, rounding), numbers, tensors)
     # A tensor can be pointed at other memory, so it is the storages that keep the addresses valid.
     vars(call)["storages"] = [t.untyped_storage() for t in tensors if isinstance(t, Tensor)]
     return call

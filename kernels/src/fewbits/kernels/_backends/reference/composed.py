@@ -34,6 +34,14 @@ def round_then_multiply(
     out.copy_(wide)
 
 
+def require_experts(lowest: int, highest: int, num_experts: int) -> None:
+    if lowest < 0 or highest > num_experts:
+        raise IndexError(
+            f"grouped_linear: experts must be from 0 to {num_experts}, which stands for none, but "
+            f"they are from {lowest} to {highest}."
+        )
+
+
 def expert_by_expert(
     linear: ExactLinear,
     rounded: RoundedLinear,
@@ -48,11 +56,7 @@ def expert_by_expert(
     """One matmul for each expert that has rows. On a GPU it waits once, to learn which do."""
     ids, order = experts.sort(stable=True)
     used, counts = (column.tolist() for column in ids.unique_consecutive(return_counts=True))
-    if used[0] < 0 or used[-1] > num_experts:
-        raise IndexError(
-            f"grouped_linear: experts must be from 0 to {num_experts}, which stands for none, but "
-            f"they are from {used[0]} to {used[-1]}."
-        )
+    require_experts(used[0], used[-1], num_experts)
     inputs = x.index_select(0, order // (len(experts) // len(x)))
     results, height = torch.empty_like(out), packed.rows // num_experts
     for index, rows, result in zip(used, inputs.split(counts), results.split(counts), strict=True):
