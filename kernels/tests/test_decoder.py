@@ -119,6 +119,22 @@ def test_each_expert_and_each_run_of_the_embedding_has_its_global_scale(native, 
     assert_agrees(ops, 2, [(30, 30), (1, 1)], activations=activations)
 
 
+@pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
+def test_each_expert_and_each_projection_has_its_input_scale(native, activations):
+    # Few roundings, so that none is tipped, and scales that saturate most inputs differently.
+    def calibrated(weight, largest):
+        scale = largest / 448 if activations == "fp8" else 448 * 6 / largest
+        return weight._replace(activations=activations, input_scale=scale)
+
+    embed, experts, attention, *_, logits = model(sizes=(64, 32, 16, 2, 2))
+    experts = experts._replace(gate_up=calibrated(experts.gate_up, torch.linspace(0.3, 2, 7)))
+    attention = attention._replace(
+        key=calibrated(attention.key, torch.tensor(0.5)),
+        value=calibrated(attention.value, torch.tensor(1.5)),
+    )
+    assert_agrees([embed, attention, experts, logits], 1, [(6, 6), (1, 1)])
+
+
 def test_inputs_are_rounded_just_where_a_weight_asks(native):
     """With nothing before the head that could tip a rounding, the tolerance can be tight."""
     embed, _, attention, *_, logits = model(sizes=(64, 32, 16, 2, 2))

@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from samples import DTYPES, NAMED, assert_same_bits, assert_within_bound, weights
 
 from fewbits.kernels import (
+    E5M2,
+    E8M0,
     BoundLinear,
+    Scheme,
     dequantize_blocks,
     packed_linear,
     quantize_blocks,
@@ -91,6 +94,46 @@ def test_the_result_is_the_exact_matmul_of_the_rounded_input(
     x, bias = weights(batch, inner, dtype=dtype), weights(outer)
     out = packed_linear(x, packed, bias, transposed=transposed, **options)
     assert_within_bound(out, round_activations(x, **options), weight, bias, dtype=dtype)
+
+
+@pytest.mark.native
+@pytest.mark.int8
+@each_rounding
+@pytest.mark.parametrize("scheme", [NAMED[1], Scheme(E5M2, 32, E8M0)], ids=str)
+def test_a_matmul_rounds_its_input_to_the_references_bits(path, options, scheme):
+    x = torch.cat([hard_rows(), weights(24, 23)], 1)
+    x[1], x[2, 5] = x[1] * 1e-24, 1e30
+    identity = quantize_blocks(torch.eye(x.shape[1]), scheme)[0]
+    for rows in x.split([1, 1, 1, 4, 17]):
+        out = packed_linear(rows, identity, **options)
+        assert torch.equal(out, round_activations(rows, **options))
+
+
+@each_rounding
+def test_a_rows_scale_comes_from_all_of_its_chunks(path, options):
+    x, used = torch.zeros(5, 4300), [0, 1500, 4299]
+    x[:, used] = weights(5, 3) * torch.tensor([0.1, 1, 10])
+    packed = pack(3, 4300, NAMED[5])
+    for rows in x[:1], x:
+        rounded, weight = round_activations(rows, **options), dequantize_blocks(packed)
+        assert_within_bound(
+            packed_linear(rows, packed, **options), rounded[:, used], weight[:, used]
+        )
+
+
+def test_a_bound_linear_follows_its_input_scale(library):
+    packed, x, out, scale = pack(7, 64), weights(1, 64), torch.empty(1, 7), torch.tensor(0.03)
+    bound = BoundLinear(packed, activations="fp8", input_scale=scale)
+    call = bound.between(x, out)
+    for change in lambda: scale.fill_(0.001), lambda: scale.set_(torch.tensor(0.002)):
+        change()
+        call()
+        for result in bound(x), out:
+            assert_same_bits(result, packed_linear(x, packed, activations="fp8", input_scale=scale))
+    scale.untyped_storage().resize_(0)
+    assert bound(x) is None
+    with pytest.raises(RuntimeError, match="freed"):
+        packed_linear(x, packed, activations="fp8", input_scale=scale)
 
 
 @each_rounding
