@@ -89,6 +89,7 @@ def pytest_generate_tests(metafunc):
         names = [name for name in names if name not in bochs.BUILDS]
     paths = [(name, target) for name in names for target in TARGETS[name]]
     if metafunc.definition.get_closest_marker("int8"):
+        paths = [path for path in paths if path[0] != "emulated"]  # CUDA has no such kernels
         paths += [(name, target) for name in names for target in INT8_TARGETS.get(name, ())]
     marks = {"emulated": pytest.mark.cuda_tools}
     cases = [pytest.param(path, marks=marks.get(path[0], ())) for path in paths]

@@ -24,6 +24,9 @@
 #include <simde/x86/avx512/sqrt.h>
 #include <simde/x86/avx512/unpackhi.h>
 #include <simde/x86/avx512/unpacklo.h>
+// This one forgets to include what it needs.
+#include <simde/x86/avx512/setzero.h>
+#include <simde/x86/avx512/insert.h>
 
 namespace emulated {
 typedef unsigned char U8x16 __attribute__((vector_size(16)));
