@@ -15,7 +15,7 @@ import openai
 import psutil
 import pytest
 import torch
-from tiny_models import CHAT_TEMPLATE, saved, tokenizer
+from tiny_models import CHAT_TEMPLATE, quantized, saved, tokenizer
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import GenerateRunner
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -112,7 +112,8 @@ def test_another_layout_decodes_fast_and_ctrl_c_ends_every_process(folder):
         os.kill(process.pid, signal.SIGINT)
         log = process.communicate(timeout=60)[1]
     assert process.returncode in (0, 130)
-    assert "Fast decoding serves 1 layers" in log
+    assert "fast decoding serves: 1" in log
+    assert "slower path" not in log
     assert "Traceback" not in log
     alive = psutil.wait_procs(children, timeout=10)[1]
     assert children
@@ -150,7 +151,23 @@ def test_the_servers_own_thread_takes_the_fast_path(folder):
         return sum(calls)
 
     assert slow_calls(ModelLoader("cpu")) == 12
-    assert slow_calls(Loader(ModelLoader("cpu"), parse(["serve"]))) <= 1  # the prompt
+    assert slow_calls(Loader(ModelLoader("cpu"), parse(["serve", "--exact"]))) == 1  # the prompt
+    assert slow_calls(Loader(ModelLoader("cpu"), parse(["serve"]))) == 0
+
+
+def test_activations_are_set_before_the_first_request(folder):
+    loader = Loader(ModelLoader("cpu"), parse(["serve", "--activations=int8"]))
+    model, _ = loader.load_model_and_processor(str(folder / "fewbits"))
+    assert {weight.activations for weight in quantized(model).values()} == {"int8"}
+    with pytest.raises(ValueError, match="quantized"):
+        loader.load_model_and_processor(str(folder / "plain"))
+
+
+def test_continuous_batching_gives_the_same_answers(folder):
+    options = "--continuous-batching", "--cb-num-blocks=32", "--cb-max-batch-tokens=64"
+    with serving(folder, "fewbits", *options) as (_, client), ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda text: ask(client, text), QUESTIONS))
+    assert answers == [expected(folder / "fewbits", question) for question in QUESTIONS]
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,14 @@ def test_added_tokens_and_the_adapters_tokenizer_travel(kind):
     assert not Path("out/adapter_config.json").exists()
 
 
+def test_the_card_calls_the_result_a_fine_tune():
+    prepare()
+    convert(source=shutil.copytree("base", "models--some--name/snapshots/abc"))
+    card = Path("out/README.md").read_text()
+    assert "base_model: some/name\nbase_model_relation: finetune" in card
+    assert "--adapter DIR" in card
+
+
 @pytest.mark.parametrize("format", ["fewbits", "compressed-tensors"])
 @pytest.mark.parametrize("scheme", [None, "fp8"])
 def test_a_quantized_base_keeps_the_codes_of_its_other_weights(format, scheme, capsys):

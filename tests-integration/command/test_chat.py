@@ -54,7 +54,7 @@ def chat(capsys, monkeypatch):
         data = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
         capsys.readouterr()
-        assert main(["chat", "model", "--max-tokens=8", "--exact", "--quiet", *options]) == code
+        assert main(["chat", "model", "--max-tokens=8", "--quiet", *options]) == code
         out, run.errors = capsys.readouterr()
         return json.loads(out) if "--json" in options else out
 
@@ -115,6 +115,7 @@ def test_each_answer_is_one_streamed_line_whatever_the_pipes_encoding(save, chat
     assert messages[0] == {"role": "system", "content": "Be brief."}
     assert_answers_are_generates(messages)
     expected = "".join(message["content"] + "\n" for message in messages[2::2])
+    assert chat("--system=Be brief.", "--exact") == expected
     for encoding, end in ("utf-8", "\n \n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r"):
         assert chat("--system=Be brief.", lines=end.join(LINES).encode(encoding)) == expected
     assert chat.errors.count("cut off after 8 tokens by --max-tokens") == 3

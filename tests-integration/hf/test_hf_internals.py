@@ -37,6 +37,14 @@ def test_the_layers_that_stay_in_fp32_are_listed():
     assert _internals.dtype_overrides(model) == {"wo": torch.float32}
 
 
+def test_a_diffusers_model_keeps_its_config_and_its_fp32_layers_where_we_look():
+    import diffusers
+
+    model = diffusers.PriorTransformer(1, 16, num_layers=1, embedding_dim=16)
+    assert vars(model)[_internals.DIFFUSERS_CONFIG] is model.config
+    assert "time_embedder" in _internals.modules_kept_in_fp32(diffusers.WanTransformer3DModel)
+
+
 def test_the_tensors_that_a_checkpoint_may_lack_are_listed():
     model, name = build("marian"), "model.encoder.embed_positions.weight"
     assert name in _internals.names_never_saved(model)

@@ -30,15 +30,21 @@ _log = transformers.logging.get_logger("transformers.cli.fewbits")
 def _generate_fast(model: Any, options: argparse.Namespace) -> None:
     """Fast decoding serves the threads that enter it, and the server starts its own."""
     generate, blocks = model.generate, contextlib.ExitStack()
+    # Now, so that --activations fails at the start, and also reaches continuous batching.
+    with decoding(model, options) as served:
+        _log.info("Layers that fast decoding serves: %d", served)
 
     @functools.cache  # a thread stays in its block, since entering costs a trial of each layer
-    def enter(_: threading.Thread) -> None:
-        _log.info("Fast decoding serves %d layers", blocks.enter_context(decoding(model, options)))
+    def enter(_: threading.Thread) -> Any:
+        return blocks.enter_context(decoding(model, options))
 
     @torch.inference_mode()
     def fast(*args: Any, **kwargs: Any) -> Any:
-        enter(threading.current_thread())
-        return generate(*args, **kwargs)
+        served = enter(threading.current_thread())
+        output = generate(*args, **kwargs)
+        if served.reason and not options.exact:
+            _log.warning_once("A request took a slower path: %s", served.reason)
+        return output
 
     model.generate = fast
 

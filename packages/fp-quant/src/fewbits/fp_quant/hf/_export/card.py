@@ -68,7 +68,8 @@ def write_card(
     base = old.get("base_model") if is_ours else hub_name(source)
     origin = "a model"
     if isinstance(base, str) and _HUB_NAME.fullmatch(base):
-        settings |= {"base_model": base, "base_model_relation": "quantized"}
+        relation = "finetune" if any("--adapter" in step.split() for step in steps) else "quantized"
+        settings |= {"base_model": base, "base_model_relation": relation}
         origin = f"[`{base}`](https://huggingface.co/{base})"
     settings |= {"tags": sorted({_TAG, format}), _STEPS: steps}
     counts = collections.Counter(map(str, kinds))
