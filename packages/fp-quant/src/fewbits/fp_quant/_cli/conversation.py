@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .text import context_of
 
 Message = dict[str, str]
+# By name, which fast decoding's subclasses keep. transformers' own subclasses hold other state.
+_PLAIN_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer"
 
 
 class Turn(NamedTuple):
@@ -23,8 +24,8 @@ class Turn(NamedTuple):
 def _holds_every_token(cache: Any, length: int) -> bool:
     """Only then can it be rewound: a full window and a recurrent state have lost the past."""
     return all(
-        type(layer) is DynamicLayer
-        or (type(layer) is DynamicSlidingWindowLayer and length < layer.sliding_window)
+        type(layer).__name__ in _PLAIN_LAYERS
+        and not (layer.is_sliding and length >= layer.sliding_window)
         for layer in cache.layers
     )
 
