@@ -50,6 +50,7 @@ def serving(folder, *arguments):
             while not (found := re.search(r"running on (http://\S+:\d+)", log)):
                 log += (line := process.stderr.readline())
                 assert line, log
+            process.startup_log = log
             direct = openai.DefaultHttpxClient(trust_env=False)
             url = found[1] + "/v1"
             yield process, openai.OpenAI(base_url=url, api_key="-", http_client=direct, timeout=120)
@@ -112,7 +113,7 @@ def test_another_layout_decodes_fast_and_ctrl_c_ends_every_process(folder):
         os.kill(process.pid, signal.SIGINT)
         log = process.communicate(timeout=60)[1]
     assert process.returncode in (0, 130)
-    assert "fast decoding serves: 1" in log
+    assert "fast decoding serves: 1" in process.startup_log
     assert "slower path" not in log
     assert "Traceback" not in log
     alive = psutil.wait_procs(children, timeout=10)[1]
