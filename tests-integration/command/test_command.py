@@ -16,6 +16,8 @@ from fewbits.fp_quant import quantize_model
 from fewbits.fp_quant._cli.main import main
 from fewbits.fp_quant._io.folder import files, reader, writer
 from fewbits.fp_quant.hf import load_pretrained
+from fewbits.kernels import PackedMatrix
+from fewbits.kernels._decoder import Decoder
 
 TEXT = "How vexingly quick daft zebras jump! The five boxing wizards jump quickly. " * 3
 WINDOWS = torch.tensor(tokenizer()(TEXT).input_ids[: 4 * 48]).view(4, 48)
@@ -223,6 +225,22 @@ def test_generate_streams_what_transformers_generates(kind, command, device):
     options = "generate", "out", "Hi", "--max-tokens=9", f"--device={device}"
     assert command(*options) == expected + "\n"
     assert command(*options, "--json") == {"text": expected, "prompt_tokens": 2, "new_tokens": 9}
+
+
+def test_generate_is_native_unless_exact_and_rounds_inputs_on_request(command, monkeypatch):
+    seen, run = [], Decoder.run
+
+    def noting(decoder, *arguments):
+        if isinstance((query := decoder._ops[1].query).matrix, PackedMatrix):  # not the trial
+            seen.append(query.activations)
+        return run(decoder, *arguments)
+
+    monkeypatch.setattr(Decoder, "run", noting)
+    command("convert", "plain", "out")
+    for options in [], ["--activations=int8"], ["--exact"]:
+        command("generate", "out", "Hi", "--max-tokens=2", *options)
+    assert seen == [None, None, "int8", "int8"]
+    assert "quantized" in command("generate", "plain", "Hi", "--activations=int8", code=1)
 
 
 def test_generate_uses_the_chat_template_and_stays_within_the_context(command, folder):

@@ -406,6 +406,24 @@ def test_arguments_of_a_call(options, reason, calls):
     assert served.reason is None if reason is None else reason in served.reason
 
 
+@pytest.mark.parametrize("name", ["Llama", "Qwen3-MoE"])
+@torch.no_grad()
+def test_the_output_has_transformers_fields(name, calls):
+    model = model_of(name)
+    expected = model(PROMPT)
+    with fast_decoding(model, exact=False):
+        actual = model(PROMPT)
+    for output in actual, copy.deepcopy(actual):
+        assert (type(output), list(output)) == (type(expected), list(expected))
+        assert all((getattr(output, n) is None) == (v is None) for n, v in vars(expected).items())
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("scheme", "count"), [("nvfp4", TOKENS), (None, TOKENS - 1)])
+def test_a_long_prompt_is_left_to_torch_if_the_weights_are_unquantized(scheme, count, calls):
+    assert_generates_alike(model_of(scheme=scheme), calls, LONG.repeat(1, 14), count)
+
+
 def test_gradients_and_a_forced_back_end_take_the_usual_way(calls):
     model = model_of(scheme=None)
     with fast_decoding(model, exact=False) as served:

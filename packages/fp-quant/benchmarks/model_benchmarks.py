@@ -105,7 +105,7 @@ def _beside_llama_cpp(
     name: str, prompt: Tensor, *, decodes: bool, exact_inputs: bool = True, others: bool = False
 ) -> Times:
     """Milliseconds for the prompt, or for each step after it."""
-    rounds = 9 if name == SMALL else 5 if decodes else 3
+    rounds, tokens = (7, TOKENS) if name == SMALL else (5 if decodes else 3, TOKENS // 4)
     with contextlib.ExitStack() as stack, torch.inference_mode():
         with torch.inference_mode(False):
             ours = {OURS: prepared.quantized(name)}
@@ -127,7 +127,7 @@ def _beside_llama_cpp(
             if not (likeness := torch.stack(pair).corrcoef()[0, 1]) > 0.5:
                 raise RuntimeError(f"The logits of {label} correlate with ours by {likeness:.2f}.")
         clocks = {
-            label: functools.partial(r.seconds_per_token, TOKENS)
+            label: functools.partial(r.seconds_per_token, tokens)
             if decodes
             else r.seconds_for_prompt
             for label, r in runners.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import weakref
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
-from fewbits.kernels._decoder import Batch, Decoder
+from fewbits.kernels._decoder import Batch, Decoder, Op, Weight
 
 from ..conditions import is_unmodified
 from .caches import Room
@@ -25,6 +26,7 @@ _ARGUMENTS = {
     *("use_cache", "logits_to_keep", "return_dict"),
     "tokenizer",  # which generate passes on, and no layer reads
 }
+_LONGEST_UNQUANTIZED = 128
 
 
 def _matrix(name: str, value: Any, dtype: torch.dtype, *shapes: tuple[int, ...]) -> Tensor:
@@ -51,6 +53,12 @@ def _tokens_of(args: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
     return (tokens if tokens.dtype is torch.int64 else tokens.long()).contiguous()
 
 
+def _is_mostly_packed(ops: list[Op]) -> bool:
+    weights = [field for op in ops for field in op if isinstance(field, Weight)]
+    packed = sum(math.prod(w.shape) for w in weights if not isinstance(w.matrix, Tensor))
+    return 2 * packed > sum(math.prod(w.shape) for w in weights)
+
+
 class Program:
     """A model as it was when it was read. Its owner must check that it has not changed."""
 
@@ -61,6 +69,7 @@ class Program:
         except ValueError as error:
             raise UnsupportedError(str(error).removeprefix("decoder: ").rstrip(".")) from None
         self._config, self._rotary = model.config, model.model.rotary_emb
+        self._longest_prompt = math.inf if _is_mostly_packed(ops[1:-1]) else _LONGEST_UNQUANTIZED
         is_sparse = "Moe" in type(model).__name__
         self._output: Any = MoeCausalLMOutputWithPast if is_sparse else CausalLMOutputWithPast
         self._rooms: weakref.WeakKeyDictionary[Any, Room] = weakref.WeakKeyDictionary()
@@ -69,6 +78,8 @@ class Program:
         """If it raises, the cache holds what it held before."""
         tokens = _tokens_of(args, named)
         sequences, length = tokens.shape
+        if length > 1 and sequences * length > self._longest_prompt:
+            raise UnsupportedError("torch reads a long prompt faster with unquantized weights")
         keep = named.get("logits_to_keep", 0)
         if type(keep) is not int or keep < 0:
             raise UnsupportedError("logits_to_keep is not a count")
@@ -88,7 +99,9 @@ class Program:
         batch = Batch(tokens, positions, mask, room.past, min(keep or length, length), *rotation)
         logits = self.decoder.run(batch, room.bound)
         room.advance(cache, length)
-        output = self._output(logits=logits, **{CACHE: cache})
+        # Its constructor would take as long as all our checks. The other fields default to None.
+        output = self._output.__new__(self._output)
+        output["logits"], output[CACHE] = logits, cache
         as_dict = named.get("return_dict")
         return output if (self._config.return_dict if as_dict is None else as_dict) else output[:]
 
