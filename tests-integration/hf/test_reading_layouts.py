@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+from fnmatch import fnmatch
+from pathlib import Path
 
 import peft
 import pytest
@@ -309,8 +311,12 @@ def test_awqs_scales_are_never_lost(awq, tmp_path, capsys):
         assert json.loads(file.metadata()["fewbits.fp_quant.folder"])["version"] == 2
     with pytest.raises(ValueError, match="Call dequantize_model first"):
         peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(init_lora_weights="pissa"))
+    adapted = peft.get_peft_model(model, peft.LoraConfig())
     with pytest.raises(ValueError, match="Call dequantize_model first"):
-        peft.get_peft_model(model, peft.LoraConfig()).merge_and_unload()
+        adapted.merge_and_unload()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert convert(folder, tmp_path / "out", "--adapter", str(tmp_path / "adapter")) == 1
+    assert "scales its input for AWQ" in capsys.readouterr().err
 
 
 def test_from_pretrained_never_quantizes_anothers_codes(tmp_path):
@@ -320,3 +326,22 @@ def test_from_pretrained_never_quantizes_anothers_codes(tmp_path):
     safetensors.torch.save_file(entries, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"quantized already.*load_pretrained"):
         hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FewbitsConfig("fp8"))
+
+
+def test_a_stored_folder_with_awqs_scales_opens():
+    folder = Path(__file__).parents[1] / "fixtures" / "folder-v2-awq"
+    expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(model(torch.tensor([[1, 2, 3]])).logits[0, -1], expected)
+
+
+def test_an_integer_model_on_the_hub_is_refused_before_its_weights_come(tmp_path, monkeypatch):
+    def download(name, allow_patterns, revision=None):
+        assert not any(fnmatch("model.safetensors", pattern) for pattern in allow_patterns)
+        settings = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ValueError, match="GPTQ's int4"):
+        load_pretrained("someone/model-gptq")

@@ -10,6 +10,7 @@ import io
 import multiprocessing
 import tempfile
 import threading
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -59,6 +60,39 @@ def write_adapter(folder: Path, rank: int = 64) -> float:
     return sum(weight.nbytes for weight in weights.values()) / 1e6
 
 
+def write_modelopt(folder: Path, shape: tuple[int, ...], experts: int = 16) -> dict[str, float]:
+    """As many weights in ModelOpt's NVFP4, with each MLP cut into experts of their own scales."""
+    sizes = dict(zip(FIELDS, shape, strict=True))
+    hidden, width = sizes["hidden_size"], sizes["intermediate_size"] // experts
+    config = transformers.MixtralConfig(
+        **sizes | {"intermediate_size": width},
+        num_local_experts=experts,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        architectures=["MixtralForCausalLM"],
+        dtype="bfloat16",
+        quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        parameters = transformers.MixtralForCausalLM(config).named_parameters()
+    shapes = {name: p.shape for name, p in parameters if p.ndim < 3}
+    for layer, expert, part in product(range(config.num_hidden_layers), range(experts), "123"):
+        name = f"model.layers.{layer}.block_sparse_moe.experts.{expert}.w{part}.weight"
+        shapes[name] = (hidden, width) if part == "2" else (width, hidden)
+    entries = {}
+    for name, (*rows, cols) in shapes.items():
+        if "_proj" in name or "experts" in name:
+            entries[name] = torch.full((*rows, cols // 2), 0x35, dtype=torch.uint8)
+            entries[f"{name}_scale"] = torch.ones(*rows, cols // 16).to(torch.float8_e4m3fn)
+            entries[f"{name}_scale_2"] = torch.rand(()) + 1
+            entries[name.replace("weight", "input_scale")] = torch.ones(())
+        else:
+            entries[name] = torch.ones(*rows, cols, dtype=torch.bfloat16)
+    save_file(entries, folder / "model.safetensors")
+    return {"ModelOpt source": sum(entry.nbytes for entry in entries.values()) / 1e6}
+
+
 def converting(folder: Path, shard_mb: int, *options: str) -> float:
     arguments = ["convert", f"{folder}/in", f"{folder}/out", f"--shard-mb={shard_mb}", "--force"]
     codes = []
@@ -99,6 +133,10 @@ def main() -> None:
                 results[f"convert --adapter, {size} MB shards"] = pool.apply(converting, merging)
                 results["result"] = sum(p.stat().st_size for p in folder.glob("out/*")) / 1e6
                 results["from_pretrained, without page cache"] = pool.apply(loading, [folder])
+                results |= pool.apply(write_modelopt, [folder / "in", shape])
+                for format in "fewbits", "compressed-tensors":
+                    rise = pool.apply(converting, [folder, size, f"--format={format}"])
+                    results[f"ModelOpt to {format}"] = rise
             for what, megabytes in results.items():
                 print(f"{name:4}{what:38}{megabytes:6.0f} MB", flush=True)
 
