@@ -22,7 +22,7 @@ SCHEMES = {"0": "nvfp4", "1": "fp8-block", "2": "mxfp6"}
 def layers(seed, schemes=SCHEMES):
     torch.manual_seed(seed)
     model = nn.Sequential(*(nn.Linear(40, 40) for _ in range(3)))
-    quantize_model(model, schemes, scales="absmax", progress=False)
+    quantize_model(model, schemes, scales="absmax", progress=False, activations="int8")
     config = QuantizationConfig(q_bits=6, group_size=40, source_dtype=torch.float32)
     return model.append(QuantizedLinear(40, 8, False, config, torch.float32, "cpu"))
 

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from tiny_models import TOKENS, build, logits, quantized
 
-from fewbits.fp_quant import QuantizedTensor, dequantize_model, quantize_model
+from fewbits.fp_quant import QuantizedTensor, dequantize_model, quantize_model, set_activations
 from fewbits.fp_quant._io.folder.manifest import Manifest
 from fewbits.fp_quant._tensor.quantize import quantize
 from fewbits.fp_quant.hf import _internals
@@ -106,3 +106,14 @@ def test_experts_without_a_gate_and_with_a_norm_match_their_loop():
         setattr(config, _internals.EXPERTS, implementation)
         outputs.append(experts(*inputs))
     assert_close(*outputs)
+
+
+@each_kind
+@torch.no_grad()
+def test_inference_follows_a_change_of_activations_and_can_be_copied(kind):
+    model = packed(kind)
+    for activations in None, "int8":
+        set_activations(model, activations)
+        expected = logits(packed(kind, activations, experts_implementation="eager"))
+        torch.testing.assert_close(logits(model), expected, rtol=0, atol=1e-6)
+    assert torch.equal(logits(copy.deepcopy(model)), logits(model))

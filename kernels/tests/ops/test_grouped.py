@@ -15,6 +15,7 @@ from fewbits.kernels import (
     quantize_blocks,
     round_activations,
 )
+from fewbits.kernels._bound_experts import BoundExperts
 
 
 def stack(count, rows, cols, scheme=NAMED[0]):
@@ -141,3 +142,25 @@ def test_no_rows_give_no_rows():
     experts = torch.zeros(0, 2, dtype=torch.int32)
     out = grouped_linear(weights(0, 32), stack(3, 5, 32)[0], experts, num_experts=3)
     assert out.shape == (0, 2, 5)
+
+
+@pytest.mark.parametrize("activations", [None, "int8", "fp8"])
+@pytest.mark.parametrize("shape", [(4, 40), (4, 2, 40)])
+def test_bound_experts_give_the_same_bits_or_step_aside(library, shape, activations):
+    packed, experts = stack(3, 5, 40)[0], torch.tensor([[2, 0], [3, 2], [0, 2], [1, 1]])
+    scales = torch.tensor([0.01, 0.1, 1.0]) if activations == "fp8" else None
+    options = {"activations": activations, "input_scale": scales}
+    bound, x, bias = BoundExperts(packed, 3, **options), weights(*shape), weights(3, 5)
+    expected = grouped_linear(x, packed, experts, bias, num_experts=3, **options)
+    assert_same_bits(bound(x, experts, bias), expected)
+    packed.codes.share_memory_()  # which moves them
+    assert_same_bits(bound(x, experts, bias), expected)
+    for arguments in (
+        *((x, ids) for ids in (experts + 1, experts - 1, experts.int(), experts[:3], experts[0])),
+        (x, experts.T.contiguous().T),
+        (x[..., :32].contiguous(), experts),
+        (x, experts, bias[0]),
+        (x.clone().requires_grad_(), experts),
+    ):
+        assert bound(*arguments) is None
+    assert BoundExperts(stack(6, 2, 40)[0], 3)(x, experts) is None

@@ -187,7 +187,9 @@ def _fingerprint(parts: tuple[Tensor, Tensor, Tensor | None, Tensor | None]) -> 
     # fmt: on
 
 
-def _bind(weight: PackedMatrix, rounding: InputRounding | None) -> _Binding:
+def _bind(
+    weight: PackedMatrix, rounding: InputRounding | None, num_experts: int | None = None
+) -> _Binding:
     activations, input_scale = rounding or (None, None)
     if not all(part is None or type(part) is Tensor for part in (*weight[2:], input_scale)):
         return _Binding()
@@ -201,7 +203,9 @@ def _bind(weight: PackedMatrix, rounding: InputRounding | None) -> _Binding:
     weight = PackedMatrix(weight.scheme, weight.cols, *parts[:3])
     try:
         weight.validate()
-        rounding = input_rounding("BoundLinear", activations, input_scale, codes.device)
+        rounding = input_rounding(
+            "BoundLinear", activations, input_scale, codes.device, num_experts
+        )
     except ValueError:
         return _Binding()
     fingerprint, storages = _fingerprint(parts), tuple(part.untyped_storage() for part in present)

@@ -13,8 +13,6 @@ from .._activations import Activations, InputRounding, input_rounding
 from .._backends.dispatch import backend_for, keeping_backend
 from .._backends.forced import forced_backend
 from .._backends.reference.composed import expert_by_expert
-from .._backends.subnormals import keeping_subnormals
-from .._internals import is_intercepted
 from .._packed import PackedMatrix
 from .linear import check_operands, multiply
 from .registry import PACKED_SCHEMA, define, differentiable, from_arguments, to_arguments
@@ -41,22 +39,7 @@ def grouped_linear(
     raise IndexError.
     """
     options = num_experts, transposed, *to_arguments(weight), activations, input_scale
-    is_direct = _needs_no_dispatch(x, experts, bias, input_scale, *weight[2:])
-    out: Tensor = (_direct if is_direct else _differentiable_grouped)(x, experts, bias, *options)
-    return out
-
-
-def _needs_no_dispatch(*tensors: Tensor | None) -> bool:
-    """True in plain eager inference, where the dispatcher would cost as much as a small expert."""
-    if torch.compiler.is_compiling() or is_intercepted():
-        return False
-    has_autograd = torch.is_grad_enabled()
-    return all(
-        type(t) in (Tensor, torch.nn.Parameter)
-        and not (t.is_meta or t.is_neg() or (has_autograd and t.requires_grad))
-        for t in tensors
-        if t is not None
-    )
+    return _differentiable_grouped(x, experts, bias, *options)
 
 
 def _allocate_grouped(
@@ -126,7 +109,6 @@ def _grouped(
     return out
 
 
-_direct = keeping_subnormals(_grouped)
 _grouped_op = define(
     "grouped_linear(Tensor x, Tensor experts, Tensor? bias, int num_experts, bool transposed, "
     f"{PACKED_SCHEMA}, str? activations, Tensor? input_scale) -> Tensor",

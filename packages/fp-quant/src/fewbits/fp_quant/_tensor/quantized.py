@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from fewbits.kernels import Activations, BoundLinear, PackedMatrix, Scheme, dequantize_blocks
 from fewbits.kernels._activations import input_rounding
+from fewbits.kernels._bound_experts import BoundExperts
 
 from .._internals import (
     is_jit_tracing,
@@ -72,6 +73,7 @@ class QuantizedTensor(ReadOnlyTensor):
     # The packed rows run along the second-to-last dimension, as Conv1D's [in, out] weight needs.
     _transposed: bool
     _bound: BoundLinear | None = None
+    _bound_experts: BoundExperts | None = None
 
     # It takes only tensors and constants, so that torch.compile can put the call into a graph.
     def __new__(
@@ -144,9 +146,14 @@ class QuantizedTensor(ReadOnlyTensor):
     def _rounding(self) -> dict[str, Any]:
         return {"activations": self._activations, "input_scale": self._input_scale}
 
+    def _bind_experts(self) -> BoundExperts:
+        self._bound_experts = BoundExperts(self.packed, len(self), **self._rounding)
+        return self._bound_experts
+
     def _set_activations(self, activations: Activations | None) -> None:
         if activations != self._activations:
-            self._activations, self._input_scale, self._bound = activations, None, None
+            self._activations, self._input_scale = activations, None
+            self._bound = self._bound_experts = None
 
     def _set_input_scale(self, scale: Tensor) -> None:
         self._input_scale, self._bound = scale, None
@@ -167,7 +174,7 @@ class QuantizedTensor(ReadOnlyTensor):
             self.data = other
         self._codes, self._scales, self._global_scale = other.packed[2:]
         self._input_scale = other._input_scale
-        self._bound = None
+        self._bound = self._bound_experts = None
 
     def _packing(self) -> tuple[Any, ...]:
         """The scheme, shape and orientation, and then what only format version 2 can store."""
@@ -261,7 +268,8 @@ class QuantizedTensor(ReadOnlyTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
         clone = memo[id(self)] = self._map(Tensor.clone)
         extras = {name: value for name, value in vars(self).items() if name not in vars(clone)}
-        extras.pop("_bound", None)
+        for name in "_bound", "_bound_experts":
+            extras.pop(name, None)
         vars(clone).update(copy.deepcopy(extras, memo))
         return clone
 

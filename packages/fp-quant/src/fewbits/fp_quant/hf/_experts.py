@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fewbits.kernels._shared.protocol import declared
@@ -35,6 +36,11 @@ def _fused(module: Any, name: str, x: Tensor, experts: Tensor) -> Tensor | None:
     stack = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     with no_subclass_torch_function():  # or each look at the stack's shape would go through Python
+        is_plain = type(stack) is QuantizedTensor and not (is_compiling() or stack.requires_grad)
+        if is_plain and stack._transposed == module.is_transposed:
+            out: Tensor | None = (stack._bound_experts or stack._bind_experts())(x, experts, bias)
+            if out is not None:
+                return out
         return grouped_matmul(x, stack, experts, bias, inner_is_last=not module.is_transposed)
 
 
