@@ -54,6 +54,7 @@ nav:
   - fp-quant:
       - Guide: packages/fp-quant/README.md
       - docs/command.md
+      - docs/activations.md
       - docs/calibration.md
       - docs/data.md
       - docs/evaluation.md
