@@ -99,7 +99,7 @@ def test_the_result_is_the_exact_matmul_of_the_rounded_input(
 @pytest.mark.native
 @pytest.mark.int8
 @each_rounding
-@pytest.mark.parametrize("scheme", [NAMED[1], Scheme(E5M2, 32, E8M0)], ids=str)
+@pytest.mark.parametrize("scheme", [NAMED[1], NAMED[4], Scheme(E5M2, 32, E8M0)], ids=str)
 def test_a_matmul_rounds_its_input_to_the_references_bits(path, options, scheme):
     x = torch.cat([hard_rows(), weights(24, 23)], 1)
     x[1], x[2, 5] = x[1] * 1e-24, 1e30

@@ -102,6 +102,10 @@ struct Fields<8> {
   }
 };
 
+// Whether the operands are bf16 numbers, and not integers.
+template <class Codes>
+constexpr bool kInBf16 = Codes::kBits == 8;
+
 // The formats whose values are small integers: E2M1 and E2M3.
 template <int Bits, int Mantissa>
 class ByteCodes {
@@ -113,9 +117,6 @@ class ByteCodes {
   static constexpr int kOffset = kUnsignedWeights ? kLargest : 0;
   static constexpr float kFactor = 1 << Mantissa;
   static constexpr int column(int operand, int i) { return Fields<Bits>::column(operand, i); }
-
-  // An input's integer, in the low bits of a lane, from its sum with kIntegerAnchor.
-  static FEWBITS_INLINE U input_bits(F anchored) { return bit_cast<U>(anchored) & 0xffu; }
 
   FEWBITS_INLINE void expand(const U* codes, U* operands) const {
     FEWBITS_UNROLL
@@ -149,8 +150,6 @@ class E3M2Codes : public WordCodes<6> {
   static constexpr int kMantissa = 2;
   static constexpr float kFactor = 16;
 
-  static FEWBITS_INLINE U input_bits(F anchored) { return bit_cast<U>(anchored) & 0xffffu; }
-
   FEWBITS_INLINE void expand(const U* codes, U* operands) const {
     FEWBITS_UNROLL
     for (int i = 0; i < 4; ++i) join(low_(codes[i]), high_(codes[i]), operands + 2 * i);
@@ -165,7 +164,8 @@ class E3M2Codes : public WordCodes<6> {
 #if defined(FEWBITS_DOT) && defined(FEWBITS_BF16_DOT)
 #define FEWBITS_INT8_BY_E4M3
 
-// E4M3 spans 18 bits, too many for integer words. But it and int8 are both exact in bf16.
+// E4M3 spans 18 bits, too many for integer words. But it is exact in bf16, as every
+// format of activations is.
 class E4M3Codes : public WordCodes<8> {
  public:
   class Sums {
@@ -181,11 +181,7 @@ class E4M3Codes : public WordCodes<8> {
     F sum_;
   };
   static constexpr int kMantissa = 3;
-  static constexpr float kFactor = 512;
-
-  static FEWBITS_INLINE U input_bits(F anchored) {
-    return bit_cast<U>(anchored - kIntegerAnchor) >> 16;
-  }
+  static constexpr float kFactor = 1;
 
   FEWBITS_INLINE void expand(const U* codes, U* operands) const {
     FEWBITS_UNROLL
@@ -196,7 +192,7 @@ class E4M3Codes : public WordCodes<8> {
 
  private:
   static constexpr u32 bf16_bits(int code) {
-    const float value = float(integer_value<8, 3>(code));
+    const float value = float(integer_value<8, 3>(code)) / 512;
     return (code > int(kE4M3.max_code) ? kQuietNan : __builtin_bit_cast(u32, value)) >> 16;
   }
 

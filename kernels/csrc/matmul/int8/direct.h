@@ -15,7 +15,7 @@ class DirectKernel {
  public:
   static void multiply(const Matmul& matmul, const void* input, i64 begin, i64 end,
                        const MatmulOutput& output) {
-    constexpr i64 kRows = 64;  // that are finished together
+    constexpr i64 kRows = kGroup;  // few between outputs, so that memory does not idle
     const DirectKernel kernel(matmul.weight, input);
     for (i64 byte = 0; byte < kBytesAhead; byte += 64) {
       prefetch(kernel.rows_[begin], byte);

@@ -26,7 +26,7 @@ struct InputStep {
     for (i64 col = 0; col < matmul.weight.cols; col += kStepColumns, step += matmul.batch) {
       const i64 length = min<i64>(kStepColumns, matmul.weight.cols - col);
       alignas(64) float values[kStepColumns], units[kLanes];
-      if (is_fp4(matmul.activations)) {  // whose rounded values are small integers times a unit
+      if (matmul.activations != Activations::kInt8) {
         std::memset(values, 0, sizeof values);
         store(units, F{});
         source.read_into(values, col, length, units);
@@ -41,6 +41,7 @@ struct InputStep {
   }
 
  private:
+  // Without units, this rounds to int8. With them, it recovers the numbers of rounded values.
   __attribute__((noinline)) void fill(const float* from, const float* units) {
     U columns[kInt8Block], amax{}, sum{};
     FEWBITS_UNROLL
@@ -51,14 +52,17 @@ struct InputStep {
     for (int i = 0; i < kInt8Block; ++i) amax = max(amax, columns[i] & kMagnitude);
     scale = units == nullptr ? absmax_scale(amax, 127) : load(units);
     const F divisor = scale == 0 ? splat<F>(1.0f) : scale;
-    constexpr int kNumbers = kInt8Block / Codes::kOperands;  // in a lane
+    constexpr int kNumbers = kInt8Block / Codes::kOperands, kWidth = 32 / kNumbers;  // in a lane
+    const float anchor = kInBf16<Codes> && units != nullptr ? 0 : kIntegerAnchor;
     FEWBITS_UNROLL
     for (int operand = 0; operand < Codes::kOperands; ++operand) {
       U packed{};
       FEWBITS_UNROLL
       for (int i = 0; i < kNumbers; ++i) {
-        const F anchored = as_float(columns[Codes::column(operand, i)]) / divisor + kIntegerAnchor;
-        packed |= Codes::input_bits(anchored) << (32 / kNumbers * i);
+        const F anchored = as_float(columns[Codes::column(operand, i)]) / divisor + anchor;
+        const U bits = kInBf16<Codes> ? (bit_cast<U>(anchored - anchor) + 0x8000u) >> 16
+                                      : bit_cast<U>(anchored) & ((1u << kWidth) - 1);
+        packed |= bits << (kWidth * i);
         sum += bit_cast<U>(anchored) - bit_cast<u32>(kIntegerAnchor);
       }
       operands[operand] = packed;

@@ -1,4 +1,4 @@
-// The table's lines for int8 and 4-bit activations, compiled once for each instruction set that has
+// The table's lines for rounded activations, compiled once for each instruction set that has
 // dot products. What they do not accept is left to the kernels that multiply floats.
 #include FEWBITS_ISA_HEADER
 
@@ -17,11 +17,12 @@
 namespace fewbits {
 namespace {
 
-template <class Codes, class Scales>
+template <class Codes, class Scales, int LeastBatch = 1>
 bool accepts(const Matmul& matmul) {
   const Format& format = matmul.weight.scheme.element;
-  if (matmul.activations != Activations::kInt8 && !is_fp4(matmul.activations)) return false;
-  if (format.bits != Codes::kBits) return false;
+  const bool are_integers = matmul.activations == Activations::kInt8 || is_fp4(matmul.activations);
+  if (kInBf16<Codes> ? matmul.activations == Activations::kExact : !are_integers) return false;
+  if (format.bits != Codes::kBits || matmul.batch < LeastBatch) return false;
   // The columns that pad a ragged block are zero, which would not cancel the next row's NaN.
   const bool has_nan = Codes::kBits == 8;
   if (has_nan && matmul.weight.cols % kInt8Block != 0) return false;
@@ -30,61 +31,49 @@ bool accepts(const Matmul& matmul) {
          Scales::accepts(matmul.weight.scheme, matmul.weight.cols);
 }
 
-template <class Codes, class Scales, int Inputs>
-constexpr MatmulKernel direct(Isa isa = kDotIsa) {
-  return {isa,
-          Inputs,
-          kGroup,
-          accepts<Codes, Scales>,
-          &kLayout<InputStep<Codes>>,
-          DirectKernel<Codes, Scales, Inputs>::multiply};
-}
+// The E4M3 kernels are in the object for VNNI, but need BF16 too.
+template <class Codes>
+constexpr Isa kIsaFor = kInBf16<Codes> ? Isa::kAvx512Bf16 : kDotIsa;
 
+template <class Codes, class Scales, int Inputs>
+constexpr MatmulKernel kDirect{kIsaFor<Codes>,
+                               Inputs,
+                               kGroup,
+                               accepts<Codes, Scales>,
+                               &kLayout<InputStep<Codes>>,
+                               DirectKernel<Codes, Scales, Inputs>::multiply};
+
+// Up to four rows, storing the decoded weights would cost more than it saves.
 template <class Codes, class Scales>
-constexpr MatmulKernel panels(Isa isa = kDotIsa) {
-  return {isa,
-          Matmul::kMaxBatch,
-          kPanelHeight,
-          accepts<Codes, Scales>,
-          &kLayout<InputStep<Codes>>,
-          PanelKernel<Codes, Scales>::multiply};
-}
+constexpr MatmulKernel kPanels{kIsaFor<Codes>,
+                               Matmul::kMaxBatch,
+                               kPanelHeight,
+                               accepts<Codes, Scales, 5>,
+                               &kLayout<InputStep<Codes>>,
+                               PanelKernel<Codes, Scales>::multiply};
+
+#define FEWBITS_ALL_BATCHES(Codes, Scales)                                         \
+  kDirect<Codes, Scales, 1>, kDirect<Codes, Scales, 2>, kDirect<Codes, Scales, 3>, \
+      kDirect<Codes, Scales, 4>, kPanels<Codes, Scales>
 
 using E2M1Codes = ByteCodes<4, 1>;
 using E2M3Codes = ByteCodes<6, 3>;
 using NvScales = ByteScales<E4M3Per16>;
 using MxScales = ByteScales<E8M0Per32>;
 
-// For so few rows, storing the decoded weights would cost more than it saves.
 constexpr MatmulKernel kInt8Kernels[] = {
-    direct<E2M1Codes, NvScales, 1>(),
-    direct<E2M1Codes, NvScales, 2>(),
-    direct<E2M1Codes, NvScales, 3>(),
-    direct<E2M1Codes, NvScales, 4>(),
-    panels<E2M1Codes, NvScales>(),
-    direct<E2M1Codes, MxScales, 1>(),
-    direct<E2M1Codes, MxScales, 2>(),
-    direct<E2M1Codes, MxScales, 3>(),
-    direct<E2M1Codes, MxScales, 4>(),
-    panels<E2M1Codes, MxScales>(),
-    direct<E2M3Codes, MxScales, 1>(),
-    direct<E2M3Codes, MxScales, 2>(),
-    panels<E2M3Codes, MxScales>(),
-#if defined(FEWBITS_WORD_DOT)
-    direct<E3M2Codes, MxScales, 1>(),
-    panels<E3M2Codes, MxScales>(),
-#endif
+    FEWBITS_ALL_BATCHES(E2M1Codes, NvScales),
+    FEWBITS_ALL_BATCHES(E2M1Codes, MxScales),
+    FEWBITS_ALL_BATCHES(E2M3Codes, MxScales),
 #if defined(FEWBITS_INT8_BY_E4M3)
-    direct<E4M3Codes, MxScales, 1>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, MxScales, 2>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, MxScales, 3>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, MxScales, 4>(Isa::kAvx512Bf16),
-    panels<E4M3Codes, MxScales>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, FloatScales, 1>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, FloatScales, 2>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, FloatScales, 3>(Isa::kAvx512Bf16),
-    direct<E4M3Codes, FloatScales, 4>(Isa::kAvx512Bf16),
-    panels<E4M3Codes, FloatScales>(Isa::kAvx512Bf16),
+    FEWBITS_ALL_BATCHES(E4M3Codes, MxScales),
+    FEWBITS_ALL_BATCHES(E4M3Codes, FloatScales),
+    // Without VBMI, its two tables are slower than decoding to floats.
+    kDirect<E3M2Codes, MxScales, 1>,
+    kDirect<E3M2Codes, MxScales, 2>,
+#endif
+#if defined(FEWBITS_WORD_DOT)
+    kPanels<E3M2Codes, MxScales>,
 #endif
 };
 
