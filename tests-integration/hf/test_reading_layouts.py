@@ -10,6 +10,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
@@ -22,6 +23,7 @@ from tiny_models import TOKENS, assert_same_bits, build, logits, quantized, save
 
 from fewbits.fp_quant import dequantize_model, quantize, set_activations
 from fewbits.fp_quant._cli.main import main
+from fewbits.fp_quant._io.folder.reader import Checkpoint
 from fewbits.fp_quant.hf import FewbitsConfig, fast_decoding, load_pretrained
 
 E4M3 = torch.float8_e4m3fn
@@ -244,6 +246,27 @@ def mixtral_like_modelopt(folder, input_scales):
         if (scale := input_scales[name.split(".")[-2]]) is not None:
             entries |= like_modelopt(name.removesuffix(".weight"), entries[name], scale)[0]
     rewrite(folder, entries, NVFP4)
+
+
+@pytest.mark.parametrize("format", ["fewbits", "compressed-tensors"])
+@torch.no_grad()
+def test_stacked_experts_give_the_results_of_their_separate_layers(format, tmp_path):
+    mixtral_like_modelopt(folder := tmp_path / "in", dict.fromkeys(["w1", "w2", "w3"], 1.0))
+    entries, prefix = entries_of(folder), "model.layers.0.block_sparse_moe.experts."
+    for name in (name for name in list(entries) if name.endswith("input_scale")):
+        entries[name] = torch.tensor(
+            (1e-4 if "w2" in name else 1e-3) * (1 + int(name.split(".")[5]))
+        )
+    rewrite(folder, entries, NVFP4)
+    assert convert(folder, tmp_path / "out", "--format", format) == 0
+    experts = load_pretrained(tmp_path / "out").model.layers[0].mlp.experts
+    assert experts.gate_up_proj.packed.global_scale.unique().numel() == 6
+    x, checkpoint = torch.randn(3, 64), Checkpoint.of_folder(folder)
+    results = experts(x, torch.arange(3)[:, None], torch.ones(3, 1))
+    for index in range(3):
+        gate, down, up = (checkpoint.read(f"{prefix}{index}.w{n}.weight") for n in (1, 2, 3))
+        expected = F.linear(F.silu(F.linear(x[index], gate)) * F.linear(x[index], up), down)
+        torch.testing.assert_close(results[index], expected, atol=1e-7, rtol=1e-4)
 
 
 def test_gate_and_up_with_other_input_scales_take_the_wider_range(tmp_path):

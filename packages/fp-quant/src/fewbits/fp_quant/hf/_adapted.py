@@ -15,7 +15,8 @@ from .._tensor.quantized import QuantizedTensor
 from .._weights.choices import Plan
 from ._config import FewbitsConfig, plan
 from ._loading import Source
-from ._names import Incoming, Tensors
+from ._names import Incoming
+from ._rearranging import Tensors
 
 if TYPE_CHECKING:
     from ._peft.merging import SavedAdapter
