@@ -435,6 +435,18 @@ def test_gradients_and_a_forced_back_end_take_the_usual_way(calls):
     assert not calls
 
 
+@torch.no_grad()
+def test_a_compiled_model_is_traced_as_usual(calls):
+    model = model_of(scheme=None, num_hidden_layers=1)
+    expected = model(PROMPT).logits
+    with fast_decoding(model, exact=False):
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(PROMPT).logits, expected)
+    model.compile(backend="eager")
+    with fast_decoding(model, exact=False) as served:
+        assert served.reason == "the model is compiled"
+    assert not calls
+
+
 def test_what_the_native_path_refuses_takes_the_bitwise_one(calls, steps):  # noqa: F811
     model = build("Mistral")
     expected = logits(model)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,13 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+from prepared import cached, unquantized
 from torch import Tensor
 
 _SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
 
 
-def write(model: Any, scheme: str, path: Path) -> None:
+def _write(model: Any, scheme: str, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -47,6 +50,10 @@ def write(model: Any, scheme: str, path: Path) -> None:
     writer.close()
 
 
+def gguf_file(name: str, scheme: str) -> Path:
+    return cached(f"{name}-{scheme}.gguf", lambda path: _write(unquantized(name), scheme, path))
+
+
 def instruction_set() -> str:
     """The widest instruction set that llama.cpp was built with."""
     features = llama_cpp.llama_print_system_info().decode()
@@ -74,6 +81,7 @@ class Llama:
         settings.n_ctx = len(prompt) * max(512, prompt.shape[1] + room)
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
         self._batch = llama_cpp.llama_batch_init(prompt.numel(), 0, 1)
+        self._name = f"{path.stem}-{'flash' if flash_attention else 'plain'}"
         self._prompt, self._past = prompt.tolist(), 0
         self.logits = np.empty((0, self._vocabulary), np.float32)
 
@@ -103,6 +111,27 @@ class Llama:
         self._feed(self._prompt)
         self.logits.argmax(1)
         return time.perf_counter() - start
+
+    def read_prompt(self) -> None:
+        """A long prompt takes a minute, so its cache is kept in a file."""
+        *start, last = self._prompt[0]
+        if len(start) < 1000:
+            self.seconds_for_prompt()
+            return
+        tokens = (llama_cpp.llama_token * len(start))(*start)
+
+        def write(path: Path) -> None:
+            self._feed([start])
+            llama_cpp.llama_state_save_file(self._context, bytes(path), tokens, len(start))
+
+        path = cached(f"{self._name}-{llama_cpp.__version__}-{zlib.crc32(tokens):x}", write)
+        count = ctypes.byref(ctypes.c_size_t())
+        if not llama_cpp.llama_state_load_file(
+            self._context, bytes(path), tokens, len(start), count
+        ):
+            raise RuntimeError(f"llama.cpp did not load {path}.")
+        self._past = len(start)
+        self._feed([[last]])
 
     def seconds_per_token(self, tokens: int) -> float:
         """Goes on from the last token."""

@@ -16,7 +16,7 @@ import torch
 import transformers
 from kernel_benchmarks import bitsandbytes_layer, torchao_nvfp4
 from limits import limit
-from llama import Llama
+from llama import Llama, gguf_file
 from prepared import ACTIVE, HUB_NAME, SMALL, SPARSE, WITH_LM_HEAD
 from timing import Times
 from torch import Tensor
@@ -69,7 +69,11 @@ class _Generator:
         self.logits = self._output.logits[0]
         return time.perf_counter() - start
 
+    read_prompt = seconds_for_prompt
+
     def seconds_per_token(self, tokens: int) -> float:
+        if self._served is None:  # these are many times slower
+            tokens = max(tokens // 4, 2)
         cache = {n: v for n, v in self._output.items() if isinstance(v, transformers.Cache)}
         times = self._generate(self._output.sequences, tokens + 1, **cache)
         return (times[-1] - times[1]) / tokens
@@ -112,7 +116,7 @@ def _beside_llama_cpp(
             ours |= {EXACT_INPUTS: prepared.quantized(name, None)} if exact_inputs else {}
             runners: dict[str, Any] = {**_others(name, prompt, stack)} if others else {}
             schemes = ("q4_0", "nvfp4") if others and name == SMALL else ("q4_0",)
-            files = {scheme: prepared.gguf_file(name, scheme) for scheme in schemes}
+            files = {scheme: gguf_file(name, scheme) for scheme in schemes}
         runners |= {n: stack.enter_context(_native(model, prompt)) for n, model in ours.items()}
         for scheme, path in files.items():
             for flash in False, True:
@@ -121,7 +125,7 @@ def _beside_llama_cpp(
                     contextlib.closing(baseline)
                 )
         for runner in runners.values():
-            runner.seconds_for_prompt()
+            runner.read_prompt()
         for label, runner in runners.items():
             pair = [torch.as_tensor(each.logits[-1]) for each in (runner, runners[OURS])]
             if not (likeness := torch.stack(pair).corrcoef()[0, 1]) > 0.5:

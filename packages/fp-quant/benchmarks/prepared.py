@@ -63,7 +63,7 @@ def unquantized(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
     return model.eval()
 
 
-def _cached(name: str, write: Callable[[Path], object]) -> Path:
+def cached(name: str, write: Callable[[Path], object]) -> Path:
     path = CACHE / name.replace(" ", "-")
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def folder(name: str) -> Path:
         quantize_model(model := unquantized(name), WITH_LM_HEAD, progress=False)
         save_pretrained(model, path)
 
-    return _cached(name, write)
+    return cached(name, write)
 
 
 def quantized(name: str, activations: Any = "int8") -> Any:
@@ -86,11 +86,3 @@ def quantized(name: str, activations: Any = "int8") -> Any:
     model = load_pretrained(folder(name))
     set_activations(model, activations)
     return model
-
-
-def gguf_file(name: str, scheme: str) -> Path:
-    import llama  # not in the process that measures memory
-
-    return _cached(
-        f"{name}-{scheme}.gguf", lambda path: llama.write(unquantized(name), scheme, path)
-    )
