@@ -71,38 +71,32 @@ bool supports(Isa isa) {
   return unsigned(isa) < sizeof supported && supported[int(isa)];
 }
 
-void run(const Call& call) {
-  if (!supports(call.isa)) throw std::invalid_argument("this instruction set is not available");
+// For a Call or a decoder::Step, whose namespace holds the entry points.
+template <class Work>
+static void dispatch(const Work& work) {
+  if (!supports(work.isa)) throw std::invalid_argument("this instruction set is not available");
   const FlushMode mode(FlushMode::kKeepSubnormals);
   callers_flush_mode = mode.previous;
 #if defined(FEWBITS_WITH_AVX2)
-  if (call.isa >= Isa::kAvx512) return run_avx512(call);
-  if (call.isa == Isa::kAvx2) return run_avx2(call);
+  if (work.isa >= Isa::kAvx512) return run_avx512(work);
+  if (work.isa == Isa::kAvx2) return run_avx2(work);
 #endif
 #if defined(FEWBITS_WITH_NEON)
-  if (call.isa >= Isa::kNeon) return run_neon(call);
+  if (work.isa >= Isa::kNeon) return run_neon(work);
 #endif
-  run_scalar(call);
+  run_scalar(work);
 }
 
+void run(const Call& call) { dispatch(call); }
+
 void decoder::run(const Step& step) {
-  if (!supports(step.isa)) throw std::invalid_argument("this instruction set is not available");
   const i64 vocabulary = static_cast<const Embed*>(step.ops[0].fields)->table.packed.rows;
   for (i64 i = step.begin; i < step.end; ++i) {
     if (step.tokens[i] < 0 || step.tokens[i] >= vocabulary) {
       throw std::out_of_range("decoder: a token is not in the embedding's vocabulary.");
     }
   }
-  const FlushMode mode(FlushMode::kKeepSubnormals);
-  callers_flush_mode = mode.previous;
-#if defined(FEWBITS_WITH_AVX2)
-  if (step.isa >= Isa::kAvx512) return run_avx512(step);
-  if (step.isa == Isa::kAvx2) return run_avx2(step);
-#endif
-#if defined(FEWBITS_WITH_NEON)
-  if (step.isa >= Isa::kNeon) return run_neon(step);
-#endif
-  run_scalar(step);
+  dispatch(step);
 }
 
 }  // namespace fewbits
