@@ -44,6 +44,8 @@ class Check(NamedTuple):
     varied: Mapping[str, Sequence[Any]]
     # Values in the order of the options, for kernels that only one combination reaches.
     always: Sequence[tuple[Any, ...]] = ()
+    # The same for kernels that only CPUs have. They are left out unless every combination is asked.
+    on_cpus: Sequence[tuple[Any, ...]] = ()
 
     def options(self, every_combination: bool) -> Iterator[dict[str, Any]]:
         """Each value at least once, and if asked, each combination of the crossed options."""
@@ -61,7 +63,8 @@ class Check(NamedTuple):
             (*combinations[index % len(combinations)], *(column[index] for column in columns))
             for index in range(count)
         ]
-        return (dict(zip(everything, row, strict=True)) for row in (*rows, *self.always))
+        rows += *self.always, *(self.on_cpus if every_combination else ())
+        return (dict(zip(everything, row, strict=True)) for row in rows)
 
 
 _KEY_WORDS = 0x9E3779B9, 0xFFFFFFFF
@@ -290,15 +293,15 @@ CHECKS = {
             "rounding": [None],
         },
         [
-            *(
-                (Scheme.parse(name), torch.float32, batch, (37, 576), None, False, "int8")
-                for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp6-e3m2", "mxfp8", "fp8", "fp8-block")
-                for batch in (1, 2, 3, 4, 11, 14, 15)
-            ),
             (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False, None),
             (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False, None),
             (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True, None),
             *((_SCHEMES[0], torch.bfloat16, 3, (37, 576), None, False, r) for r in _INPUTS),
+        ],
+        [
+            (Scheme.parse(name), torch.float32, batch, (37, 560), None, False, "int8")
+            for name in ("nvfp4", "mxfp4", "mxfp6", "mxfp6-e3m2", "mxfp8", "fp8", "fp8-block")
+            for batch in (1, 2, 3, 4, 9)  # nine rows make tiles of four, three and two
         ],
     ),
     "grouped_linear": Check(
