@@ -108,6 +108,14 @@ def test_masked_tokens_do_no_harm_and_nan_is_not_hidden():
     assert math.isnan(evaluate(original, model, [TOKENS]).kl)
 
 
+def test_a_token_without_a_logit_spoils_only_the_perplexity():
+    result = evaluate(*pair(build("llama")), [{"input_ids": TOKENS, "labels": TOKENS}])
+    original, model = pair(build("llama"))
+    original.lm_head = model.lm_head = nn.Linear(64, 50)
+    narrow = evaluate(original, model, [TOKENS])
+    assert result.perplexity < narrow.perplexity == math.inf > narrow.kl > 0
+
+
 def test_only_one_inputs_logits_are_held():
     original, model = pair(build("llama"))
     seen, held = [], []

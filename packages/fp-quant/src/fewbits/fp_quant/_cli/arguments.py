@@ -14,8 +14,9 @@ import torch
 from fewbits.kernels import Activations, Scheme
 
 from .._io.folder.writer import SHARD_BYTES
+from .._validation import parse_object
 from .data import read_test_text, read_text
-from .text import WINDOW
+from .text import OWN_TEXT, WINDOW
 
 _SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"
 _TEXT = "text, JSON or Parquet file, or data set (:column=, :split= or :subset= may follow it)"
@@ -39,9 +40,18 @@ def _scheme(text: str) -> Scheme:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _rule(text: str) -> tuple[str, Scheme]:
+def _rule(text: str) -> tuple[str, Scheme | None]:
     pattern, _, scheme = text.rpartition("=")
-    return pattern or "*", _scheme(scheme)
+    return pattern or "*", None if pattern and scheme == "None" else _scheme(scheme)
+
+
+def _rules_in(name: str) -> list[tuple[str, Scheme | None]]:
+    try:
+        if not (rules := parse_object(Path(name).read_bytes(), name)):
+            raise ValueError(f"{name} names no weights.")
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return [_rule(f"{pattern}={scheme}") for pattern, scheme in rules.items()]
 
 
 def _count(text: str) -> int:
@@ -97,6 +107,22 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         help=f"{_SCHEMES} (default: nvfp4). Repeat it with patterns, such as lm_head=fp8, to "
         "give some weights another. With patterns alone, the rest stay unquantized",
     )
+    summary = "a JSON object of patterns and schemes, such as the schemes.json of --bits"
+    add(
+        "--scheme-file",
+        metavar="FILE",
+        type=_rules_in,
+        action="extend",
+        dest="scheme",
+        help=summary,
+    )
+    add(
+        "--bits",
+        metavar="N",
+        type=_positive,
+        help="choose each layer's scheme, for at most N bits a weight on average: among those of "
+        "--scheme, or else nvfp4, mxfp6 and fp8",
+    )
     add(
         "--skip",
         metavar="PATTERN",
@@ -108,13 +134,18 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         "--adapter", metavar="DIR", type=Path, help="merge this LoRA adapter into the weights first"
     )
     add_activations(parser, "store with each quantized weight that its inputs are rounded to A")
-    add(
+    either = parser.add_mutually_exclusive_group().add_argument
+    either(
         "--calibrate",
         metavar="FILE",
         type=read_text,
         help=f"run GPTQ on this {_TEXT}. The model must then fit in memory",
     )
+    summary = "run GPTQ on text that the model writes, as --bits and --distill do by default"
+    either("--self-calibrate", action="store_const", const=OWN_TEXT, dest="calibrate", help=summary)
     _add_windows(parser, "calibrate", default=20)
+    summary = "after GPTQ, train towards the original's predictions for this many steps"
+    add("--distill", metavar="STEPS", type=_count, help=summary)
     add(
         "--format",
         choices=["fewbits", "compressed-tensors"],

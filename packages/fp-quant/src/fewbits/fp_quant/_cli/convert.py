@@ -7,7 +7,7 @@ import collections
 import functools
 import shlex
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._calibration.gptq import LOOKED_UP, calibrate
-from .._calibration.inputs import Input
 from .._io.folder import files, writer
 from .._io.folder.compressed_tensors_writer import Kind
 from .._model.report import in_units
-from .._slots import slots_of, tied_groups
 from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from .._weights.choices import Choice, Plan, with_shared_scales
@@ -32,13 +29,16 @@ from ..hf._export.compressed_tensors import check_export, check_quantized
 from ..hf._loading import Source
 from ..hf._names import Incoming
 from ..hf._saving import write_config, write_weights
+from .fitting import schemes
+from .fitting.samples import Samples
+from .fitting.weights import calibrated_weights, distilled_weights
 from .output import Result
-from .text import context_of, windows_of
+from .text import OWN_TEXT
 
 
-def _config(options: argparse.Namespace) -> FewbitsConfig:
-    rules = dict(options.scheme or [("*", "nvfp4")])
-    if len(rules) < len(options.scheme or ()):
+def _config(options: argparse.Namespace, choice: dict[str, str | None] | None) -> FewbitsConfig:
+    rules: dict[str, Any] = choice or dict(options.scheme or [("*", "nvfp4")])
+    if not choice and len(rules) < len(options.scheme or ()):
         raise ValueError("--scheme is given twice for the same weights.")
     if "*" in rules:
         rules["*"] = rules.pop("*")  # last, so that it takes what the patterns leave
@@ -57,7 +57,11 @@ def _options_used(options: argparse.Namespace, tokens: int) -> str:
     if options.adapter:
         words += ["--adapter", "DIR"]
     if tokens:
-        words += ["--calibrate", "FILE", "--windows", str(options.windows)]
+        words += ["--self-calibrate"] if options.calibrate is OWN_TEXT else ["--calibrate", "FILE"]
+        words += ["--windows", str(options.windows)]
+    for name in "bits", "distill":
+        if value := getattr(options, name):
+            words += [f"--{name}", str(value)]
     return shlex.join(words)
 
 
@@ -76,46 +80,6 @@ def _rounder(
         return choice.quantize("convert", name, source.as_loaded(name, weight))
 
     return rounded
-
-
-def _windows(source: Source, text: str, count: int) -> Tensor:
-    if source.skeleton.main_input_name != "input_ids":
-        raise ValueError(
-            f"A {type(source.skeleton).__name__} does not read text. Calibrate it in Python, with "
-            "quantize_model(..., calibration=inputs)."
-        )
-    windows = windows_of(text, source.tokenizer(), count, context_of(source.config))
-    if len(windows) < count:
-        warnings.warn(
-            f"The text fills only {len(windows)} of the {count} windows. More would help.",
-            stacklevel=1,
-        )
-    return windows
-
-
-def _calibrated_weights(
-    source: Source,
-    names: Collection[str],
-    rounded: Callable[[str, Tensor], QuantizedTensor],
-    options: argparse.Namespace,
-) -> tuple[dict[str, QuantizedTensor], int]:
-    """The named weights after GPTQ, which keeps their global scales, and the number of tokens."""
-    windows = _windows(source, options.calibrate, options.windows)
-    keywords = ["input_ids", "decoder_input_ids"][: 1 + source.config.is_encoder_decoder]
-    inputs: list[Input] = [dict.fromkeys(keywords, window[None]) for window in windows]
-    # Many CPUs multiply 16-bit matrices several times slower than fp32 ones.
-    model = source.load(torch.float32 if options.device.type == "cpu" else None)
-    model.to(options.device).config.use_cache = False
-    groups = [group for group in tied_groups(slots_of(model, "convert")) if group[0].name in names]
-    weights = [(group, rounded(group[0].name, group[0].tensor)) for group in groups]
-    reasons = calibrate(model, weights, inputs, True, not options.quiet)
-    if left := [(name, reason) for name, reason in reasons.items() if reason != LOOKED_UP]:
-        name, reason = left[0]
-        warnings.warn(
-            f"{len(left)} weights are not wholly calibrated, such as {name!r}: {reason}.",
-            stacklevel=1,
-        )
-    return {slot.name: weight for group, weight in weights for slot in group}, windows.numel()
 
 
 def _warn_of_damaged_settings(folder: Path) -> None:
@@ -144,7 +108,11 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         writer.check_destination(options.out, options.force, options.adapter)
         adapted.copy_settings(draft)
     _warn_of_damaged_settings(draft)
-    model, config, planned = source.skeleton, _config(options), Plan([], {}, {})
+    if options.calibrate is None and (options.bits or options.distill):
+        options.calibrate = OWN_TEXT
+    samples = Samples(source, options)
+    choice = schemes.choose(samples, options, draft) if options.bits else None
+    model, config, planned = source.skeleton, _config(options, choice), Plan([], {}, {})
     if source.checkpoint.method is None:
         planned = plan(model, config)
     elif adapted and (options.scheme or not (options.skip or options.calibrate)):
@@ -170,9 +138,15 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         check_quantized(model, read())
     choices = planned.by_name()
     rounded = _rounder(source, incoming, choices)
-    calibrated, tokens = (
-        _calibrated_weights(source, choices, rounded, options) if options.calibrate else ({}, 0)
-    )
+    calibrated = calibrated_weights(samples, choices, rounded, options) if options.calibrate else {}
+    tokens = samples.tokens if options.calibrate else 0
+    extras: dict[str, Any] = {"choice": choice} if choice else {}
+    notes = [schemes.describe(choice, options.out)] if choice else []
+    if options.distill:
+        calibrated, before, after = distilled_weights(samples, calibrated, config, options.quiet)
+        extras["held_out_kl"] = {"calibrated": before, "distilled": after}
+        notes.append(f"Distillation took the held-out KL from {before:.4f} to {after:.4f}.")
+    del samples  # and with it the unquantized model
     read_bytes, dtypes = 0, collections.Counter[torch.dtype]()
 
     def converted(bar: Any) -> Iterator[tuple[str, Tensor]]:
@@ -212,7 +186,9 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
             "bytes": shards.nbytes,
             "calibration_tokens": tokens,
             "left_alone": left,
+            **extras,
         },
         f"Wrote {str(options.out)!r}: {weights}; {sizes}."
-        + (f"\nLeft alone, since no --scheme pattern names them: {roles}." if left else ""),
+        + (f"\nLeft alone, since no --scheme pattern names them: {roles}." if left else "")
+        + "".join(f"\n{note}" for note in notes),
     )

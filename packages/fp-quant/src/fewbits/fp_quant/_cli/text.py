@@ -16,6 +16,8 @@ from .data import read_text as read_text
 from .records import rendered
 
 WINDOW = 512
+# Stands for the text that the model is to write.
+OWN_TEXT = object()
 # A tokenizer needs about a hundred bytes for each character that it is given at once.
 _PIECE = 1 << 20
 _WRITTEN_AT_ONCE = 32
@@ -73,12 +75,12 @@ def windows_of(text: Text, tokenizer: Any, count: int, context: int | None = Non
     return torch.stack(list(iter_windows(text, tokenizer, count, context)))
 
 
-def inputs_for(model: Any, windows: Iterable[Tensor], advice: str) -> Iterator[dict[str, Tensor]]:
-    """One window at a time. An encoder-decoder gets it on both sides."""
+def inputs_for(model: Any, batches: Iterable[Tensor], advice: str) -> Iterator[dict[str, Tensor]]:
+    """Each is a window or a stack of them. An encoder-decoder gets it on both sides."""
     if model.main_input_name != "input_ids":
         raise ValueError(f"A {type(model).__name__} does not read text. {advice}")
     keywords = ["input_ids", "decoder_input_ids"][: 1 + model.config.is_encoder_decoder]
-    return (dict.fromkeys(keywords, window[None]) for window in windows)
+    return (dict.fromkeys(keywords, batch.view(-1, batch.shape[-1])) for batch in batches)
 
 
 def is_causal(model: Any) -> bool:

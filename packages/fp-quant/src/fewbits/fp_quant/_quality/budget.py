@@ -50,8 +50,8 @@ def _as_patterns(model: nn.Module, schemes: dict[str, str]) -> dict[str, str | N
 class Budget:
     """The options of each unit of weights, and their sizes. The model need not have values.
 
-    ``fixed`` maps patterns to the schemes that they must get. Each weight takes ``extra_bytes``
-    beside its codes and scales.
+    ``fixed`` maps patterns to the schemes that they must get. With ``input_scales``, each
+    matrix also stores a scale for its inputs.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Budget:
         schemes: Sequence[str | Scheme],
         skip: str | Iterable[str],
         fixed: Mapping[str, str | Scheme | None] | None = None,
-        extra_bytes: int = 0,
+        input_scales: bool = False,
     ) -> None:
         if isinstance(schemes, str | Scheme) or not schemes:
             raise ValueError(f"choose_schemes: schemes must list one or more, not {schemes!r}.")
@@ -87,7 +87,7 @@ class Budget:
                 ]
             )
             self._sizes.append(
-                [sum(_nbytes(model, *item) + extra_bytes for item in o.items()) for o in options]
+                [sum(_nbytes(model, *item, input_scales) for item in o.items()) for o in options]
             )
         self.weights = sum(group[0].tensor.numel() for group, _ in plan.chosen)
         self._nbytes = math.floor(Fraction(str(float(bits))) * self.weights / 8)
@@ -123,9 +123,10 @@ class Budget:
         return _as_patterns(model, schemes)
 
 
-def _nbytes(model: nn.Module, name: str, choice: Choice) -> int:
+def _nbytes(model: nn.Module, name: str, choice: Choice, input_scales: bool) -> int:
     shape_only: Tensor = torch.empty_like(model.get_parameter(name), device="meta")
-    return choice.quantize("choose_schemes", name, shape_only).nbytes
+    extra = torch.float32.itemsize * math.prod(shape_only.shape[:-2]) * input_scales
+    return choice.quantize("choose_schemes", name, shape_only).nbytes + extra
 
 
 def choose_schemes(

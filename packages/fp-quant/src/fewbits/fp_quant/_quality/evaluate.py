@@ -84,8 +84,10 @@ def _scores(expected: Tensor, found: Tensor, targets: Tensor | None) -> dict[str
     expected, found = expected.float().log_softmax(-1), found.float().log_softmax(-1)
     scores = {"kl": divergence(expected, found), "top1_agreement": agreement}
     if targets is not None:
-        scores["perplexity"] = -found.gather(1, targets[:, None].long())
-        scores["original_perplexity"] = -expected.gather(1, targets[:, None].long())
+        known = targets.clamp(0, found.shape[1] - 1).long()
+        for name, rows in ("perplexity", found), ("original_perplexity", expected):
+            # A token that the model reads but cannot predict, such as an image's, has no chance.
+            scores[name] = -rows.gather(1, known[:, None])[:, 0].where(known == targets, -torch.inf)
     return scores
 
 

@@ -1,0 +1,1 @@
+"""The parts of convert that run the model: --calibrate, --self-calibrate, --bits and --distill."""

@@ -1,0 +1,122 @@
+"""Trains a fake-quantized model towards its original's predictions.
+
+It is made for a few hundred steps. Each weight starts on its rounded value, and the learning rate
+is such that the noise of all the steps together seldom carries one to the next code. So a code
+changes only if its gradient keeps its sign.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._calibration.inputs import Input
+from .._internals import has_bf16_matmuls
+from .._slots import slots_of
+from .._weights import fake
+from .evaluate import evaluate
+from .outputs import outputs_of
+
+# Each is divided by the root of the number of steps. A weight's is relative to its rounding error,
+# and that of a norm or a bias to its own size.
+WEIGHT_RATE, VECTOR_RATE = 0.55, 0.015
+_WARM_UP = 0.05
+_CHECKS = 0.25, 0.5, 0.75, 1.0
+
+
+class Distilled(NamedTuple):
+    """The best weights, norms and biases by name, and the held-out KL divergence."""
+
+    tensors: dict[str, Tensor]
+    kl_before: float
+    kl_after: float
+
+
+def _rms(x: Tensor) -> float:
+    return float(x.detach().float().square().mean().sqrt())
+
+
+def _optimizer(original: nn.Module, model: nn.Module, steps: int) -> torch.optim.Optimizer:
+    """It also freezes the matrices that are not quantized."""
+    fakes = {slot.name for slot, each in fake.fakes_of(model, "distill").items() if each.choice}
+    groups = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad_(name in fakes or parameter.ndim < 2).requires_grad:
+            size = parameter - original.get_parameter(name) if name in fakes else parameter
+            rate = (WEIGHT_RATE if name in fakes else VECTOR_RATE) * _rms(size) / math.sqrt(steps)
+            groups.append({"params": [parameter], "lr": rate})
+    # The gradients of a small divergence are far below the usual epsilon.
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+
+
+def _backward(original: nn.Module, model: nn.Module, batch: Input) -> None:
+    """The gradient of the KL divergence for the logits is the difference of the probabilities."""
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16_matmuls(device)):
+        with torch.no_grad():
+            target = outputs_of(original, batch, "distill: the original")
+        found = outputs_of(model, batch, "distill: the model").values
+    gradient = torch.zeros_like(found, requires_grad=False)
+    for rows in target.counted.flatten().nonzero()[:, 0].split(32):  # they stay in the cache
+        ours, theirs = (x.detach().flatten(0, 1)[rows].float() for x in (found, target.values))
+        gradient.flatten(0, 1)[rows] = (ours.softmax(-1) - theirs.softmax(-1)).to(found.dtype)
+    del target
+    found.backward(gradient)  # type: ignore[no-untyped-call]
+
+
+@torch.no_grad()
+def _snapshot(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """It rounds the norms and biases as they will be stored, so that the check sees the result."""
+    tensors: dict[str, Tensor] = {}
+    for slot in slots_of(model, "distill"):
+        if (each := fake.fake_of(slot)) and each.choice:
+            tensors[slot.name] = fake.rounded(slot.module, slot.attribute, slot.tensor)
+        elif slot.tensor.requires_grad:
+            tensors[slot.name] = slot.tensor.to(dtypes.get(slot.name), copy=True)
+            slot.tensor.copy_(tensors[slot.name])
+    return tensors
+
+
+def distill(
+    original: nn.Module,
+    model: nn.Module,
+    batches: Sequence[Input],
+    held_out: Sequence[Input],
+    dtypes: Mapping[str, torch.dtype],
+    progress: bool,
+) -> Distilled:
+    """One step for each batch. The result is never worse on ``held_out`` than the start.
+
+    Both models are fp32 and in eval mode, and ``dtypes`` says how the parameters will be stored.
+    """
+    steps = len(batches)
+    optimizer = _optimizer(original, model, steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+    )
+
+    def check() -> tuple[float, dict[str, Tensor]]:
+        tensors, kl = _snapshot(model, dtypes), evaluate(original, model, held_out).kl
+        return math.nan if kl is None else kl, tensors
+
+    lowest, best = check()
+    if not math.isfinite(before := lowest):
+        raise ValueError("distill: the KL divergence is not finite, or the model has no logits.")
+    with tqdm(batches, "Distilling", unit="step", disable=not progress) as bar:
+        for step, batch in enumerate(bar, 1):
+            _backward(original, model, batch)
+            gradients = [each.grad for each in model.parameters() if each.grad is not None]
+            if torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
+                optimizer.step()
+            del gradients
+            optimizer.zero_grad()
+            schedule.step()
+            if step in {math.ceil(share * steps) for share in _CHECKS}:
+                lowest, best = min((lowest, best), check(), key=lambda found: found[0])
+                bar.set_postfix_str(f"held-out KL {before:.4f} to {lowest:.4f}")
+    return Distilled(best, before, lowest)
