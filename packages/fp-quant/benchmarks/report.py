@@ -62,8 +62,8 @@ def _targets() -> Iterator[Target]:
     for model, ratio in ("SmolLM2", 1), ("Llama of 1B", 1.2):
         yield from (Target(f"{model}, {w}", ours, theirs, ratio) for w in ("one token", PROMPT))
         yield from (Target(f"{model}, {work}", ours, theirs, 1) for work in (LONG, BATCH))
+        yield Target(DECODING_MEMORY, f"{model}: peak", (f"{model}: weights and cache",), 1 / 1.1)
     yield Target(EXPERTS, ours, ("the dense model of its active size",), 1 / 1.3)
-    yield Target(DECODING_MEMORY, "Llama of 1B: peak", ("Llama of 1B: weights and cache",), 1 / 1.1)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
