@@ -1,8 +1,10 @@
 """Calibration and quantized vocabularies on tiny transformers models."""
 
 import copy
+import functools
 
 import pytest
+import tiny_models
 import torch
 import transformers as hf
 
@@ -123,3 +125,14 @@ def test_inputs_that_the_model_refuses_are_named_and_change_nothing():
     with pytest.raises(ValueError, match=r"calibration input 1 \(keys \['input_ids'\]\)"):
         quantize_model(model, "nvfp4", calibration=inputs, progress=False)
     assert_same_weights(model, before)
+
+
+def test_a_function_that_generates_calibrates_a_speech_model():
+    model, sound = tiny_models.build("whisper"), torch.randn(4, 8, 12)
+    rounded = copy.deepcopy(model)
+    quantize_model(rounded, "nvfp4", progress=False)
+    transcribe = functools.partial(model.generate, sound, min_new_tokens=4, max_new_tokens=4)
+    report = quantize_model(model, "nvfp4", calibration=transcribe, progress=False)
+    assert not report.uncalibrated
+    ours, theirs = (tiny_models.quantized(each).values() for each in (model, rounded))
+    assert not any(map(torch.equal, ours, theirs))

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--text", metavar="FILE", required=True, help="another text, to score")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--bits", type=float, default=5.5)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=[*RECIPES])
     options = parser.parse_args()
     print("| Recipe | Bits | KL | Top-1 agreement | Perplexity | Seconds |\n" + "| --- " * 6 + "|")

@@ -145,6 +145,12 @@ def test_an_end_that_would_give_another_model_is_refused(options, cause):
     assert torch.equal(model(TOKENS), logits)
 
 
+def test_a_weight_that_is_offloaded_is_refused_when_its_layer_runs():
+    model = fake_quantize_model(nn.Sequential(nn.Linear(32, 8)), "nvfp4").to("meta")
+    with pytest.raises(RuntimeError, match=r"'0\.weight' is sharded, offloaded or replaced"):
+        model(torch.ones(1, 32))
+
+
 def test_a_second_start_another_scheme_and_nan_are_refused():
     model = TinyLM()
     quantize_model(model, "nvfp4", progress=False)

@@ -66,7 +66,7 @@ def _backward(original: nn.Module, model: nn.Module, batch: Input) -> None:
         ours, theirs = (x.detach().flatten(0, 1)[rows].float() for x in (found, target.values))
         gradient.flatten(0, 1)[rows] = (ours.softmax(-1) - theirs.softmax(-1)).to(found.dtype)
     del target
-    found.backward(gradient)  # type: ignore[no-untyped-call]
+    found.backward(gradient)
 
 
 @torch.no_grad()
