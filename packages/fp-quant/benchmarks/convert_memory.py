@@ -120,6 +120,9 @@ def loading(folder: Path) -> float:
 
 
 def main() -> None:
+    # PEFT imports its optional libraries as it wraps a first layer, which is not to be measured.
+    layers = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"]))
     # This process does no work itself, so it is safe to fork, which saves the imports.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for name, shape in SHAPES.items():

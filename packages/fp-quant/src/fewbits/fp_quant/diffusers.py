@@ -126,7 +126,7 @@ class _Quantizer(DiffusersQuantizer):
             choices = {n: self._choices[n].given(plain.values()) for n in plain}
             group = {n: choices[n].quantize("from_pretrained", n, plain[n]) for n in plain}
         for each, weight in group.items():
-            path, _, attribute = each.rpartition(".")
+            path, attribute = each.rpartition(".")[::2]
             setattr(model.get_submodule(path), attribute, nn.Parameter(weight, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:

@@ -283,7 +283,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
-    options, options.others = parser.parse_known_args(arguments)
+    options, others = parser.parse_known_args(arguments)
+    options.others = others
     if options.others and options.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(options.others)}")
     return options

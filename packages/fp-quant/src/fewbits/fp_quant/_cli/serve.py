@@ -53,7 +53,7 @@ class Loader(ModelLoader):
     """The server pickles it into the model's own process, which thus imports our plug-in."""
 
     def __init__(self, settings: Any, options: argparse.Namespace) -> None:
-        vars(self).update(vars(settings))
+        self.__dict__.update(vars(settings))
         self.options = options
 
     def source(self, model_id: str) -> Source | None:

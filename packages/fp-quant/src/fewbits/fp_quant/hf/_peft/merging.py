@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import ctypes
 import dataclasses
 import functools
 import re
@@ -59,6 +60,12 @@ def _read_config(folder: Path) -> Any:
         )
     unused = {"init_lora_weights": False, "auto_mapping": None, "base_model_name_or_path": None}
     return peft.LoraConfig(**{key: settings[key] for key in settings.keys() & known} | unused)
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that a merge's temporaries leave among the output's tensors."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)
 
 
 class SavedAdapter:
@@ -196,4 +203,5 @@ class Merger:
                 _put(base, attribute, tensor.to("meta"))
             for part in parts:
                 _put(self._model, part, self._model.get_parameter(part).to("meta"))
+        _release_freed_memory()
         return tensor
