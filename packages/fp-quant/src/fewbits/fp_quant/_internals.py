@@ -127,5 +127,5 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 def has_bf16_matmuls(device: torch.device) -> bool:
     """Whether the device has instructions for them. Without, they are slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
