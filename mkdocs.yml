@@ -53,6 +53,7 @@ nav:
   - docs/limits.md
   - fp-quant:
       - Guide: packages/fp-quant/README.md
+      - docs/serving.md
       - docs/command.md
       - docs/activations.md
       - docs/calibration.md

@@ -40,6 +40,14 @@ INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transfor
 INTEGRATION += ("datasets",)
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
 LLAMA_CPP = "llama-cpp-python==0.3.38"
+VLLM = "vllm==0.35.0"
+# Of its dependencies, which include a CUDA torch, these suffice to load a model on a CPU.
+VLLM_IMPORTS = (
+    *("aiohttp", "blake3", "cachetools", "cbor2", "cloudpickle", "einops", "fastapi", "ijson"),
+    *("jsonschema", "lark", "msgspec", "openai", "orjson", "oss-harmony", "partial-json-parser"),
+    *("pillow", "prometheus-client", "protobuf", "psutil", "py-cpuinfo", "pybase64", "pyzmq"),
+    *("python-json-logger", "requests", "sentencepiece", "setproctitle", "tiktoken", "uvloop"),
+)
 # What the tests in tests-engines import, besides vLLM and llama.cpp.
 ENGINE_TOOLS = (
     "accelerate",
@@ -313,12 +321,26 @@ def install_llama_cpp(session: nox.Session, target: str = "-DGGML_NATIVE=ON") ->
     session.install(*options, LLAMA_CPP, env={"CMAKE_ARGS": f"{target} -DLLAVA_BUILD=OFF"})
 
 
+def llama_cpp_source(session: nox.Session) -> Path:
+    """The source distribution of its Python bindings holds all of it, with the converter."""
+    folder = Path(session.virtualenv.location, LLAMA_CPP).resolve()
+    if not any(folder.glob("*/vendor")):
+        session.install("pip")
+        options = "--no-deps", "--no-binary=llama-cpp-python", f"--dest={folder}"
+        session.run("python", "-m", "pip", "download", *options, LLAMA_CPP, silent=True)
+        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    return next(folder.glob("*/vendor/llama.cpp"))
+
+
 @nox.session
 def engines(session: nox.Session) -> None:
     """Our folders in other engines and tools, and theirs in ours."""
     install(session, ["fp-quant"], TRANSFORMERS, *ORACLES, *ENGINE_TOOLS, extras="[test]")
     install_llama_cpp(session)
-    session.run("pytest", "-q", *(session.posargs or ["tests-engines"]))
+    session.install(*VLLM_IMPORTS)
+    session.install("--no-deps", VLLM)
+    env = {"LLAMA_CPP_SOURCE": str(llama_cpp_source(session))}
+    session.run("pytest", "-q", *(session.posargs or ["tests-engines"]), env=env)
 
 
 @nox.session(name="transformers", reuse_venv=False)

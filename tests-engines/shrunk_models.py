@@ -23,29 +23,16 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
 }
 SIZES = {key: size for size, keys in _SIZES.items() for key in keys.split()}
-_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_ssm": 256}
-_LFM2 = {"block_dim": WIDTH, "block_ff_dim": 256, "conv_dim": WIDTH, "num_dense_layers": 1}
-_LFM2 |= {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
-_GEMMA4 = {"per_layer_config": None}
 # Settings that vLLM reads and the default configs lack, and sizes that must agree.
 _AS_ON_THE_HUB = {
     "deepseek_v3": {"topk_method": "noaux_tc"},
     "glm4_moe": {"head_dim": 64},
-    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
-    "minimax_m2": {"rotary_dim": 32},
-    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
-    "falcon_h1": _MAMBA,
-    "granitemoehybrid": _MAMBA,
     "mamba2": {"num_heads": 8, "head_dim": 32},
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"]},
-    "lfm2": _LFM2,
-    "lfm2_moe": _LFM2,
-    "gemma4_text": _GEMMA4,
-    "gemma4": {"text_config": _GEMMA4},
-    "xlm-roberta": {"position_embedding_type": "absolute"},
+    "lfm2": {"block_dim": WIDTH, "block_ff_dim": 256, "conv_dim": WIDTH}
+    | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
 }
-_CLIP_TOWERS = "gemma3", "llava", "llava_onevision", "paligemma", "cohere2_vision"
+_CLIP_TOWERS = "gemma3", "llava", "paligemma"
 _DEPTHS = "num_hidden_layers", "num_layers", "n_layer", "depth", "encoder_layers", "decoder_layers"
 
 
@@ -71,9 +58,7 @@ def saved(architecture, folder, **changes):
     """Writes a random unquantized checkpoint in fp32."""
     kind = getattr(hf, architecture)
     settings = _shrunk(kind.config_class().to_dict())
-    for key, value in (_AS_ON_THE_HUB.get(settings["model_type"], {}) | changes).items():
-        is_nested = key.endswith("_config") and settings.get(key)
-        settings[key] = settings[key] | value if is_nested else value
+    settings |= _AS_ON_THE_HUB.get(settings["model_type"], {}) | changes
     config = kind.config_class.from_dict(settings)
     with torch.device("meta"):
         assert sum(p.numel() for p in kind(config).parameters()) < 30e6, "It did not shrink."

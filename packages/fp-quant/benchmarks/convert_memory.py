@@ -131,6 +131,8 @@ def main() -> None:
                 results = pool.apply(write_model, [folder / "in", shape])
                 for size in SHARD_MB:
                     results[f"convert, {size} MB shards"] = pool.apply(converting, [folder, size])
+                shared = folder, size, "--format=compressed-tensors"
+                results[f"shared scales, {size} MB shards"] = pool.apply(converting, shared)
                 results["adapter"] = pool.apply(write_adapter, [folder])
                 merging = folder, size, f"--adapter={folder}/adapter"
                 results[f"convert --adapter, {size} MB shards"] = pool.apply(converting, merging)

@@ -363,3 +363,17 @@ def test_an_interrupt_in_the_last_block_leaves_the_model_untouched():
         quantize_model(model, "nvfp4", calibration=[torch.randn(5, 100)])
     assert snapshot(model) == before
     assert [vars(layer).get("forward") for layer in model.layers] == [None] * 3 + [own_forward]
+
+
+@pytest.mark.parametrize("activations", [None, "fp8", "nvfp4"])
+def test_nvfp4_activations_get_a_scale_from_the_largest_input(activations):
+    class Model(nn.ModuleDict):
+        def forward(self, x):
+            return self.expert_0(x) + self.expert_1(x / 4)
+
+    model = Model({name: nn.Linear(32, 8) for name in ("expert_0", "expert_1", "expert_2", "idle")})
+    inputs = [torch.randn(40, 32), torch.randn(3, 32)]
+    inputs[1][2, 5] = -21.0
+    quantize_model(model, "nvfp4", activations=activations, calibration=inputs, progress=False)
+    scales = [layer.weight.input_scale for layer in model.values()]
+    assert scales == ([128, 512, 128, None] if activations == "nvfp4" else [None] * 4)

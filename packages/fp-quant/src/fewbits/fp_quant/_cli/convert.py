@@ -25,7 +25,7 @@ from .._weights.fused import shared_amax
 from ..hf._adapted import AdaptedSource
 from ..hf._config import FewbitsConfig, plan
 from ..hf._export.card import write_card
-from ..hf._export.compressed_tensors import check_export, check_quantized
+from ..hf._export.compressed_tensors import check_export
 from ..hf._loading import Source
 from ..hf._names import Incoming
 from ..hf._saving import write_config, write_weights
@@ -130,12 +130,11 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
                 tensor._set_activations(options.activations)
             yield name, tensor
 
-    if options.format == "compressed-tensors" and planned.chosen:
+    if options.format == "compressed-tensors":
         planned = with_shared_scales(model, planned, warn=False)
         inputs = options.activations, options.activations == "nvfp4" and bool(options.calibrate)
-        check_export(model, {n: Kind(c.scheme, *inputs) for n, c in planned.by_name().items()}, {})
-    elif options.format == "compressed-tensors":
-        check_quantized(model, read())
+        to_come = {name: Kind(each.scheme, *inputs) for name, each in planned.by_name().items()}
+        check_export(model, read() if source.checkpoint.method else (), to_come)
     choices = planned.by_name()
     rounded = _rounder(source, incoming, choices)
     calibrated = calibrated_weights(samples, choices, rounded, options) if options.calibrate else {}

@@ -22,8 +22,8 @@ _FOLLOWS = re.compile(
 )
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|encdec|second_sub_layer", re.IGNORECASE)
 _QUERY = re.compile(r"(to_)?(q|query)(_\w+)?")
-# Gated DeltaNet joins these two narrow layers with each other, and not with its wide ones.
-_OWN_PAIR = "in_proj_a", "in_proj_b"
+# Gated DeltaNet joins these narrow layers with each other, and not with its wide ones.
+_NARROW = "in_proj_a", "in_proj_b", "in_proj_ba"
 
 
 def _key(slot: Slot) -> object:
@@ -33,7 +33,7 @@ def _key(slot: Slot) -> object:
     if is_apart or name.isdigit() or _FOLLOWS.fullmatch(name):
         return slot.name
     inputs = slot.tensor.shape[-2 if stores_inputs_first(slot) else -1]
-    return parent, slot.tensor.ndim, inputs, name in _OWN_PAIR
+    return parent, slot.tensor.ndim, inputs, name in _NARROW
 
 
 def fused_groups(model: nn.Module) -> list[list[str]]:

@@ -15,7 +15,7 @@ from .._tensor.quantized import QuantizedTensor
 from .._validation import name_of
 from ._config import config_for_schemes
 from ._export.card import write_card
-from ._export.compressed_tensors import Stream, check_quantized, write_compressed_tensors
+from ._export.compressed_tensors import Stream, check_export, write_compressed_tensors
 from ._model_patches import stored_state
 
 Format = Literal["fewbits", "compressed-tensors"]
@@ -77,7 +77,7 @@ def save_pretrained(
     with staging(Path(folder), overwrite) as draft:
         tensors = stored_state(model).items()
         if format == "compressed-tensors":
-            check_quantized(model, tensors)
+            check_export(model, tensors, {})
         quantization, kinds = write_weights(model, tensors, ShardWriter(draft), format)
         model.config.save_pretrained(draft)
         config = files.read_json(draft / files.CONFIG)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fewbits.kernels import E4M3, Activations, Scheme
 
 from ..._tensor.quantized import QuantizedTensor
-from .layer_patterns import patterns_for, under_any_prefix
+from .layer_patterns import patterns_for, towers_among, under_any_prefix
 from .layouts.compressed_tensors import COMPRESSED_TENSORS
 
 _E4M3 = torch.float8_e4m3fn
@@ -130,5 +130,5 @@ def config_of(
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": patterns_for(unquantized, quantized),
+        "ignore": patterns_for(unquantized, quantized) + towers_among(unquantized, quantized),
     }

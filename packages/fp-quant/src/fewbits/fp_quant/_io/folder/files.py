@@ -24,10 +24,12 @@ _MAX_NAME_BYTES = 255
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]{0,95}|\w[\w.-]{0,95}"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"]
-_COMPANIONS += ["*.md", "LICENSE*", "NOTICE*"]
+_COMPANIONS += ["*.md", "LICENSE*", "NOTICE*", "tokenizer.model.v*"]
 # sentence-transformers keeps its pooling and projection in folders such as 1_Pooling.
 _NESTED_WEIGHTS = f"[0-9]_*/{WEIGHTS}"
-_NESTED = "additional_chat_templates/*.jinja", "[0-9]_*/*.json", _NESTED_WEIGHTS
+_NESTED = ["additional_chat_templates/*.jinja", "[0-9]_*/*.json", _NESTED_WEIGHTS]
+# A processor with several tokenizers keeps the others in folders such as qformer_tokenizer.
+_NESTED += [f"*_tokenizer/{pattern}" for pattern in ("*.json", "*.txt", "*.model")]
 
 
 def read_json(path: Path) -> dict[str, Any]:

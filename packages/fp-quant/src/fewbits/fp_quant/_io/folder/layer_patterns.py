@@ -24,19 +24,20 @@ def _endings(name: str) -> list[str]:
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
 
 
-def _outside_blocks(name: str) -> list[str]:
-    return _BLOCK.split(name)[0].split(".")[:-1]
+def towers_among(names: Collection[str], others: Collection[str]) -> list[str]:
+    """Patterns for all that is inside each part of the model that holds none of the others."""
+    taken = {part for name in others for part in name.split(".")}
+    parents = (_BLOCK.split(name)[0].split(".")[:-1] for name in names)
+    towers = {next((part for part in each if part not in taken), "") for each in parents}
+    return [under_any_prefix(rf"{re.escape(tower)}\..*") for tower in sorted(towers) if tower]
 
 
 def patterns_for(names: Collection[str], others: Collection[str]) -> list[str]:
     """The names, and patterns that match them under any prefix but match none of the others."""
-    taken_parts = {part for name in others for part in name.split(".")}
     taken_ends = {ending for name in others for ending in _endings(name)}
     patterns = set()
     blocks: dict[tuple[str, str], set[int]] = {}
     for name in names:
-        if tower := next((p for p in _outside_blocks(name) if p not in taken_parts), None):
-            patterns.add(rf"{re.escape(tower)}\..*")
         found = (_BLOCK.search(end) for end in _endings(name) if end not in taken_ends)
         if block := next(filter(None, found), None):
             around = block.string[: block.start()], block.string[block.end() :]

@@ -37,8 +37,27 @@ def _check_layer(model: Any, name: str) -> None:
         )
 
 
-def check_export(model: Any, kinds: Mapping[str, Kind], scales: Mapping[str, object]) -> None:
-    """Raises for what the format cannot hold, and warns of what its readers would get wrong."""
+def _quantized(model: Any, tensors: Stream) -> tuple[dict[str, Kind], dict[str, object]]:
+    """Each quantized weight's kind, and the scale that it must share with those it joins."""
+    scales: dict[str, object] = {}
+    kinds, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
+    for name, tensor in tensors:
+        if isinstance(tensor, QuantizedTensor) and name in parameters:
+            kinds[name] = kind = Kind.of(tensor)
+            # With FP8 activations, vLLM rounds weights again to the largest scale in their group.
+            is_whole = kind.activations and kind.scheme.block == (None, None)
+            scale = tensor.packed.scales if is_whole else tensor.packed.global_scale
+            scales[name] = None if scale is None else tuple(scale.flatten().tolist())
+    return kinds, scales
+
+
+def check_export(model: Any, tensors: Stream, planned: Mapping[str, Kind]) -> None:
+    """Raises for what the format cannot hold, and warns of what its readers would get wrong.
+
+    ``tensors`` holds the weights that are quantized already, and ``planned`` those that will be.
+    """
+    kinds, scales = _quantized(model, tensors)
+    kinds |= planned
     outgoing = Outgoing(model)
     for name, kind in kinds.items():
         _check_layer(model, name)
@@ -55,20 +74,7 @@ def check_export(model: Any, kinds: Mapping[str, Kind], scales: Mapping[str, obj
             "results. In Python, read this folder with fewbits.fp_quant.hf.load_pretrained."
         )
     for problem in problems:
-        warnings.warn(problem, stacklevel=4)
-
-
-def check_quantized(model: Any, tensors: Stream) -> None:
-    """``check_export`` for weights that are quantized already."""
-    kinds, scales, parameters = {}, {}, dict(model.named_parameters(remove_duplicate=False))
-    for name, tensor in tensors:
-        if isinstance(tensor, QuantizedTensor) and name in parameters:
-            kinds[name] = kind = Kind.of(tensor)
-            # With FP8 activations, vLLM rounds weights again to the largest scale in their group.
-            is_whole = kind.activations and kind.scheme.block == (None, None)
-            scale = tensor.packed.scales if is_whole else tensor.packed.global_scale
-            scales[name] = None if scale is None else tuple(scale.flatten().tolist())
-    check_export(model, kinds, scales)
+        warnings.warn(problem, stacklevel=3)
 
 
 def write_compressed_tensors(model: Any, tensors: Stream, shards: ShardWriter) -> dict[str, Any]:
