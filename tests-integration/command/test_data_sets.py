@@ -10,8 +10,9 @@ import pytest
 import torch
 from tiny_models import build, tokenizer
 
-from fewbits.fp_quant._cli import data, text
-from fewbits.fp_quant._cli.data import read_test_text, read_text
+from fewbits.fp_quant._cli.data import files as data
+from fewbits.fp_quant._cli.data import windows as text
+from fewbits.fp_quant._cli.data.files import read_test_text, read_text
 
 TEXTS = ["How vexingly quick", "", "daft zebras jump!"]
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]

@@ -10,7 +10,7 @@ from test_command import TEXT, command, folder, plain  # noqa: F401 (fixtures)
 from tiny_models import assert_same_bits, quantized, saved, tokenizer
 
 from fewbits.fp_quant import evaluate, quantize_model
-from fewbits.fp_quant._cli.text import written_windows
+from fewbits.fp_quant._cli.data.windows import written_windows
 from fewbits.fp_quant._quality import distill
 from fewbits.fp_quant.hf import load_pretrained
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from fewbits.fp_quant import quantize_model, set_activations
-from fewbits.fp_quant._cli.data import read_text
-from fewbits.fp_quant._cli.text import windows_of
+from fewbits.fp_quant._cli.data.files import read_text
+from fewbits.fp_quant._cli.data.windows import windows_of
 from fewbits.fp_quant._quality.evaluate import evaluate_all
 from fewbits.kernels import Activations
 

@@ -15,7 +15,8 @@ import torch
 import transformers
 
 from fewbits.fp_quant import evaluate, quantize_model
-from fewbits.fp_quant._cli.text import read_text, windows_of
+from fewbits.fp_quant._cli.data.files import read_text
+from fewbits.fp_quant._cli.data.windows import windows_of
 
 BASELINE_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
 

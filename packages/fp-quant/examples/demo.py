@@ -14,8 +14,9 @@ import torch
 import transformers
 
 from fewbits.fp_quant import Scheme, evaluate, quantize_model, set_activations
+from fewbits.fp_quant._cli.data.files import read_text
+from fewbits.fp_quant._cli.data.windows import python_manual, windows_of
 from fewbits.fp_quant._cli.measures import seconds_per_token, size_of
-from fewbits.fp_quant._cli.text import python_manual, read_text, windows_of
 from fewbits.fp_quant.hf import fast_decoding
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fewbits.fp_quant._cli import data as reading
-from fewbits.fp_quant._cli.data import read_text
+from fewbits.fp_quant._cli.data import files as reading
+from fewbits.fp_quant._cli.data.files import read_text
 
 TEXT = "Zürich lies on a lake.\n\nIt is the largest city in Switzerland.\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]

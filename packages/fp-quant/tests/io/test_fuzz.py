@@ -25,7 +25,7 @@ from models import SCHEMES, TinyLM, assert_usable
 from torch import nn
 
 from fewbits.fp_quant import QuantizedTensor, Scheme, load, quantize, quantize_model, save
-from fewbits.fp_quant._cli.data import read_text
+from fewbits.fp_quant._cli.data.files import read_text
 from fewbits.fp_quant._io import tensor_file
 from fewbits.fp_quant._io.folder.manifest import Manifest
 from fewbits.fp_quant._io.folder.reader import Checkpoint

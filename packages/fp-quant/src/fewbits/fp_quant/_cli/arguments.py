@@ -15,8 +15,8 @@ from fewbits.kernels import Activations, Scheme
 
 from .._io.folder.writer import SHARD_BYTES
 from .._validation import parse_object
-from .data import read_test_text, read_text
-from .text import OWN_TEXT, WINDOW
+from .data.files import read_test_text, read_text
+from .data.windows import OWN_TEXT, WINDOW
 
 _SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"
 _TEXT = "text, JSON or Parquet file, or data set (:column=, :split= or :subset= may follow it)"

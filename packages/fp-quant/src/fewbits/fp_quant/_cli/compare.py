@@ -17,9 +17,9 @@ from .._quality.evaluate import evaluate_all
 from .._validation import name_of
 from ..hf._loading import Source
 from . import plot
+from .data.windows import context_of, is_causal, python_manual, windows_of
 from .measures import seconds_per_token, size_of
 from .output import Result, table
-from .text import context_of, is_causal, python_manual, windows_of
 
 _SCHEMES = "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8"
 _PLOTTED = ["bytes", "tokens_per_second", "perplexity", "kl_divergence"]

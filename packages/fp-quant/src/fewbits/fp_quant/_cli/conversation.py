@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from .text import context_of
+from .data.windows import context_of
 
 Message = dict[str, str]
 # By name, which fast decoding's subclasses keep. transformers' own subclasses hold other state.

@@ -29,11 +29,11 @@ from ..hf._export.compressed_tensors import check_export
 from ..hf._loading import Source
 from ..hf._names import Incoming
 from ..hf._saving import write_config, write_weights
+from .data.windows import OWN_TEXT
 from .fitting import schemes
 from .fitting.samples import Samples
 from .fitting.weights import calibrated_weights, distilled_weights
 from .output import Result
-from .text import OWN_TEXT
 
 
 def _config(options: argparse.Namespace, choice: dict[str, str | None] | None) -> FewbitsConfig:

@@ -15,9 +15,9 @@ from .._model.report import in_units
 from .._quality.evaluate import evaluate_all
 from ..hf._loading import Source
 from . import plot
+from .data.windows import context_of, inputs_for, iter_windows, python_manual
 from .measures import bits_of, size_of
 from .output import Result, table
-from .text import context_of, inputs_for, iter_windows, python_manual
 
 # The field, its heading, and the format of its value and its standard error.
 _COLUMNS = (

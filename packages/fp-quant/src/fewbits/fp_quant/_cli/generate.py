@@ -12,8 +12,8 @@ import transformers
 from .._model.quantize import set_activations
 from ..hf._decoding.context import fast_decoding
 from ..hf._loading import Source
+from .data.windows import context_of
 from .output import Result, printable
-from .text import context_of
 
 
 class Printer(transformers.TextStreamer):

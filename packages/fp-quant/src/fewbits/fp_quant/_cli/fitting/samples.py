@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._calibration.inputs import Input
 from ...hf._loading import Source
-from ..text import OWN_TEXT, context_of, inputs_for, is_causal, windows_of, written_windows
+from ..data.windows import OWN_TEXT, context_of, inputs_for, is_causal, windows_of, written_windows
 
 WINDOWS_PER_STEP, _HELD_OUT = 2, 4
 # Writing a window takes as long as training on it, so a long run repeats them.

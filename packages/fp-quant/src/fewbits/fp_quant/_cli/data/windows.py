@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .data import Text
-from .data import read_text as read_text
+from .files import Text
 from .records import rendered
 
 WINDOW = 512
