@@ -1,5 +1,6 @@
 """Calibration and quantized vocabularies on tiny transformers models."""
 
+import contextlib
 import copy
 import functools
 
@@ -9,7 +10,7 @@ import torch
 import transformers as hf
 
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize_model, save
-from fewbits.fp_quant._calibration import passes
+from fewbits.fp_quant._calibration import gptq, passes, tracing
 
 SMALL = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -65,15 +66,29 @@ def test_calibration_brings_the_logits_closer_on_other_inputs(name, device):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mixtral"])
-def test_block_by_block_is_bitwise_the_whole_model_and_runs_each_block_once(name, monkeypatch):
-    dense, inputs, calls = build(name), batches(name, 0), []
-    for path, module in dense.named_modules():
-        if path.endswith(("mlp", "DenseReluDense")):
-            module.register_forward_hook(lambda *_, path=path: calls.append(path))
+def test_block_by_block_without_errors_to_correct_is_bitwise_the_whole_model(name, monkeypatch):
+    dense, inputs = build(name), batches(name, 0)
+    monkeypatch.setattr(gptq, "_substitute", lambda *_: contextlib.nullcontext)
     by_block, _ = quantized(dense, calibration=inputs)
-    assert {calls.count(path) for path in calls} == {len(inputs) + 1}  # one run makes the plan
     monkeypatch.setattr(passes, "blocks_of", lambda model: {})
     assert_same_weights(by_block, quantized(dense, calibration=inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama", "q_proj k_proj v_proj, o_proj +, gate_proj up_proj, down_proj +"),
+        ("gpt2", "c_attn, c_proj +, c_fc, c_proj +"),
+        ("t5", "q k v, o +, q, k v, o +, wi, wo +"),
+        ("mixtral", "q_proj k_proj v_proj, o_proj +"),
+    ],
+)
+def test_the_last_blocks_stages_and_residuals_are_found_from_its_calls(name, expected, monkeypatch):
+    found, stages = [], tracing.Tracer.stages
+    monkeypatch.setattr(tracing.Tracer, "stages", lambda t: found.append(stages(t)) or found[-1])
+    quantized(build(name), calibration=batches(name, 0, 1))
+    words = [[n.split(".")[-2] for n in s.names] + ["+"] * bool(s.adds) for s in found[-1]]
+    assert ", ".join(map(" ".join, words)) == expected
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import weakref
 
@@ -11,7 +12,7 @@ from models import SCHEMES, TOKENS, TinyLM, packed_bytes, snapshot
 from torch import nn
 
 from fewbits.fp_quant import Scheme, quantize, quantize_model
-from fewbits.fp_quant._calibration import passes, solver
+from fewbits.fp_quant._calibration import passes, solver, streams
 from fewbits.fp_quant._calibration.grid import Rounder
 from fewbits.fp_quant._calibration.inputs import evaluating
 from fewbits.kernels import E2M1, E2M3, E3M2, E4M3, E5M2, backend, decode
@@ -54,12 +55,12 @@ def hessians_of(model, inputs):
     found = {}
 
     def use(names, hessians):
-        for readers, matrix, _ in hessians:
+        for readers, matrix, *_ in hessians:
             found.update(dict.fromkeys(readers, matrix))
 
     weights = {name: p.detach() for name, p in model.named_parameters() if p.ndim >= 2}
     with evaluating(model):
-        passes.Passes(model, weights, inputs).run(use)
+        passes.Passes(model, weights, inputs).run(use, lambda names: contextlib.nullcontext)
     return found
 
 
@@ -299,10 +300,11 @@ def test_memory_holds_one_blocks_hessians_and_outputs_whatever_the_depth(monkeyp
         outputs.append(weakref.ref(out := F.linear(x, self.weight)))
         return out
 
-    monkeypatch.setattr(passes, "Hessians", Counted)
+    monkeypatch.setattr(streams, "Hessians", Counted)
     monkeypatch.setattr(nn.Linear, "forward", forward)
     quantize_model(model, "nvfp4", calibration=torch.randn(3, 20, 16).unbind())
-    assert peaks == [[1, 0]] + [[1, 3]] * 7
+    # Each input's output in both streams, and the first input's output of the block in hand.
+    assert peaks == [[1, 1]] + [[1, 7]] * 7
 
 
 def test_modes_do_not_change_the_result_and_are_left_as_they_were(grad_mode):

@@ -17,7 +17,9 @@ def layers():
 
 @pytest.mark.parametrize("pass_bytes", [passes.PASS_BYTES, 1])
 @pytest.mark.parametrize("takes_model", [False, True])
-def test_a_sampling_loop_gives_the_bytes_of_its_inputs(takes_model, pass_bytes, monkeypatch):
+def test_a_sampling_loop_gives_the_bytes_of_whole_runs_on_its_inputs(
+    takes_model, pass_bytes, monkeypatch
+):
     monkeypatch.setattr(passes, "PASS_BYTES", pass_bytes)
     model, seen = layers(), []
     expected = copy.deepcopy(model)
@@ -31,6 +33,7 @@ def test_a_sampling_loop_gives_the_bytes_of_its_inputs(takes_model, pass_bytes, 
     runner = denoise if takes_model else lambda: denoise(model)
     report = quantize_model(model, "nvfp4", calibration=runner, progress=False)
     assert (len(seen), report.uncalibrated) == (6 if pass_bytes == 1 else 3, {})
+    monkeypatch.setattr(passes, "blocks_of", lambda model: {})
     quantize_model(expected, "nvfp4", calibration=seen[:3], progress=False)
     for index in 0, 2:
         assert packed_bytes(model[index].weight) == packed_bytes(expected[index].weight)

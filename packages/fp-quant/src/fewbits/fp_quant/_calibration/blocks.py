@@ -44,8 +44,8 @@ def intercepted(blocks: Iterable[nn.Module], call: Callable[..., Any]) -> Iterat
         yield
 
 
-class _Reached(BaseException):
-    """Not an Exception, which a model might catch."""
+class Reached(BaseException):
+    """Ends a run early. Not an Exception, which a model might catch."""
 
 
 def _nan_placeholder(tensor: Tensor) -> Tensor:
@@ -66,10 +66,14 @@ class Replay:
         self._model, self._inputs, self._lists = model, inputs, blocks_of(model)
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in inputs]
 
+    def __len__(self) -> int:
+        return len(self._inputs)
+
     def run(
-        self, index: int, until: nn.Module | None, watcher: AbstractContextManager[Any], keep: bool
-    ) -> None:
-        """Watches one block, or the whole run. With ``keep``, that block need never run again."""
+        self, index: int, until: nn.Module | None, watcher: AbstractContextManager[Any]
+    ) -> list[Any]:
+        """Watches one block, or the whole run. The list holds the block's output, if it ended."""
+        results = []
         waiting = dict(self._outputs[index])
 
         def call(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
@@ -78,18 +82,20 @@ class Replay:
             if block is not until:
                 return forward(*args, **kw)
             with watcher:
-                output = forward(*args, **kw)
-            if keep:
-                self._remember(index, block, output)
-            raise _Reached
+                results.append(forward(*args, **kw))
+            raise Reached
 
         with ExitStack() as stack:
             stack.enter_context(intercepted([*waiting, *([] if until is None else [until])], call))
-            stack.enter_context(watcher if until is None else suppress(_Reached))
+            stack.enter_context(watcher if until is None else suppress(Reached))
             run(self._model, self._inputs, index)
+        return results
 
-    def _remember(self, index: int, block: nn.Module, output: Any) -> None:
+    def remember(self, index: int, block: nn.Module, results: list[Any]) -> None:
+        """Takes what ``run`` returned, so that the block need never run again."""
+        if not results:
+            return
         outputs = self._outputs[index]
         if earlier := [done for done in outputs if self._lists[done] is self._lists[block]]:
             outputs[earlier[-1]] = tree_map_only(Tensor, _nan_placeholder, outputs[earlier[-1]])
-        outputs[block] = output
+        outputs[block] = results[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -11,12 +13,14 @@ from tqdm.auto import tqdm
 
 from fewbits.kernels import E2M1, E4M3, PackedMatrix, Scheme
 
+from .._internals import own_parameters
 from .._slots import Slot
 from .._tensor.quantized import QuantizedTensor
-from .hessians import Hessian, Hessians
+from .hessians import Hessian
 from .inputs import Input, Runner, evaluating
 from .passes import Passes
 from .solver import can_search, refine
+from .streams import Substitute
 from .watcher import Reader
 
 LOOKED_UP = "an embedding, which is only looked up"
@@ -44,10 +48,33 @@ def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[
     outcomes: dict[Reader, str | None] = {}
     for scheme, readers in by_scheme.items():
         matrices, packed = zip(*(targets[name].part(i) for name, i in readers), strict=True)
+        known = hessian.shortfalls
+        shortfall = torch.cat([known[name] for name, _ in readers], 1) if known else None
         # By the whole stack's scheme: a slice that cuts a tall block holds a copy of its scales.
-        done = refine(matrices, packed, hessian, search and can_search(scheme))
+        done = refine(matrices, packed, hessian, search and can_search(scheme), shortfall)
         outcomes |= {r: None if ok else _OVERFLOW for r, ok in zip(readers, done, strict=True)}
     return outcomes
+
+
+def _substitute(
+    weights: dict[str, tuple[list[Slot], QuantizedTensor]], solved: set[str]
+) -> Substitute:
+    values: dict[str, nn.Parameter] = {}
+
+    @contextmanager
+    def substituted() -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in weights.keys() & solved:
+                group, quantized = weights[name]
+                if name not in values:
+                    values[name] = nn.Parameter(quantized.dequantize().to(group[0].tensor), False)
+                for slot in group:
+                    table = own_parameters(slot.module)
+                    stack.callback(table.__setitem__, slot.attribute, table[slot.attribute])
+                    table[slot.attribute] = values[name]
+            yield
+
+    return substituted
 
 
 def _summary(outcomes: list[str | None]) -> str:
@@ -83,8 +110,7 @@ def calibrate(
 ) -> dict[str, str]:
     """Rewrites the rounded weight of each group of tied slots, and says which were left and why.
 
-    The model is only read. Every layer sees the inputs that it has in the unquantized model, so
-    each block runs once. A weight with nvfp4 activations also gets its ``input_scale``.
+    The model is left as it was. A weight with nvfp4 activations also gets its ``input_scale``.
     """
     weights, targets, left = {}, {}, {}
     for group, quantized in rounded:
@@ -98,19 +124,24 @@ def calibrate(
         return left
     outcomes: dict[Reader, str | None] = {}
     maxima: dict[str, float] = {}
+    by_name, solved = {group[0].name: (group, weight) for group, weight in rounded}, set[str]()
 
-    def use(names: list[str], hessians: Hessians) -> None:
+    def use(names: list[str], hessians: Iterable[Hessian]) -> None:
         for hessian in hessians:
             outcomes.update(_apply(hessian, targets, search))
             maxima.update({n: max(maxima.get(n, 0.0), hessian.amax) for n, _ in hessian.readers})
+        solved.update(names)
         bar.update(len(names))
+
+    def substitute(names: list[str]) -> Substitute:
+        return _substitute({name: by_name[name] for name in names}, solved)
 
     bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
     with bar, evaluating(model):
         if callable(inputs):
             Passes(model, weights, []).run_with(inputs, use)
         else:
-            Passes(model, weights, inputs).run(use)
+            Passes(model, weights, inputs).run(use, substitute)
     _set_input_scales({group[0].name: weight for group, weight in rounded}, maxima)
     summaries = {
         name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))])

@@ -22,6 +22,8 @@ class Hessian(NamedTuple):
     tokens: int
     # The largest magnitude in X.
     amax: float
+    # For each weight, XᵀE, where E is what its outputs lack because earlier layers are quantized.
+    shortfalls: dict[str, Tensor] | None = None
 
 
 def _bands(size: int) -> list[slice]:

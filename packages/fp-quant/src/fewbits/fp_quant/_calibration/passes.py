@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .blocks import Replay, blocks_of, intercepted
-from .hessians import Hessians
+from .hessians import Hessian, Hessians
 from .inputs import Input, Runner, call_runner, run
+from .streams import Streams, Substitute
 from .watcher import Reader, Watcher
 
 # Weights whose Hessians could together take more than this are spread over several passes.
 PASS_BYTES = 2 << 30
 
-
-class _Pass(NamedTuple):
-    names: list[str]
-    block: nn.Module | None = None
-    finishes_block: bool = False
+Use = Callable[[list[str], Iterable[Hessian]], None]
+_Step = tuple[list[str], Iterable[Hessian]]
 
 
 class _Fingerprints(dict[str, Tensor]):
@@ -32,10 +30,11 @@ class _Fingerprints(dict[str, Tensor]):
     def add(self, reader: Reader, rows: Tensor) -> None:
         self[reader.name] = rows.abs().sum(0, dtype=torch.float32) + self.get(reader.name, 0)
 
-    def agree_with(self, whole_run: _Fingerprints, names: list[str]) -> bool:
-        return self.keys() == whole_run.keys() & names and all(
+    def check(self, whole_run: _Fingerprints, names: list[str]) -> None:
+        if self.keys() != whole_run.keys() & names or not all(
             torch.allclose(sums, whole_run[name], rtol=1e-2, atol=0) for name, sums in self.items()
-        )
+        ):
+            raise ValueError("A block alone saw other inputs than in the whole model.")
 
 
 def _checked(hessians: Hessians) -> Hessians:
@@ -55,26 +54,56 @@ class Passes:
         self._model, self._weights, self._inputs = model, weights, inputs
         self._expected = _Fingerprints()
 
-    def run(self, use: Callable[[list[str], Hessians], None]) -> None:
-        """Calls ``use`` once for each group of weights. Their Hessians are freed as it returns."""
-        waiting = list(self._weights)
-        replay: Replay | None = Replay(self._model, self._inputs)
-        plan = self._plan()
-        while waiting:
-            step = plan.pop(0)
-            try:
-                hessians = self._measure(step, replay)
-            except ValueError:
-                if replay is None:
-                    raise
-                # The blocks are no chain, as in a U-Net, or the error will come again without them.
-                replay, plan = None, [_Pass(names) for names in self._within_budget(waiting)]
-                continue
-            use(step.names, hessians)
-            del hessians
-            waiting = [name for name in waiting if name not in step.names]
+    def run(self, use: Use, substitute: Callable[[list[str]], Substitute]) -> None:
+        """Calls ``use`` once for each group of weights. Their Hessians are freed as it returns.
 
-    def run_with(self, runner: Runner, use: Callable[[list[str], Hessians], None]) -> None:
+        ``substitute(names)`` is for those of one block's weights that ``use`` has had.
+        """
+        blocks, waiting = self._plan(), dict.fromkeys(self._weights)
+
+        def steps() -> Iterator[_Step]:
+            try:
+                clean = Replay(self._model, self._inputs)
+                yield from self._by_block(blocks, clean, substitute)
+                yield from self._unquantized(list(waiting), clean)
+            except ValueError:
+                # The blocks are no chain, as in a U-Net, or the error will come again without them.
+                del clean
+            else:
+                return
+            yield from self._unquantized(list(waiting), None)
+
+        for names, hessians in steps():
+            use(names, hessians)
+            del hessians
+            for name in names:
+                del waiting[name]
+
+    def _by_block(
+        self,
+        blocks: dict[nn.Module, list[str]],
+        clean: Replay,
+        substitute: Callable[[list[str]], Substitute],
+    ) -> Iterator[_Step]:
+        replays = clean, Replay(self._model, self._inputs)
+        for block, names in blocks.items():
+            weights, found = {name: self._weights[name] for name in names}, _Fingerprints()
+            streams = Streams(replays, block, weights, substitute(names), found.add)
+            found.check(self._expected, names)
+            for position, stage in enumerate(streams.stages):
+                yield stage, streams.measure(position)
+            staged = {name for stage in streams.stages for name in stage}
+            yield from self._unquantized([n for n in names if n not in staged], clean, block)
+            streams.finish()
+
+    def _unquantized(
+        self, names: list[str], replay: Replay | None, block: nn.Module | None = None
+    ) -> Iterator[_Step]:
+        """Hessians of the inputs that these weights have in the unquantized model."""
+        for group in self._within_budget(names):
+            yield group, self._measure(group, replay, block)
+
+    def run_with(self, runner: Runner, use: Use) -> None:
         """``run`` without inputs. The runner is called once for each group of weights."""
         for names in self._within_budget(list(self._weights)):
             hessians, called = Hessians(), set[nn.Module]()
@@ -92,7 +121,9 @@ class Passes:
             use(names, _checked(hessians))
             del hessians
 
-    def _measure(self, step: _Pass, replay: Replay | None) -> Hessians:
+    def _measure(
+        self, names: list[str], replay: Replay | None, block: nn.Module | None
+    ) -> Hessians:
         hessians, found = Hessians(), _Fingerprints()
 
         def see(reader: Reader, rows: Tensor) -> None:
@@ -100,18 +131,18 @@ class Passes:
             if index == 0:
                 found.add(reader, rows)
 
-        weights = {name: self._weights[name] for name in step.names}
+        weights = {name: self._weights[name] for name in names}
         for index in range(len(self._inputs)):
             if replay is None:
                 with Watcher(weights, see):
                     run(self._model, self._inputs, index)
             else:
-                replay.run(index, step.block, Watcher(weights, see), step.finishes_block)
-                if index == 0 and not found.agree_with(self._expected, step.names):
-                    raise ValueError("A block alone saw other inputs than in the whole model.")
+                replay.run(index, block, Watcher(weights, see))
+                if index == 0:
+                    found.check(self._expected, names)
         return _checked(hessians)
 
-    def _plan(self) -> list[_Pass]:
+    def _plan(self) -> dict[nn.Module, list[str]]:
         """Runs the first input whole, to learn the order of the blocks and what each one reads."""
         calls: list[nn.Module] = []
         active: list[nn.Module] = []
@@ -143,13 +174,7 @@ class Passes:
                     own[block].append(name)
                 else:
                     del own[block]
-        plan = []
-        for block, names in own.items():
-            groups = self._within_budget(names)
-            plan += [_Pass(group, block, group is groups[-1]) for group in groups]
-        planned = {name for step in plan for name in step.names}
-        rest = [name for name in self._weights if name not in planned]
-        return plan + [_Pass(names) for names in self._within_budget(rest)]
+        return own
 
     def _holders(self, name: str, blocks: dict[nn.Module, nn.Module]) -> list[nn.Module]:
         parts = name.split(".")[:-1]
@@ -157,12 +182,12 @@ class Passes:
         return [parent for parent in parents if parent in blocks]
 
     def _within_budget(self, names: list[str]) -> list[list[str]]:
-        groups: list[list[str]] = [[]]
+        groups: list[list[str]] = []
         total = 0
         for name in names:
             *experts, _, inputs = self._weights[name].shape
             size = 4 * math.prod(experts) * inputs**2
-            if groups[-1] and total + size > PASS_BYTES:
+            if not groups or total + size > PASS_BYTES:
                 groups.append([])
                 total = 0
             groups[-1].append(name)

@@ -9,6 +9,7 @@ transposed, so that a column is contiguous.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,14 +23,20 @@ from .hessians import Hessian
 
 # Errors reach later columns in two steps, so that nearly all the work is large matmuls.
 _RUN, _PANEL = 16, 128
+# The share of the earlier layers' error that a layer makes up for. All of it would overfit.
+_CORRECTION = 0.7
+
+
+def _typical(hessian: Tensor) -> Tensor:
+    """The usual share of the mean diagonal would drown a layer that has one massive channel."""
+    diagonal = hessian.diagonal()
+    return diagonal[diagonal > 0].median().clamp(min=diagonal.max() * 1e-30)
 
 
 def _factors(hessian: Tensor, tokens: int, order: Tensor) -> tuple[Tensor, Tensor]:
     """U and the diagonal of D, for the damped Hessian with its columns in this order."""
-    backward, diagonal = order.flip(0), hessian.diagonal()
-    # The usual share of the mean diagonal would drown a layer that has one massive channel.
-    typical = diagonal[diagonal > 0].median().clamp(min=diagonal.max() * 1e-30)
-    matrix = hessian[backward[:, None], backward].div_(typical)
+    backward = order.flip(0)
+    matrix = hessian[backward[:, None], backward].div_(_typical(hessian))
     # The fewer tokens there are for each column, the less their correlations are trusted.
     matrix.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
     lower, failed = torch.linalg.cholesky_ex(matrix.T)
@@ -58,6 +65,7 @@ class _Problem:
         rounded: Sequence[PackedMatrix],
         hessian: Hessian,
         search: bool,
+        shortfall: Tensor | None,
     ) -> None:
         self.scheme = scheme = rounded[0].scheme
         cols = rounded[0].cols
@@ -76,9 +84,19 @@ class _Problem:
             columns, gram = F.pad(columns, (0, 0, 0, padding)), F.pad(gram, (0, padding) * 2)
         self.order = _column_order(gram.diagonal(), self.width if self.late else 1)
         self.feedback, self.costs = _factors(gram, hessian.tokens, self.order)
+        if shortfall is not None:
+            moves = self._least_squares(F.pad(shortfall / _typical(gram), (0, 0, 0, padding)))
+            columns.index_add_(0, self.order, moves, alpha=_CORRECTION)
         if search and not self.late:
             self._choose_early(columns)
         self.columns = columns.index_select(0, self.order)
+
+    def _least_squares(self, shortfall: Tensor) -> Tensor:
+        """H⁻¹ times it, in the solver's order: the change of weights that would best supply it."""
+        solve = partial(torch.linalg.solve_triangular, unitriangular=True)
+        half = solve(self.feedback, shortfall[self.order], upper=True).div_(self.costs[:, None])
+        moves: Tensor = solve(self.feedback.T, half, upper=False)
+        return moves
 
     def _choose_early(self, columns: Tensor) -> None:
         blocks = columns.unflatten(0, (-1, self.width))
@@ -132,13 +150,18 @@ def can_search(scheme: Scheme) -> bool:
 
 @torch.inference_mode()
 def refine(
-    matrices: Sequence[Tensor], rounded: Sequence[PackedMatrix], hessian: Hessian, search: bool
+    matrices: Sequence[Tensor],
+    rounded: Sequence[PackedMatrix],
+    hessian: Hessian,
+    search: bool,
+    shortfall: Tensor | None,
 ) -> list[bool]:
     """Overwrites the codes of each round-to-nearest matrix, and with ``search`` its block scales.
 
+    ``shortfall`` joins the matrices' entries of ``Hessian.shortfalls``, as [columns, rows].
     A matrix whose result would overflow its dtype is left as it was, and gets False.
     """
-    problem = _Problem(matrices, rounded, hessian, search)
+    problem = _Problem(matrices, rounded, hessian, search, shortfall)
     elements, largest = problem.solve()
     done, start = [], 0
     for matrix, packed in zip(matrices, rounded, strict=True):

@@ -18,7 +18,7 @@ from .._internals import TorchDispatchMode
 aten = torch.ops.aten
 
 # The position of each op's left operand. The right one follows it.
-_MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
+MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
 _GROUPED = "_grouped_mm", "grouped_mm_fallback"  # torch's, and transformers' for older torch
 _COPIES = aten._to_copy, aten.clone, aten.index
 
@@ -54,7 +54,7 @@ class _Watched(NamedTuple):
         return self.experts[offset // step % len(self.experts) if step else 0]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and type(tensor) in (Tensor, nn.Parameter)
 
@@ -74,20 +74,28 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, getattr(func, "overloadpacket", None)
-        result = func(*args, **kwargs)
-        if op in _MATMULS:
-            left, right = args[_MATMULS[op] :][:2]
-            if _is_plain(left) and _is_plain(right):
+        if op in MATMULS:
+            left, right = args[MATMULS[op] :][:2]
+            if is_plain(left) and is_plain(right):
                 right = right[:, None] if right.ndim == 1 else right
                 self._matmul(left, right)
                 self._matmul(right.mT, left.mT)
-        elif op in _COPIES:
-            self._follow(args[0], args[1] if op is aten.index else [], result)
         elif getattr(op, "__name__", None) in _GROUPED:
             ends = args[2] if len(args) > 2 else kwargs.get("offs")
-            if _is_plain(args[0]) and _is_plain(args[1]) and args[1].ndim == 3:
+            if is_plain(args[0]) and is_plain(args[1]) and args[1].ndim == 3:
                 self._matmul(args[0], args[1], ends)
+        result = self._call(func, args, kwargs)
+        if op in _COPIES:
+            self._follow(args[0], args[1] if op is aten.index else [], result)
         return result
+
+    def _note(self, reader: Reader, rows: Tensor) -> None:
+        """Subclasses override it: their own method as ``see`` would hold memory in a cycle."""
+        self._see(reader, rows)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs the op, after ``_note`` has had its inputs."""
+        return func(*args, **kwargs)
 
     def _owners(self, view: Tensor) -> Iterator[tuple[_Watched, int]]:
         for watched in self._by_storage.get(view.untyped_storage().data_ptr(), []) + self._copies:
@@ -110,10 +118,10 @@ class Watcher(TorchDispatchMode):
             for expert, pieces in by_expert.items():
                 rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
                 if len(rows):
-                    self._see(Reader(watched.name, expert), rows)
+                    self._note(Reader(watched.name, expert), rows)
 
     def _follow(self, source: Tensor, indices: list[Tensor | None], copy: Tensor) -> None:
-        if not (_is_plain(source) and source.ndim == copy.ndim >= 2 and copy.numel()):
+        if not (is_plain(source) and source.ndim == copy.ndim >= 2 and copy.numel()):
             return
         copies = []
         for watched, offset in self._owners(source):
