@@ -270,6 +270,19 @@ def test_an_idle_expert_keeps_its_plain_rounding_beside_calibrated_ones(scheme):
     assert (model(x) - dense(x)).norm() < 0.8 * (plain(x) - dense(x)).norm()
 
 
+@pytest.mark.parametrize("tokens", [1, 4, 16, 64])
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "fp8"])
+@torch.no_grad()
+def test_an_expert_that_saw_few_tokens_is_no_worse_than_rounded_on_others(scheme, tokens):
+    dense, x = Stack(lambda x, w: x @ w[1].T), correlated(600, 128) + torch.randn(600, 128)
+    dense.experts = nn.Parameter(torch.randn(2, 96, 128))
+    model, report = quantized(dense, scheme, calibration=[x[:tokens]])
+    errors = [(m(x[64:]) - dense(x[64:])).norm() for m in (model, quantized(dense, scheme)[0])]
+    assert errors[0] <= errors[1]
+    is_left = "expert 1 saw too few tokens" in report.uncalibrated["experts"]
+    assert is_left == (tokens < 64 and scheme != "nvfp4")
+
+
 def test_weights_without_usable_inputs_are_reported():
     model = Wired(lambda x, a, b, c, d: b(0 * a(x)))
     assert quantized(model, calibration=[torch.randn(5, 100)])[1].uncalibrated == {

@@ -19,12 +19,14 @@ from .._tensor.quantized import QuantizedTensor
 from .hessians import Hessian
 from .inputs import Input, Runner, evaluating
 from .passes import Passes
-from .solver import can_search, refine
+from .solver import can_search, refine, searches_late
 from .streams import Substitute
 from .watcher import Reader
 
 LOOKED_UP = "an embedding, which is only looked up"
 _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would overflow its dtype"
+# Below this, GPTQ does worse than rounding on other tokens, unless a late search for scales helps.
+_FEWEST_TOKENS, _FEW_TOKENS = 64, "saw too few tokens"
 
 
 class _Target(NamedTuple):
@@ -43,9 +45,14 @@ def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[
     if not hessian.matrix.diagonal().any():
         return dict.fromkeys(hessian.readers, _ONLY_ZEROS)
     by_scheme: dict[Scheme, list[Reader]] = {}
-    for reader in hessian.readers:
-        by_scheme.setdefault(targets[reader.name].packed.scheme, []).append(reader)
     outcomes: dict[Reader, str | None] = {}
+    for reader in hessian.readers:
+        stack, rounded = targets[reader.name]
+        is_rare = hessian.tokens < _FEWEST_TOKENS and (len(stack) > 1 or "expert" in reader.name)
+        if is_rare and not searches_late(rounded.scheme, search):
+            outcomes[reader] = _FEW_TOKENS
+        else:
+            by_scheme.setdefault(rounded.scheme, []).append(reader)
     for scheme, readers in by_scheme.items():
         matrices, packed = zip(*(targets[name].part(i) for name, i in readers), strict=True)
         known = hessian.shortfalls

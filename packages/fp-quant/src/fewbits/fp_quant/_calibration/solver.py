@@ -76,7 +76,7 @@ class _Problem:
         self.scales = multipliers(self.stored, scheme, self.divisor)
         # A fine scale is best chosen late, for the values that its block then has. A power of two
         # gains less from that than from a free order of columns.
-        self.late = search and scheme.scale != E8M0
+        self.late = searches_late(scheme, search)
         self.run = self.width if self.late else _RUN
         columns = torch.cat([matrix.T for matrix in matrices], 1).float().contiguous()
         gram = hessian.matrix
@@ -146,6 +146,10 @@ def can_search(scheme: Scheme) -> bool:
     """A scale that many rows share, or a very long block, is left as round-to-nearest chose it."""
     height, width = scheme.block
     return height == 1 and width is not None and width <= _PANEL
+
+
+def searches_late(scheme: Scheme, search: bool) -> bool:
+    return search and can_search(scheme) and scheme.scale != E8M0
 
 
 @torch.inference_mode()
