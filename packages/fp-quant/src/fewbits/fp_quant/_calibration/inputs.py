@@ -94,7 +94,7 @@ def run(model: nn.Module, inputs: list[Input], index: int) -> None:
     batch = _copied(inputs[index], next(model.parameters()).device)
     try:
         model(batch) if isinstance(batch, Tensor) else model(**batch)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, OSError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         given = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"keys {[*batch]}"
