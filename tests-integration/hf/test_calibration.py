@@ -17,6 +17,7 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**SMALL),
     "gpt2": lambda: hf.GPT2Config(vocab_size=99, n_embd=48, n_layer=3, n_head=4),
+    "pythia": lambda: hf.GPTNeoXConfig(**SMALL, rotary_pct=0.5),
     "t5": lambda: hf.T5Config(vocab_size=99, d_model=48, d_kv=12, d_ff=80, num_layers=3),
     "mixtral": lambda: hf.MixtralConfig(**SMALL, num_local_experts=4),
     "gpt-oss": lambda: hf.GptOssConfig(
@@ -79,6 +80,7 @@ def test_block_by_block_without_errors_to_correct_is_bitwise_the_whole_model(nam
     [
         ("llama", "q_proj k_proj v_proj, o_proj +, gate_proj up_proj, down_proj +"),
         ("gpt2", "c_attn, c_proj +, c_fc, c_proj +"),
+        ("pythia", "query_key_value, dense, dense_h_to_4h, dense_4h_to_h +"),
         ("t5", "q k v, o +, q, k v, o +, wi, wo +"),
         ("mixtral", "q_proj k_proj v_proj, o_proj +"),
     ],

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fewbits.fp_quant import QuantizationConfig, QuantizedLinear, load, quantize_model, save
+from fewbits.fp_quant._cli.fitting.journal import Journal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SCHEMES = ["nvfp4", "mxfp6", "fp8-block", "e4m7:2x7:e5m2-ieee", "mxfp4"]
@@ -111,3 +112,12 @@ def test_experts_stored_with_one_global_scale_load_into_those_quantized_today():
     assert errors[0] < 0.1 * stored["original"][2].norm() < errors[1] / 2
     model.load_state_dict(stored["state"])
     assert torch.equal(model["experts"], old)
+
+
+def test_version_1_of_calibrations_progress_opens(values):
+    journal = Journal(FIXTURES / "calibration-v1")
+    assert journal.notes == {"e.weight": ("", 2.5), "a.weight": ("saw no token", 0.0)}
+    assert not journal.is_chain
+    for name, scheme in ("a.weight", "nvfp4"), ("e.weight", "mxfp4"):
+        assert str(journal.weight(name).scheme) == scheme
+        assert torch.equal(journal.weight(name), values[name])

@@ -15,6 +15,8 @@ from fewbits.fp_quant import Scheme, quantize, quantize_model
 from fewbits.fp_quant._calibration import passes, solver, streams
 from fewbits.fp_quant._calibration.grid import Rounder
 from fewbits.fp_quant._calibration.inputs import evaluating
+from fewbits.fp_quant._calibration.loader import Loader
+from fewbits.fp_quant._calibration.progress import Progress
 from fewbits.kernels import E2M1, E2M3, E3M2, E4M3, E5M2, backend, decode
 
 ML_DTYPES = {
@@ -52,15 +54,18 @@ def error_ratio(dense, x, scheme="nvfp4", inputs=None):
 
 
 def hessians_of(model, inputs):
-    found = {}
+    found, done = {}, Progress()
 
     def use(names, hessians):
+        done.notes |= dict.fromkeys(names)
         for readers, matrix, *_ in hessians:
             found.update(dict.fromkeys(readers, matrix))
 
-    weights = {name: p.detach() for name, p in model.named_parameters() if p.ndim >= 2}
+    weights = {name: p.detach for name, p in model.named_parameters() if p.ndim >= 2}
     with evaluating(model):
-        passes.Passes(model, weights, inputs).run(use, lambda names: contextlib.nullcontext)
+        passes.Passes(model, weights, inputs, Loader()).run(
+            use, lambda _: contextlib.nullcontext, done
+        )
     return found
 
 

@@ -163,6 +163,16 @@ def test_tokens_that_an_earlier_block_reorders_do_not_shrink_the_weights():
     assert (weight - dense[1].weight).norm() < 0.15 * dense[1].weight.norm()
 
 
+def test_a_lack_of_memory_is_an_error_and_no_reason_to_change_the_method():
+    dense, calls = stack(), []
+
+    def allocate(*_):
+        calls.append(torch.empty(1 << 60 if len(calls) == 2 else 0, dtype=torch.uint8))
+
+    with dense[0].gate.register_forward_pre_hook(allocate), pytest.raises(MemoryError):
+        quantize_model(dense, "nvfp4", calibration=[torch.randn(9, WIDTH)], progress=False)
+
+
 def test_a_block_whose_layers_depend_on_the_input_is_calibrated_symmetrically(hessians):
     dense = stack()
     dense[1].forward = lambda x, b=dense[1]: b.down(b.up(x) if len(x) > 50 else b.gate(x))

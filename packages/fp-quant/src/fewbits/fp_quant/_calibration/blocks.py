@@ -48,7 +48,7 @@ class Reached(BaseException):
     """Ends a run early. Not an Exception, which a model might catch."""
 
 
-def _nan_placeholder(tensor: Tensor) -> Tensor:
+def nan_placeholder(tensor: Tensor) -> Tensor:
     """Takes no memory, and shows if a later block needed the values after all."""
     if not tensor.is_floating_point():
         return tensor
@@ -97,5 +97,5 @@ class Replay:
             return
         outputs = self._outputs[index]
         if earlier := [done for done in outputs if self._lists[done] is self._lists[block]]:
-            outputs[earlier[-1]] = tree_map_only(Tensor, _nan_placeholder, outputs[earlier[-1]])
+            outputs[earlier[-1]] = tree_map_only(Tensor, nan_placeholder, outputs[earlier[-1]])
         outputs[block] = results[0]

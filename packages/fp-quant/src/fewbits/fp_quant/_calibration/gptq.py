@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -11,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fewbits.kernels import E2M1, E4M3, PackedMatrix, Scheme
+from fewbits.kernels import PackedMatrix, Scheme
 
 from .._internals import own_parameters
 from .._slots import Slot
 from .._tensor.quantized import QuantizedTensor
 from .hessians import Hessian
 from .inputs import Input, Runner, evaluating
+from .loader import Loader
 from .passes import Passes
+from .progress import Note, Progress
 from .solver import can_search, refine, searches_late
 from .streams import Substitute
 from .watcher import Reader
@@ -27,6 +28,19 @@ LOOKED_UP = "an embedding, which is only looked up"
 _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would overflow its dtype"
 # Below this, GPTQ does worse than rounding on other tokens, unless a late search for scales helps.
 _FEWEST_TOKENS, _FEW_TOKENS = 64, "saw too few tokens"
+
+
+class Job(NamedTuple):
+    """A group of tied slots. ``rounded`` gives their weight rounded to nearest, to be improved."""
+
+    group: list[Slot]
+    transposed: bool
+    rounded: Callable[[], QuantizedTensor]
+
+    def view(self) -> Tensor:
+        """The model's own weight as it is now, with its inputs last."""
+        weight = self.group[0].tensor.detach()
+        return weight.mT if self.transposed else weight
 
 
 class _Target(NamedTuple):
@@ -63,18 +77,18 @@ def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[
     return outcomes
 
 
-def _substitute(
-    weights: dict[str, tuple[list[Slot], QuantizedTensor]], solved: set[str]
-) -> Substitute:
+def _substitute(jobs: dict[str, Job], done: Progress) -> Substitute:
     values: dict[str, nn.Parameter] = {}
 
     @contextmanager
     def substituted() -> Iterator[None]:
         with ExitStack() as stack:
-            for name in weights.keys() & solved:
-                group, quantized = weights[name]
+            for name in filter(done.notes.__contains__, jobs):
+                group = jobs[name].group
                 if name not in values:
-                    values[name] = nn.Parameter(quantized.dequantize().to(group[0].tensor), False)
+                    values[name] = nn.Parameter(
+                        done.weight(name).dequantize().to(group[0].tensor), False
+                    )
                 for slot in group:
                     table = own_parameters(slot.module)
                     stack.callback(table.__setitem__, slot.attribute, table[slot.attribute])
@@ -91,21 +105,59 @@ def _summary(outcomes: list[str | None]) -> str:
     return "; ".join(f"expert {expert} {reason}" for expert, reason in reasons)
 
 
-def _set_input_scales(weights: dict[str, QuantizedTensor], maxima: dict[str, float]) -> None:
-    """nvfp4 activations get a global scale that just holds the largest input that was seen.
+def _solve(jobs: dict[str, Job], hessians: Iterable[Hessian], search: bool, done: Progress) -> None:
+    weights, targets = {name: job.rounded() for name, job in jobs.items()}, {}
+    for name, job in jobs.items():
+        view = job.view()
+        targets[name] = _Target(view if view.ndim == 3 else view[None], weights[name].packed)
+    outcomes: dict[Reader, str | None] = {}
+    maxima = dict.fromkeys(jobs, 0.0)
+    for hessian in hessians:
+        outcomes |= _apply(hessian, targets, search)
+        maxima |= {name: max(maxima[name], hessian.amax) for name, _ in hessian.readers}
+    notes = {}
+    for name, (stack, _) in targets.items():
+        reasons = [outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))]
+        notes[name] = Note(_summary(reasons), maxima[name])
+    done.add(weights, notes)
 
-    A stack has one for all its experts, as in vLLM. A layer that saw nothing, such as a rare
-    expert, takes the largest input of its namesakes.
-    """
-    families: dict[str, float] = {}
-    for name, amax in maxima.items():
-        family = re.sub(r"\d+", "", name)
-        families[family] = max(families.get(family, 0.0), amax)
-    for name, weight in weights.items():
-        amax = maxima.get(name) or families.get(re.sub(r"\d+", "", name), 0.0)
-        if weight.activations == "nvfp4" and amax:
-            scale = E2M1.max * E4M3.max / torch.tensor(amax, dtype=torch.float32)
-            weight._set_input_scale(scale.nan_to_num().to(weight.device))
+
+def run_jobs(
+    model: nn.Module,
+    jobs: dict[str, Job],
+    inputs: list[Input] | Runner,
+    search: bool,
+    progress: bool,
+    done: Progress,
+    loader: Loader,
+) -> None:
+    """Adds to ``done`` each weight that it lacks. The model is left as it was."""
+    views = {}
+    for name, job in jobs.items():
+        if not all(isinstance(slot.module, nn.Embedding) for slot in job.group):
+            views[name] = job.view
+        elif name not in done.notes:
+            with loader.holding(block for block, names in loader.absent.items() if name in names):
+                done.add({name: job.rounded()}, {name: Note(LOOKED_UP, 0.0)})
+    finished = len(views.keys() & done.notes.keys())
+    if finished == len(views):
+        return
+
+    def use(names: list[str], hessians: Iterable[Hessian]) -> None:
+        _solve({name: jobs[name] for name in names}, hessians, search, done)
+        bar.update(len(names))
+
+    def substitute(names: list[str]) -> Substitute:
+        return _substitute({name: jobs[name] for name in names}, done)
+
+    bar = tqdm(
+        None, "Calibrating", len(views), initial=finished, unit="layer", disable=not progress
+    )
+    with bar, evaluating(model):
+        if callable(inputs):
+            Passes(model, views, [], loader).run_with(inputs, use)
+        else:
+            Passes(model, views, inputs, loader).run(use, substitute, done)
 
 
 def calibrate(
@@ -119,39 +171,13 @@ def calibrate(
 
     The model is left as it was. A weight with nvfp4 activations also gets its ``input_scale``.
     """
-    weights, targets, left = {}, {}, {}
-    for group, quantized in rounded:
-        name, weight = group[0].name, group[0].tensor.detach()
-        if all(isinstance(slot.module, nn.Embedding) for slot in group):
-            left[name] = LOOKED_UP
-        else:
-            weights[name] = weight = weight.mT if quantized._transposed else weight
-            targets[name] = _Target(weight if weight.ndim == 3 else weight[None], quantized.packed)
-    if not targets:
-        return left
-    outcomes: dict[Reader, str | None] = {}
-    maxima: dict[str, float] = {}
-    by_name, solved = {group[0].name: (group, weight) for group, weight in rounded}, set[str]()
 
-    def use(names: list[str], hessians: Iterable[Hessian]) -> None:
-        for hessian in hessians:
-            outcomes.update(_apply(hessian, targets, search))
-            maxima.update({n: max(maxima.get(n, 0.0), hessian.amax) for n, _ in hessian.readers})
-        solved.update(names)
-        bar.update(len(names))
+    def job(group: list[Slot], weight: QuantizedTensor) -> Job:
+        return Job(group, weight._transposed, lambda: weight)
 
-    def substitute(names: list[str]) -> Substitute:
-        return _substitute({name: by_name[name] for name in names}, solved)
-
-    bar = tqdm(total=len(targets), desc="Calibrating", unit="layer", disable=not progress)
-    with bar, evaluating(model):
-        if callable(inputs):
-            Passes(model, weights, []).run_with(inputs, use)
-        else:
-            Passes(model, weights, inputs).run(use, substitute)
-    _set_input_scales({group[0].name: weight for group, weight in rounded}, maxima)
-    summaries = {
-        name: _summary([outcomes.get(Reader(name, i), _NO_TOKEN) for i in range(len(stack))])
-        for name, (stack, _) in targets.items()
-    }
-    return left | {name: summary for name, summary in summaries.items() if summary}
+    jobs, done = {group[0].name: job(group, weight) for group, weight in rounded}, Progress()
+    run_jobs(model, jobs, inputs, search, progress, done, Loader())
+    for name in jobs:
+        done.finished(name)
+    reasons = done.reasons
+    return {name: reasons[name] for name in jobs if name in reasons}

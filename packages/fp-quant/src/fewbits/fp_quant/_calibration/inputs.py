@@ -97,6 +97,8 @@ def run(model: nn.Module, inputs: list[Input], index: int) -> None:
     except (MemoryError, OSError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if "DefaultCPUAllocator" in str(error):  # it has no class of its own
+            raise MemoryError(str(error)) from error
         given = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"keys {[*batch]}"
         raise ValueError(
             f"quantize_model: the model failed on calibration input {index} ({given}) with "

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from .blocks import Replay, blocks_of, intercepted
 from .hessians import Hessian, Hessians
 from .inputs import Input, Runner, call_runner, run
+from .loader import Loader
+from .progress import Progress
 from .streams import Streams, Substitute
 from .watcher import Reader, Watcher
 
@@ -48,60 +51,79 @@ def _checked(hessians: Hessians) -> Hessians:
 
 
 class Passes:
-    """``weights`` are views of the model's own, with their inputs last."""
+    """Each of ``weights`` gives a view of one of the model's own, with its inputs last."""
 
-    def __init__(self, model: nn.Module, weights: dict[str, Tensor], inputs: list[Input]) -> None:
-        self._model, self._weights, self._inputs = model, weights, inputs
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: dict[str, Callable[[], Tensor]],
+        inputs: list[Input],
+        loader: Loader,
+    ) -> None:
+        self._model, self._weights, self._inputs, self._loader = model, weights, inputs, loader
         self._expected = _Fingerprints()
 
-    def run(self, use: Use, substitute: Callable[[list[str]], Substitute]) -> None:
-        """Calls ``use`` once for each group of weights. Their Hessians are freed as it returns.
+    def _views(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {name: self._weights[name]() for name in names if name in self._weights}
 
-        ``substitute(names)`` is for those of one block's weights that ``use`` has had.
+    def run(self, use: Use, substitute: Callable[[list[str]], Substitute], done: Progress) -> None:
+        """Calls ``use`` for each group of weights that ``done`` lacks, and which it must add there.
+
+        Their Hessians are freed as it returns. ``substitute(names)`` is for one block's weights.
         """
-        blocks, waiting = self._plan(), dict.fromkeys(self._weights)
 
         def steps() -> Iterator[_Step]:
-            try:
-                clean = Replay(self._model, self._inputs)
-                yield from self._by_block(blocks, clean, substitute)
-                yield from self._unquantized(list(waiting), clean)
-            except ValueError:
-                # The blocks are no chain, as in a U-Net, or the error will come again without them.
-                del clean
-            else:
-                return
-            yield from self._unquantized(list(waiting), None)
+            if done.is_chain:
+                try:
+                    clean, quantized = (Replay(self._model, self._inputs) for _ in range(2))
+                    for block, names in blocks.items():
+                        with self._loader.holding([block]):
+                            yield from self._block(
+                                block, names, (clean, quantized), substitute, done
+                            )
+                    yield from self._unquantized(self._weights, done, clean)
+                    return
+                except ValueError:
+                    # They are no chain, as in a U-Net, or the error will come again without them.
+                    done.is_chain = False
+                    del clean, quantized
+            yield from self._unquantized(self._weights, done, None)
 
-        for names, hessians in steps():
-            use(names, hessians)
-            del hessians
-            for name in names:
-                del waiting[name]
+        with self._loader.on_demand():
+            blocks = self._checked_plan()
+            for names, hessians in steps():
+                use(names, hessians)
+                del hessians
 
-    def _by_block(
+    def _block(
         self,
-        blocks: dict[nn.Module, list[str]],
-        clean: Replay,
+        block: nn.Module,
+        names: list[str],
+        replays: tuple[Replay, Replay],
         substitute: Callable[[list[str]], Substitute],
+        done: Progress,
     ) -> Iterator[_Step]:
-        replays = clean, Replay(self._model, self._inputs)
-        for block, names in blocks.items():
-            weights, found = {name: self._weights[name] for name in names}, _Fingerprints()
-            streams = Streams(replays, block, weights, substitute(names), found.add)
-            found.check(self._expected, names)
-            for position, stage in enumerate(streams.stages):
+        found = _Fingerprints()
+        streams = Streams(replays, block, self._views(names), substitute(names), found.add)
+        found.check(self._expected, names)
+        for position, stage in enumerate(streams.stages):
+            if stage[0] not in done.notes:
                 yield stage, streams.measure(position)
-            staged = {name for stage in streams.stages for name in stage}
-            yield from self._unquantized([n for n in names if n not in staged], clean, block)
-            streams.finish()
+        yield from self._unquantized(names, done, replays[0], block)
+        streams.finish()
 
     def _unquantized(
-        self, names: list[str], replay: Replay | None, block: nn.Module | None = None
+        self,
+        names: Iterable[str],
+        done: Progress,
+        replay: Replay | None,
+        block: nn.Module | None = None,
     ) -> Iterator[_Step]:
-        """Hessians of the inputs that these weights have in the unquantized model."""
-        for group in self._within_budget(names):
-            yield group, self._measure(group, replay, block)
+        """Hessians of the inputs that those not yet done have in the unquantized model."""
+        for group in self._within_budget([name for name in names if name not in done.notes]):
+            absent = self._loader.absent.items()
+            with self._loader.holding(b for b, held in absent if not set(held).isdisjoint(group)):
+                yield group, self._measure(group, replay, block)
 
     def run_with(self, runner: Runner, use: Use) -> None:
         """``run`` without inputs. The runner is called once for each group of weights."""
@@ -111,7 +133,7 @@ class Passes:
                 for module in self._model.modules():
                     hook = module.register_forward_pre_hook(lambda m, _, seen=called: seen.add(m))
                     stack.enter_context(hook)
-                with Watcher({name: self._weights[name] for name in names}, hessians.add):
+                with Watcher(self._views(names), hessians.add):
                     call_runner(runner, self._model)
             if not called:
                 raise ValueError(
@@ -131,7 +153,7 @@ class Passes:
             if index == 0:
                 found.add(reader, rows)
 
-        weights = {name: self._weights[name] for name in names}
+        weights = self._views(names)
         for index in range(len(self._inputs)):
             if replay is None:
                 with Watcher(weights, see):
@@ -141,6 +163,21 @@ class Passes:
                 if index == 0:
                     found.check(self._expected, names)
         return _checked(hessians)
+
+    def _checked_plan(self) -> dict[nn.Module, list[str]]:
+        """A weight that is read outside its block's forward shows as NaN while it is absent."""
+        if self._loader.absent:
+            with suppress(ValueError):
+                plan = self._plan()
+                if all(sums.isfinite().all() for sums in self._expected.values()):
+                    return plan
+            warnings.warn(
+                "The model fails with one block in memory at a time, so all of it is loaded.",
+                stacklevel=1,
+            )
+            self._loader.load(self._loader.absent)
+            self._expected.clear()
+        return self._plan()
 
     def _plan(self) -> dict[nn.Module, list[str]]:
         """Runs the first input whole, to learn the order of the blocks and what each one reads."""
@@ -152,7 +189,11 @@ class Passes:
             calls.append(block)
             active.append(block)
             try:
-                return forward(*args, **kw)
+                with (
+                    self._loader.holding([block]),
+                    Watcher(self._views(absent.get(block, ())), see),
+                ):
+                    return forward(*args, **kw)
             finally:
                 active.pop()
 
@@ -160,8 +201,8 @@ class Passes:
             self._expected.add(reader, rows)
             places[reader.name].add(tuple(active))
 
-        blocks = blocks_of(self._model)
-        with intercepted(blocks, call), Watcher(self._weights, see):
+        blocks, absent = blocks_of(self._model), self._loader.absent
+        with intercepted(blocks, call), Watcher(self._views(self._weights), see):
             run(self._model, self._inputs, 0)
         for name, found in places.items():  # a later input may reach what this one did not
             found.update((block,) for block in self._holders(name, blocks))
@@ -185,7 +226,7 @@ class Passes:
         groups: list[list[str]] = []
         total = 0
         for name in names:
-            *experts, _, inputs = self._weights[name].shape
+            *experts, _, inputs = self._weights[name]().shape
             size = 4 * math.prod(experts) * inputs**2
             if not groups or total + size > PASS_BYTES:
                 groups.append([])

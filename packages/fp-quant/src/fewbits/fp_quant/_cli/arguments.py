@@ -139,7 +139,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         "--calibrate",
         metavar="FILE",
         type=read_text,
-        help=f"run GPTQ on this {_TEXT}. The model must then fit in memory",
+        help=f"run GPTQ on this {_TEXT}, one block at a time. A run that is cut off resumes",
     )
     summary = "run GPTQ on text that the model writes, as --bits and --distill do by default"
     either("--self-calibrate", action="store_const", const=OWN_TEXT, dest="calibrate", help=summary)

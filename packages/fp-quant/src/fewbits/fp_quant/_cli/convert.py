@@ -7,7 +7,7 @@ import collections
 import functools
 import shlex
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from ..hf._saving import write_config, write_weights
 from .data.windows import OWN_TEXT
 from .fitting import schemes
 from .fitting.samples import Samples
-from .fitting.weights import calibrated_weights, distilled_weights
+from .fitting.weights import calibrated_weights, distilled_weights, remove_journals
 from .output import Result
 
 
@@ -137,7 +137,9 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         check_export(model, read() if source.checkpoint.method else (), to_come)
     choices = planned.by_name()
     rounded = _rounder(source, incoming, choices)
-    calibrated = calibrated_weights(samples, choices, rounded, options) if options.calibrate else {}
+    calibrated: Mapping[str, Tensor] = {}
+    if options.calibrate:
+        calibrated = calibrated_weights(samples, choices, rounded, options, draft)
     tokens = samples.tokens if options.calibrate else 0
     extras: dict[str, Any] = {"choice": choice} if choice else {}
     notes = [schemes.describe(choice, options.out)] if choice else []
@@ -170,6 +172,8 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
         settings["dtype"] = name_of(dtypes.most_common(1)[0][0])
     write_config(draft, settings, quantization)
     write_card(draft, source.name, options.format, kinds, _options_used(options, tokens))
+    if options.calibrate:
+        remove_journals(options.out, draft)
 
     counts = collections.Counter(str(kind.scheme) for kind in kinds)
     weights = ", ".join(f"{count} weights in {scheme}" for scheme, count in counts.items())

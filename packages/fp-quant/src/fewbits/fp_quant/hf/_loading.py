@@ -184,9 +184,12 @@ class Source:
                 f"{type(self.skeleton).__name__}, such as {shown}."
             )
 
-    def load(self, dtype: torch.dtype | None = None) -> Any:
+    def load(
+        self, dtype: torch.dtype | None = None, tensors: Iterable[tuple[str, Tensor]] | None = None
+    ) -> Any:
+        """``tensors`` take the place of the checkpoint's."""
         config = copy.deepcopy(self.config)
-        state = dict(self.checked(self.incoming()))
+        state = dict(self.checked(tensors or self.incoming()))
         pre_quant_scales = {n: state.pop(n) for n in list(state) if smoothing.is_scale(n)}
         schemes = schemes_of(state.values())
         quantization = config_for_schemes(

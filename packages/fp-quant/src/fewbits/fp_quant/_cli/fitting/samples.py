@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._calibration.blocks import nan_placeholder
 from ..._calibration.inputs import Input
+from ..._calibration.loader import Loader, loadable
 from ...hf._loading import Source
 from ..data.windows import OWN_TEXT, context_of, inputs_for, is_causal, windows_of, written_windows
 
@@ -26,14 +29,44 @@ class Samples:
     def __init__(self, source: Source, options: argparse.Namespace) -> None:
         self.source, self._options = source, options
 
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        # Many CPUs multiply 16-bit matrices several times slower than fp32 ones.
+        is_wide = self._options.device.type == "cpu" or self._options.distill
+        return torch.float32 if is_wide else None
+
     @cached_property
     def model(self) -> Any:
-        options = self._options
-        # Many CPUs multiply 16-bit matrices several times slower than fp32 ones.
-        is_wide = options.device.type == "cpu" or options.distill
-        model = self.source.load(torch.float32 if is_wide else None).to(options.device)
+        model = self.source.load(self._dtype).to(self._options.device)
         model.config.use_cache = False
         return model
+
+    def model_by_blocks(self) -> tuple[Any, Loader]:
+        """Without the matrices of its blocks, unless another option needs the whole model."""
+        source, loader = self.source, Loader()
+        if "model" in vars(self) or self._options.distill:
+            return self.model, loader
+        incoming, names = source.incoming(), loadable(source.skeleton)
+        steps: dict[str, str] = {}
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            for step in incoming.steps:
+                for name, tensor in incoming.read(step).items():
+                    is_plain = type(tensor) is Tensor and tensor.is_floating_point()
+                    if name in names and is_plain:
+                        dtype = self._dtype or source.as_loaded(name, tensor).dtype
+                        tensor = nan_placeholder(
+                            tensor.new_empty((), dtype=dtype).expand_as(tensor)
+                        )
+                        steps[name] = step
+                    yield name, tensor
+
+        model = source.load(self._dtype, tensors())
+        loader.take(
+            model, steps, lambda name: incoming.read(steps[name])[name], self._options.device
+        )
+        model.config.use_cache = False
+        return model, loader
 
     def _all_windows(self, count: int) -> Tensor:
         source, options = self.source, self._options
