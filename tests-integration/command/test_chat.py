@@ -145,6 +145,15 @@ def test_a_bad_value_is_refused(flag, capsys):
     assert "must be" in capsys.readouterr().err
 
 
+@pytest.fixture
+def foreground():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("foreground")
 def test_ctrl_c_ends_an_answer_but_not_the_conversation(save, chat, monkeypatch):
     save()
     put, calls = chat_module.Printer.put, []
