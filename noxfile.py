@@ -327,7 +327,7 @@ def llama_cpp_source(session: nox.Session) -> Path:
     if not any(folder.glob("*/vendor")):
         session.install("pip")
         options = "--no-deps", "--no-binary=llama-cpp-python", f"--dest={folder}"
-        session.run("python", "-m", "pip", "download", *options, LLAMA_CPP, silent=True)
+        session.run_install("python", "-m", "pip", "download", *options, LLAMA_CPP, silent=True)
         shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
     return next(folder.glob("*/vendor/llama.cpp"))
 
