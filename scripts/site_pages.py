@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -18,6 +19,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         for pattern in PAGES
         for path in ROOT.glob(pattern)
     ]
-    modules = [stub.stem for stub in ROOT.glob("scripts/released/*.pyi")]
+    # A released module that the navigation lacks then fails the build.
+    modules = {stub.stem for stub in ROOT.glob("scripts/released/*.pyi")}
+    modules.update(re.findall(r"api/([\w.]+)\.md", str(config.nav)))
     reference = [File.generated(config, f"api/{m}.md", content=f"::: {m}") for m in modules]
     return Files([*theme, *pages, *reference])

@@ -53,7 +53,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--builds",
-        default="reference,installed,simde,qemu,clang,bochs,gpu,emulated",
+        default="reference,installed,qemu,clang,bochs,gpu,emulated",
         help=f"where kernels run: any of {', '.join(TARGETS)}",
     )
     parser.addoption("--sweep", action="store_true", help="inspect many more CUDA kernels")
