@@ -1,8 +1,10 @@
 """The native decoder against its reference, for each logit."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -297,3 +299,12 @@ def test_a_watch_notices(library, change):
     assert is_unchanged()
     change(table, thing)
     assert not is_unchanged()
+
+
+def test_a_watch_that_its_own_object_holds_is_collected(library):
+    module = torch.nn.Identity()
+    module.is_unchanged = watch([vars(module)], [module])
+    alive = weakref.ref(module)
+    del module
+    gc.collect()
+    assert alive() is None

@@ -64,7 +64,9 @@ NB_MODULE(_native, module) {
       __builtin_prefetch(address, 0, 2);
     }
   });
-  nb::class_<Watch>(module, "Watch")
+  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Watch::traverse)}, {}};
+  nb::set_leak_warnings(false);  // a server's watch lives until the process ends
+  nb::class_<Watch>(module, "Watch", nb::type_slots(slots))
       .def(nb::init<nb::list, nb::list>())
       .def("is_unchanged", &Watch::is_unchanged);
 }

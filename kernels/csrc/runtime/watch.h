@@ -58,6 +58,13 @@ class Watch {
     return true;
   }
 
+  // What it holds may lead back to it, so the garbage collector must see that.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nanobind::inst_ready(self)) Py_VISIT(nanobind::inst_ptr<Watch>(self)->held_.ptr());
+    return 0;
+  }
+
  private:
   struct Dict {
     PyObject* dict;
