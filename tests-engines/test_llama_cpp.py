@@ -48,7 +48,8 @@ def plain(tmp_path_factory, tokenizer):
         settings = config(**SIZES, vocab_size=len(tokenizer), initializer_range=0.06)
         hf.AutoModelForCausalLM.from_config(settings).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-    (folder / "text").write_text(TEXT * 20)
+    # Calibrated on TEXT itself, a tiny model would have almost no error to compare with.
+    (folder / "text").write_text(" ".join(map(str, range(400))))
     return folder
 
 
