@@ -313,6 +313,8 @@ def integration(session: nox.Session) -> None:
     """The packages together, on real models and against peers."""
     install(session, list(PACKAGES), TRANSFORMERS, *INTEGRATION, *ORACLES, extras="[test]")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
+    if not session.posargs:  # the kernels' own session lacks this oracle
+        session.run("pytest", "-q", "kernels/tests/ops/test_activations.py", "-kcompressed_tensors")
 
 
 def install_llama_cpp(session: nox.Session, target: str = "-DGGML_NATIVE=ON") -> None:
