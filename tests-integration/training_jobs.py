@@ -1,6 +1,7 @@
 """Runs examples/train_llama.py, or any script, under torchrun agents on the loopback interface."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import signal
@@ -39,6 +40,16 @@ class Job(NamedTuple):
         return self
 
 
+def _hold_ranks_until_all_are_forked(arguments):
+    """The agent's store looks up each rank that connects, under a lock of glibc's resolver.
+
+    A rank that is forked at that moment inherits the lock as taken, and waits for it forever.
+    """
+    ranks = int(re.search(r"--nproc-per-node=(\d+)", " ".join(arguments))[1])
+    agent, barrier = os.getpid(), multiprocessing.get_context("fork").Barrier(ranks)
+    os.register_at_fork(after_in_child=lambda: os.getppid() == agent and barrier.wait())
+
+
 def _agent(arguments, environment, log, forks):
     os.setsid()
     with log.open("a") as file:
@@ -47,6 +58,7 @@ def _agent(arguments, environment, log, forks):
     os.environ.clear()
     os.environ.update(environment)
     if forks:
+        _hold_ranks_until_all_are_forked(arguments)
         torchrun.main(["--start-method=fork", "--run-path", *arguments])
     else:
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
