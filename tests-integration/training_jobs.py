@@ -1,7 +1,6 @@
 """Runs examples/train_llama.py, or any script, under torchrun agents on the loopback interface."""
 
 import contextlib
-import multiprocessing
 import os
 import re
 import signal
@@ -40,25 +39,25 @@ class Job(NamedTuple):
         return self
 
 
-def _hold_ranks_until_all_are_forked(arguments):
+def _hold_ranks_until_all_are_forked(barrier):
     """The agent's store looks up each rank that connects, under a lock of glibc's resolver.
 
     A rank that is forked at that moment inherits the lock as taken, and waits for it forever.
     """
-    ranks = int(re.search(r"--nproc-per-node=(\d+)", " ".join(arguments))[1])
-    agent, barrier = os.getpid(), multiprocessing.get_context("fork").Barrier(ranks)
+    agent = os.getpid()
     os.register_at_fork(after_in_child=lambda: os.getppid() == agent and barrier.wait())
 
 
-def _agent(arguments, environment, log, forks):
+def _agent(arguments, environment, log, barrier):
+    """With a barrier for all hosts' ranks, the agent forks its own instead of starting Python."""
     os.setsid()
     with log.open("a") as file:
         for stream in 1, 2:
             os.dup2(file.fileno(), stream)
     os.environ.clear()
     os.environ.update(environment)
-    if forks:
-        _hold_ranks_until_all_are_forked(arguments)
+    if barrier is not None:
+        _hold_ranks_until_all_are_forked(barrier)
         torchrun.main(["--start-method=fork", "--run-path", *arguments])
     else:
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
@@ -82,7 +81,8 @@ def _environment(device, host, ranks):
 def run_under_torchrun(device, ranks, notes, *script):
     arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     arguments += [f"--log-dir={notes}", *map(str, script)]
-    call = arguments, _environment(device, 0, ranks), notes / "log", device == "cpu"
+    barrier = warm_context().Barrier(ranks) if device == "cpu" else None
+    call = arguments, _environment(device, 0, ranks), notes / "log", barrier
     agent = warm_context().Process(target=_agent, args=call)
     agent.start()
     try:
@@ -105,14 +105,14 @@ def launch(device, out, ranks, *options, fault="none", hosts=1, as_typed=False, 
     meeting = ["--standalone", "--local-addr=127.0.0.1"]
     if hosts > 1:
         meeting = [f"--nnodes={hosts}", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    barrier = warm_context().Barrier(ranks) if device == "cpu" and not as_typed else None
     try:
         for host in range(hosts):
             arguments = [*meeting, f"--node-rank={host}", f"--nproc-per-node={ranks // hosts}"]
             arguments += [f"--log-dir={notes}", *script, "--out", out, *options]
             arguments += (extra or {}).get(host, [])
             environment = _environment(device, host, ranks // hosts)
-            forks = device == "cpu" and not as_typed
-            call = list(map(str, arguments)), environment, notes / f"log.{host}", forks
+            call = list(map(str, arguments)), environment, notes / f"log.{host}", barrier
             agents.append(warm_context().Process(target=_agent, args=call))
             agents[-1].start()
         deadline = time.monotonic() + PATIENCE
