@@ -53,10 +53,16 @@ class Config(NamedTuple):
     row_tiles: int = 1
     token_tiles: int = 1
     stochastic: bool = False
+    output: torch.dtype = torch.float32
+    activations: int = 0
+    grouped: bool = False
+    steps_ahead: int = 0
+    planes: int = 1
+    packs: bool = False
 
     def pack(self) -> bytes:
         fields = [DTYPE_IDS[f] if isinstance(f, torch.dtype) else f for f in self[1:]]
-        return self.scheme + struct.pack("=9i4x", *fields)
+        return self.scheme + struct.pack(f"{len(fields)}i0q", *fields)  # padded as C++ pads it
 
 
 class Kernel(NamedTuple):

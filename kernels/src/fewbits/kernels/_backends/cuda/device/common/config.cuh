@@ -11,6 +11,9 @@ using u64 = unsigned long long;
 // Where the tensor-core linear applies block scales.
 enum class Scaling : int { kOperand, kEachStep, kEachRow };
 
+// As _backends/structs.py numbers them.
+enum class Activations : int { kExact, kInt8, kFp8, kFp8Block, kMxfp8, kNvfp4, kMxfp4 };
+
 // launch.py packs these fields in this order.
 struct Config {
   Scheme scheme;  // encode and decode read only the element format
@@ -22,6 +25,12 @@ struct Config {
   Scaling scaling;
   int row_tiles, token_tiles;  // a warp's share of the matmul's output
   int stochastic;              // rounding
+  DType output;                // of a matmul, and of a rounded input
+  Activations activations;     // the format of a rounded input
+  int grouped;                 // the matmul's rows belong to several experts
+  int steps_ahead;             // how early the matmul asks for its weights
+  int planes;                  // the parts that a dequantized value is split into
+  int packs;                   // a rounded input is stored as codes
 };
 
 constexpr int kWarp = 32, kWarps = 8, kThreads = kWarp * kWarps;
