@@ -70,6 +70,7 @@ nav:
   - scaling-meta:
       - Guide: packages/scaling-meta/README.md
       - docs/scaling-meta.md
+      - docs/training-frameworks.md
   - rng-tracker:
       - Guide: packages/rng-tracker/README.md
       - docs/rng-tracker.md
@@ -90,6 +91,8 @@ nav:
       - fp_quant.diffusers: api/fewbits.fp_quant.diffusers.md
       - fp_quant.gguf: api/fewbits.fp_quant.gguf.md
       - scaling_meta: api/fewbits.scaling_meta.md
+      - scaling_meta.hf: api/fewbits.scaling_meta.hf.md
+      - scaling_meta.lightning: api/fewbits.scaling_meta.lightning.md
       - rng_tracker: api/fewbits.rng_tracker.md
       - meta_init: api/fewbits.meta_init.md
       - dtype_guard: api/fewbits.dtype_guard.md

@@ -9,6 +9,7 @@ from ._linear.layer import Float8Linear
 from ._model.convert import convert, revert
 from ._model.health import HealthMonitor
 from ._model.levels import initialize
+from ._model.plain import plain_state_dict
 from ._model.report import report
 from ._optim.adamw import AdamW
 from ._scales.compute import compute_scale
@@ -33,6 +34,7 @@ __all__ = [
     "fp8_allreduce_hook",
     "initialize",
     "model_state",
+    "plain_state_dict",
     "report",
     "revert",
 ]

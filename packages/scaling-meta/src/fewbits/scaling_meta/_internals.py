@@ -1,4 +1,4 @@
-"""The private names of torch and accelerate that this package needs, for want of public ones.
+"""The private names of torch, accelerate and transformers that this package needs.
 
 FSDP2's are in ``_distributed/all_gather.py``. tests/test_internals.py fails when one moves.
 """
@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 # The attribute of a model that lists the buffers that DDP must not broadcast.
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+# Attributes of a transformers model: the keys that save_pretrained leaves out, and the changes of
+# layout that it undoes. None stands for those of the model's family.
+UNSAVED_KEYS, WEIGHT_CONVERSIONS = "_keys_to_ignore_on_save", "_weight_conversions"
 
 # Unlike torch.compiler.disable, it does not import Dynamo until it is called.
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
