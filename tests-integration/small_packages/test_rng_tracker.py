@@ -17,8 +17,8 @@ CONFIGS = {
 TOKENS = torch.randint(1, 96, (4, 6), generator=torch.Generator().manual_seed(0))
 
 
-def build(kind):
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+def build(kind, **settings):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, SMALL), **settings)
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModel
     return auto.from_config(config).train()
 
@@ -84,3 +84,31 @@ def test_t5_in_checkpointed_microbatches_has_the_whole_batchs_gradients(device, 
         (loss / 2).backward()
     for ours, expected in zip(split.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "opt", "t5"])
+def test_functional_dropout_ignores_the_batch_split_and_the_attention_function(kind, device):
+    outputs = []
+    for attention, batches in ("eager", [[0, 1, 2, 3]]), ("sdpa", [[0], [1, 2, 3]]):
+        torch.manual_seed(0)
+        model = build(kind, attention_dropout=0.2, attn_implementation=attention).to(device)
+        assert model.config._attn_implementation == attention
+        flattened = ["decoder.layers.*"] if kind == "opt" else []
+        assert key_dropout(model, 1, functional=True, flattened=flattened) == {}
+        outputs.append(torch.cat([last_states(model, samples) for samples in batches]))
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
+    assert not torch.allclose(outputs[0], last_states(model.eval(), [0, 1, 2, 3]), atol=1e-3)
+
+
+def last_states(model, samples):
+    tokens = TOKENS[samples].to(model.device)
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with dropout_step(3, samples):
+        return model(tokens, **decoder)[0]
+
+
+def test_an_attention_kernel_of_another_library_is_reported():
+    model = build("llama", attention_dropout=0.2)
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.warns(UserWarning, match="attention_dropout=0.2"):
+        assert len(key_dropout(model, 1, functional=True)) == 2

@@ -299,7 +299,7 @@ def test_a_rate_of_zero_needs_no_step():
 
 def test_a_model_is_searched_for_tensor_parallelism_once_for_all_its_modules(monkeypatch):
     searched, model = [], nn.Sequential(nn.Dropout(), nn.Dropout())
-    monkeypatch.setattr("fewbits.rng_tracker._model.dropout.is_tensor_parallel", searched.append)
+    monkeypatch.setattr("fewbits.rng_tracker._model.sites.is_tensor_parallel", searched.append)
     key_dropout(model, 1)
     masks(model, [0], 4)
     assert searched == [model]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,9 @@ RESET_METHODS, INIT_WEIGHTS = ("reset_parameters", "_reset_parameters"), "_init_
 DropoutBase = nn.modules.dropout._DropoutNd
 storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 running_node = torch._C._current_autograd_node
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+safe_softmax: Callable[[Tensor, int], Tensor] = torch.ops.aten._safe_softmax
+MODULE_CALL = nn.Module._call_impl.__code__
 next_node_number = torch._C._autograd._get_sequence_nr
 
 
@@ -59,6 +63,20 @@ def in_place_writes(t: Tensor) -> int:
 def is_fsdp_module(module: nn.Module) -> bool:
     # Not isinstance, which would make every user wait for the import of FSDP2.
     return hasattr(module, "_get_fsdp_state")
+
+
+def attention_implementation(module: nn.Module) -> str | None:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
+def multi_head_attention_with(**functions: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of torch's function that calls these in place of their namesakes.
+
+    A function mode sees the original as one call, and none of the calls inside it.
+    """
+    original = nn.functional.multi_head_attention_forward
+    names = original.__globals__ | functions
+    return types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
 
 
 def default_store() -> Any:

@@ -133,9 +133,10 @@ def locate(
     return t, Shard(shape, [[run] for run in zip(firsts, t.shape, strict=True)])
 
 
-def like_dtensor(local: Tensor, template: Any) -> Tensor:
+def like_dtensor(local: Tensor, template: Any, shape: tuple[int, ...] | None = None) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    mesh, placements, shape = template.device_mesh, template.placements, template.shape
+    mesh, placements = template.device_mesh, template.placements
+    shape = torch.Size(shape or template.shape)
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local.contiguous(), mesh, placements, shape=shape, stride=stride)

@@ -17,7 +17,7 @@ from .._arguments import integer
 from .._keyed.shards import locate
 from .init_recording import Draft, Drafting
 from .inspection import is_marked_shard
-from .names import join, module_names, require_distinct, skipped
+from .names import join, module_names, require_distinct, selected
 
 Model = TypeVar("Model", bound=nn.Module)
 Initialiser = Callable[[nn.Module], object]
@@ -78,7 +78,7 @@ def _make_drafts(modules: dict[nn.Module, str], skip: Iterable[str]) -> tuple[li
         for attribute, tensor in holder.items()
         if tensor is not None
     ]
-    chosen = skipped(_OPERATION, skip, [name for *_, name in places])
+    chosen = selected(_OPERATION, "skip", skip, [name for *_, name in places])
     kept = {id(tensor) for *_, tensor, name in places if name in chosen}
     drafts: dict[int, Draft] = {}
     for *_, tensor, name in places:

@@ -16,6 +16,9 @@ from fewbits.kernels._shared.protocol import is_dtensor
 from .. import _internals
 
 _RATE = re.compile(r"drop|stochastic_depth", re.IGNORECASE)
+_RATE_OF_LAYERS = re.compile(r"layer_?drop|drop_?path|stochastic_depth", re.IGNORECASE)
+_KEYABLE = {"dropout", "dropout_", "scaled_dot_product_attention"}
+_HEAD_COUNTS = "n_heads", "num_heads", "num_attention_heads"
 
 
 def _syntax(kind: type) -> list[ast.AST]:
@@ -31,26 +34,46 @@ def _syntax(kind: type) -> list[ast.AST]:
     return nodes
 
 
+def _is_zero(rate: ast.AST) -> bool:
+    return isinstance(rate, ast.Constant) and rate.value == 0
+
+
 @functools.cache
-def _dropout_in_source(kind: type) -> tuple[list[str], bool]:
-    """The children whose ``p`` a class reads, and whether it calls a dropout function."""
-    children, calls = [], False
+def _dropout_in_source(kind: type) -> tuple[list[str], set[str]]:
+    """The children whose ``p`` a class reads, and the functions by which it drops out."""
+    children, functions = [], set()
     for node in _syntax(kind):
         match node:
             case ast.Attribute(ast.Attribute(ast.Name("self"), child), "p"):
                 children.append(child)
-            case ast.Call(ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), function)):
-                calls |= owner in ("F", "functional", "torch") and "dropout" in function
-            case ast.keyword("dropout_p", rate) | ast.Assign([ast.Name("dropout_p")], rate):
-                calls |= not (isinstance(rate, ast.Constant) and rate.value == 0)
-    return children, calls
+            case ast.Assign([ast.Name("dropout_p")], rate) if not _is_zero(rate):
+                functions.add("dropout")
+            case ast.Call(callee, _, keywords):
+                *owners, function = ast.unparse(callee).split(".")
+                is_torchs = bool(owners) and owners[-1] in ("F", "functional", "torch")
+                has_rate = any(k.arg == "dropout_p" and not _is_zero(k.value) for k in keywords)
+                if has_rate or (is_torchs and "dropout" in function):
+                    functions.add(function)
+    return children, functions
 
 
-def unreachable_dropout(module: nn.Module) -> str | None:
-    """Why this module may drop elements other than by calling an nn.Dropout."""
+def _calls_only_keyable_functions(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout | nn.MultiheadAttention):
+        return True
     kind: type = type(module)
-    if isinstance(module, _internals.DropoutBase):
-        return f"is a {kind.__name__}" if module.p else None
+    functions = _dropout_in_source(kind)[1]
+    # transformers' models drop out in helper functions, and keep rates that they never use.
+    if any(base.__module__.startswith("transformers") for base in kind.__mro__):
+        is_fused_elsewhere = "Attention" in kind.__name__ and (
+            _internals.attention_implementation(module) not in (None, "eager", "sdpa")
+        )
+        return functions <= _KEYABLE and not is_fused_elsewhere
+    return bool(functions) and functions <= _KEYABLE
+
+
+def unreachable_dropout(module: nn.Module, *, functional: bool = False) -> str | None:
+    """Why this module may drop elements other than by an nn.Dropout, or by a keyable function."""
+    kind: type = type(module)
     rates = {
         name: value
         for name, value in vars(module).items()
@@ -58,16 +81,35 @@ def unreachable_dropout(module: nn.Module) -> str | None:
         and not isinstance(value, bool)
         and (_RATE.search(name) or (name in ("p", "prob", "rate") and _RATE.search(kind.__name__)))
     }
+    is_reached = functional and _calls_only_keyable_functions(module)
+    if isinstance(module, _internals.DropoutBase) and not is_reached:
+        return f"is a {kind.__name__}" if module.p else None
     for name, rate in rates.items():
-        if 0 < rate <= 1:
+        if 0 < rate <= 1 and (not is_reached or _RATE_OF_LAYERS.search(f"{kind.__name__}.{name}")):
             return f"keeps a rate of its own ({name}={rate})"
-    children, calls_dropout = _dropout_in_source(kind)
+    if is_reached:
+        return None
+    children, functions = _dropout_in_source(kind)
     for name in children:
         child = getattr(module, name, None)
         if isinstance(child, nn.Dropout) and child.p:
             return f"reads {name}.p, as fused attention does"
-    if not rates and calls_dropout:
+    if not rates and functions:
         return "calls a dropout function"
+    return None
+
+
+def piece_of_heads(module: nn.Module, heads: int) -> int | None:
+    """Which piece of an attention module's heads these are, if its weights are split to match."""
+    owners = module, getattr(module, "config", None)
+    counts = [getattr(owner, name, None) for owner in owners for name in _HEAD_COUNTS]
+    parameter: Any
+    for parameter in module.parameters():
+        if is_dtensor(parameter) and parameter.placements[-1].is_shard():
+            mesh = parameter.device_mesh
+            ranks = mesh.size(mesh.ndim - 1)
+            if ranks > 1 and heads * ranks in counts:
+                return int(mesh.get_local_rank(mesh.ndim - 1))
     return None
 
 

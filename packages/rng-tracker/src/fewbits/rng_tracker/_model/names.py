@@ -53,9 +53,9 @@ def matching(operation: str, what: str, pattern: str, index: NameIndex) -> set[s
     return found
 
 
-def skipped(operation: str, skip: Iterable[str], names: Iterable[str]) -> set[str]:
-    patterns, index = [skip] if isinstance(skip, str) else skip, NameIndex(names)
-    return {name for pattern in patterns for name in matching(operation, "skip", pattern, index)}
+def selected(operation: str, what: str, globs: Iterable[str], names: Iterable[str]) -> set[str]:
+    patterns, index = [globs] if isinstance(globs, str) else globs, NameIndex(names)
+    return {name for pattern in patterns for name in matching(operation, what, pattern, index)}
 
 
 def require_distinct(operation: str, names: Iterable[str]) -> None:
