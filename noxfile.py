@@ -359,11 +359,21 @@ def transformers_ends(session: nox.Session, end: str) -> None:
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """The kernels' tests under AddressSanitizer and UBSan, for every instruction set."""
+    """The kernels' tests under AddressSanitizer and UBSan, for this architecture."""
+    run_on_builds(session, "sanitized")
+
+
+@nox.session
+def compilers(session: nox.Session) -> None:
+    """The kernels' tests as clang optimises them, and NEON's under the sanitizers."""
+    run_on_builds(session, "clang", "sanitized_qemu")
+
+
+def run_on_builds(session: nox.Session, *builds: str) -> None:
     install(session, ["kernels"], extras="[test]")
     session.chdir(PACKAGES["kernels"])
-    builds = "--builds=sanitized,sanitized_qemu"
-    session.run("pytest", "-q", builds, "-k", "sanitized", *session.posargs)
+    selection = f"--builds={','.join(builds)}", "-k", " or ".join(builds)
+    session.run("pytest", "-q", *selection, *session.posargs)
 
 
 @nox.session

@@ -3,17 +3,21 @@
 import datetime
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import traceback
+from pathlib import Path
 from unittest import mock
 
+import collector
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 PRELOADED = [
+    "collector",
     "pytest",
     *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "run", "tensor.parallel")),
     "torch._dynamo",
@@ -30,7 +34,9 @@ ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONSAFEPA
 def warm_context():
     """Its processes have the slow imports done, one thread and no GPU."""
     multiprocessing.set_forkserver_preload(PRELOADED)
-    with mock.patch.dict(os.environ, ON_ONE_CORE):
+    # Before Python 3.13 the server does not get this process's path.
+    path = filter(None, (str(Path(collector.__file__).parent), os.environ.get("PYTHONPATH")))
+    with mock.patch.dict(os.environ, ON_ONE_CORE, PYTHONPATH=os.pathsep.join(path)):
         multiprocessing.forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")
 
@@ -43,6 +49,7 @@ def mesh_of(*shape):
 
 def _run_rank(rank, ranks, scenarios, call, folder):
     faulthandler.enable()
+    gc.freeze()  # A collection would copy every page that the ranks share.
     store, timeout = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(minutes=3)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
     for scenario in scenarios:

@@ -1,6 +1,7 @@
 """Runs examples/train_llama.py, or any script, under torchrun agents on the loopback interface."""
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -51,6 +52,7 @@ def _hold_ranks_until_all_are_forked(barrier):
 def _agent(arguments, environment, log, barrier):
     """With a barrier for all hosts' ranks, the agent forks its own instead of starting Python."""
     os.setsid()
+    gc.freeze()  # A collection would copy every page that the ranks share.
     with log.open("a") as file:
         for stream in 1, 2:
             os.dup2(file.fileno(), stream)

@@ -12,12 +12,9 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 50
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - name: Install actionlint
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@latest
@@ -25,6 +22,8 @@ jobs:
       - run: .ci/run
         env: &cpu-torch
           FEWBITS_TORCH_INDEX: https://download.pytorch.org/whl/cpu
+      - run: .ci/run -s compilers
+        env: *cpu-torch
       - uses: actions/upload-artifact@v4
         with:
           name: site

@@ -12,6 +12,7 @@ import cuda_emulator
 import cuda_tools
 import pytest
 import torch
+from collector import pytest_collection_finish  # noqa: F401 (hook)
 from gpu_relay import GpuRelay
 from hypothesis import HealthCheck, settings
 from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
@@ -53,7 +54,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--builds",
-        default="reference,installed,qemu,clang,bochs,gpu,emulated",
+        default="reference,installed,qemu,bochs,gpu,emulated",
         help=f"where kernels run: any of {', '.join(TARGETS)}",
     )
     parser.addoption("--sweep", action="store_true", help="inspect many more CUDA kernels")

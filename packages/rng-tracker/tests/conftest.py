@@ -1,4 +1,5 @@
 import pytest
+from collector import pytest_collection_finish  # noqa: F401 (hook)
 from common import device, seed, seed_hypothesis  # noqa: F401 (fixtures)
 from oracles import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 
