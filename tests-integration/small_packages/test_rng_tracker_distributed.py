@@ -65,6 +65,16 @@ def megatrons_groups_and_seeds(rank, folder):
     assert rng.get_tensor_model_parallel_world_size() == 4
     assert rng.get_pipeline_model_parallel_world_size() == 2
     assert_seeds(SEED + 2718 + rank % 4, SEED + 1024 + rank % 4)
+    assert (rng.is_pipeline_first_stage(), rng.is_pipeline_last_stage()) == (rank < 4, rank >= 4)
+    rng.destroy_model_parallel()
+
+    rng.initialize_model_parallel(2, context_parallel_size=2)
+    assert rng.get_context_parallel_rank() == rank // 2 % 2
+    assert rng.get_context_parallel_world_size() == rng.get_data_parallel_world_size() == 2
+    both = rng.get_data_parallel_group(with_context_parallel=True)
+    assert dist.get_process_group_ranks(both) == team_of([[0, 2, 4, 6], [1, 3, 5, 7]])
+    assert rng.get_data_parallel_rank(with_context_parallel=True) == rank // 2
+    assert rng.get_data_parallel_world_size(with_context_parallel=True) == 4
     rng.destroy_model_parallel()
 
     rng.initialize_model_parallel()

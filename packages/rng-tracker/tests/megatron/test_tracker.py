@@ -103,10 +103,10 @@ PROGRAMS = st.recursive(
 )
 
 
-@given(st.lists(PROGRAMS, max_size=4))
-def test_any_nesting_of_forks_and_exceptions_draws_each_stream_in_order(device, program):
+@given(st.lists(PROGRAMS, max_size=4), st.booleans())
+def test_any_nesting_of_forks_and_exceptions_draws_each_stream_in_order(device, program, graphs):
     seeds = {None: 0, "a": 1, "b": 2, "c": 3}
-    first, second = RNGStatesTracker(device), RNGStatesTracker(device)
+    first, second = RNGStatesTracker(device, use_cudagraphable_rng=graphs), RNGStatesTracker(device)
     owners = {"a": first, "b": first, "c": second}
     for name, owner in owners.items():
         owner.add(name, seeds[name])
@@ -127,7 +127,9 @@ def test_any_nesting_of_forks_and_exceptions_draws_each_stream_in_order(device, 
 
     run(program, None)
     for name, owner in owners.items():
-        assert torch.equal(owner.get_states()[name], oracles[name].get_state())
+        assert torch.equal(
+            rng.convert_cuda_rng_state(owner.get_states()[name]), oracles[name].get_state()
+        )
 
 
 def test_states_taken_and_set_inside_a_fork_are_the_live_ones(tracker, device):
@@ -160,7 +162,7 @@ def test_megatrons_streams_get_megatrons_seeds():
     [
         ({"tp_rank": 6, "ep_rank": 17}, ValueError),  # Megatron's formulas meet here.
         ({"tp_rank": -1}, ValueError),
-        ({"use_cudagraphable_rng": True}, NotImplementedError),
+        ({"te_rng_tracker": True}, NotImplementedError),
     ],
 )
 def test_refused_seeding_changes_nothing(options, error):

@@ -6,8 +6,11 @@ from . import _old_names
 from ._keyed.keys import key
 from ._keyed.ops import dropout, normal_, trunc_normal_, uniform_
 from ._megatron.checkpoint import checkpoint
+from ._megatron.generators import convert_cuda_rng_state
 from ._megatron.groups import (
     get_context_parallel_group,
+    get_context_parallel_rank,
+    get_context_parallel_world_size,
     get_data_parallel_group,
     get_data_parallel_rank,
     get_data_parallel_world_size,
@@ -19,6 +22,8 @@ from ._megatron.groups import (
     get_tensor_model_parallel_group,
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_world_size,
+    is_pipeline_first_stage,
+    is_pipeline_last_stage,
 )
 from ._megatron.layout import (
     destroy_model_parallel,
@@ -26,24 +31,33 @@ from ._megatron.layout import (
     model_parallel_is_initialized,
 )
 from ._megatron.seeding import (
+    get_all_rng_states,
     get_cuda_rng_tracker,
     get_data_parallel_rng_tracker_name,
     get_expert_parallel_rng_tracker_name,
+    initialize_rng_tracker,
     model_parallel_cuda_manual_seed,
 )
 from ._megatron.tracker import CudaRNGStatesTracker, RNGStatesTracker
+from ._megatron.without_output import CheckpointWithoutOutput, CheckpointWithoutOutputManager
 from ._model.dropout import key_dropout
 from ._model.initialization import init_model
 from ._model.steps import dropout_step
 
 __all__ = [
+    "CheckpointWithoutOutput",
+    "CheckpointWithoutOutputManager",
     "CudaRNGStatesTracker",
     "RNGStatesTracker",
     "checkpoint",
+    "convert_cuda_rng_state",
     "destroy_model_parallel",
     "dropout",
     "dropout_step",
+    "get_all_rng_states",
     "get_context_parallel_group",
+    "get_context_parallel_rank",
+    "get_context_parallel_world_size",
     "get_cuda_rng_tracker",
     "get_data_parallel_group",
     "get_data_parallel_rank",
@@ -60,6 +74,9 @@ __all__ = [
     "get_tensor_model_parallel_world_size",
     "init_model",
     "initialize_model_parallel",
+    "initialize_rng_tracker",
+    "is_pipeline_first_stage",
+    "is_pipeline_last_stage",
     "key",
     "key_dropout",
     "model_parallel_cuda_manual_seed",

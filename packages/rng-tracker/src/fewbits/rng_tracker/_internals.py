@@ -28,6 +28,7 @@ RESET_METHODS, INIT_WEIGHTS = ("reset_parameters", "_reset_parameters"), "_init_
 DropoutBase = nn.modules.dropout._DropoutNd
 storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 running_node = torch._C._current_autograd_node
+restoring_version = torch.autograd._unsafe_preserve_version_counter
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 safe_softmax: Callable[[Tensor, int], Tensor] = torch.ops.aten._safe_softmax
 MODULE_CALL = nn.Module._call_impl.__code__
@@ -43,6 +44,12 @@ def backward_pass() -> int | None:
 def running_node_number() -> int:
     """The sequence number of the autograd node that this thread is running, or -1."""
     return -1 if (node := running_node()) is None else node._sequence_nr()
+
+
+def maker_number(t: Tensor) -> int:
+    """The sequence number of the autograd node that made a tensor's memory, or -1."""
+    node = (t if t._base is None else t._base).grad_fn
+    return -1 if node is None else node._sequence_nr()
 
 
 def device_of(t: Tensor) -> torch.device:

@@ -24,7 +24,7 @@ class _Snapshot:
 
     def __init__(self) -> None:
         self.trackers = [
-            (tracker, tracker.get_states(), set(tracker._seeds), tracker._rewound_in)
+            (tracker, tracker._frozen_states(), set(tracker._seeds), tracker._rewound_in)
             for tracker in TRACKERS
         ]
         for device in {CPU, *(tracker.device for tracker in TRACKERS)}:
@@ -36,8 +36,7 @@ class _Snapshot:
 
     def restore(self, *, for_replay: bool) -> None:
         for tracker, states, seeds, rewound_in in self.trackers:
-            tracker._states.clear()
-            tracker._states.update(states)
+            tracker._replace_states(states)
             tracker._seeds = set(seeds)
             tracker._rewound_in = _internals.backward_pass() if for_replay else rewound_in
         for generator, running, state, saved in self.generators:

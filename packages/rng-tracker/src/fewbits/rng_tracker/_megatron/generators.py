@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -30,6 +31,51 @@ def with_index(device: torch.device) -> torch.device:
     return device
 
 
+def convert_cuda_rng_state(
+    state: Tensor | torch.Generator, to_graphable: bool = False
+) -> Tensor | torch.Generator:
+    """A state as a Generator, which a CUDA graph can register, or else as a tensor of bytes.
+
+    A new Generator is on the current accelerator, or on the CPU where there is none.
+    """
+    if not isinstance(state, Tensor | torch.Generator):
+        raise ValueError(
+            "convert_cuda_rng_state: state must be a tensor or a torch.Generator, "
+            f"not {type(state).__name__}."
+        )
+    if to_graphable and not isinstance(state, torch.Generator):
+        return torch.Generator(default_device()).set_state(state)
+    return state if to_graphable else frozen(state)
+
+
+def frozen(state: Any) -> Any:
+    """What later draws do not change."""
+    return state.get_state() if isinstance(state, torch.Generator) else state
+
+
+def store(states: dict[str, Any], name: str, state: Any) -> None:
+    """A Generator stays the same object, since a CUDA graph may have registered it."""
+    if isinstance(states.get(name), torch.Generator):
+        states[name].set_state(frozen(state))
+    else:
+        states[name] = state
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device != CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def drawing_from(stream: torch.Generator, default: torch.Generator) -> Iterator[None]:
+    """During a graph's capture no state can be copied, but a generator can point to another's."""
+    outer = default.graphsafe_get_state()
+    default.graphsafe_set_state(stream)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(outer)
+
+
 class Stream(NamedTuple):
     """Where a stream's state is kept while the generator runs another."""
 
@@ -52,12 +98,11 @@ class DeviceGenerator:
 
     def save_running_state(self) -> None:
         """Copies the generator's state into the stream that it is running."""
-        states, name = self.running
-        states[name] = self.get_state()
+        store(*self.running, self.get_state())
 
     def switch(self, stream: Stream) -> None:
         self.save_running_state()
-        self.set_state(stream.states[stream.name])
+        self.set_state(frozen(stream.states[stream.name]))
         self.running = stream
 
     def default_state(self) -> Tensor:

@@ -27,6 +27,8 @@ _AXES = {
     "ep": ("ep",),
     "etp": ("tp",),
 }
+# Not an axis of the layout that a tracker's state records.
+_GROUPS = _AXES | {"dp_cp": _AXES["dp"] + _AXES["cp"]}
 _LONGEST_MINUTES = 1_000_000
 
 
@@ -106,7 +108,7 @@ def initialize_model_parallel(
         # Expert layers divide the same ranks in their own way.
         experts = mesh.mesh.reshape(pp, expert_dp, ep, etp), ("pp", "dp", "ep", "tp")
     dense = mesh.mesh, tuple(mesh.mesh_dim_names or ())
-    grids = {axis: experts if axis in ("ep", "etp") else dense for axis in _AXES}
+    grids = {axis: experts if axis in ("ep", "etp") else dense for axis in _GROUPS}
     _state.groups = {axis: _group(mesh, *grid, axis) for axis, grid in grids.items()}
     if timeout is not None:
         # A mesh's groups do not inherit the world's.
@@ -209,7 +211,7 @@ def _group(
         size = math.prod(ranks.shape[dim] for dim in dims)
         return sorted(ranks.permute(*others, *dims).reshape(-1, size).tolist())
 
-    rank_lists = along(grid, [dim for dim, name in enumerate(names) if name in _AXES[axis]])
+    rank_lists = along(grid, [dim for dim, name in enumerate(names) if name in _GROUPS[axis]])
     for dim in range(mesh.ndim):
         if along(mesh.mesh, [dim]) == rank_lists:
             return mesh.get_group(dim)

@@ -10,9 +10,20 @@ from typing import Any
 import torch
 
 from .. import _internals
-from .._arguments import integer, refuse_options
+from .._arguments import integer
 from . import saved_state
-from .generators import CPU, GENERATORS, Stream, default_device, generator_of, with_index
+from .generators import (
+    CPU,
+    GENERATORS,
+    Stream,
+    default_device,
+    drawing_from,
+    frozen,
+    generator_of,
+    is_capturing,
+    store,
+    with_index,
+)
 
 MODEL_PARALLEL = "model-parallel-rng"
 
@@ -23,7 +34,11 @@ class RNGStatesTracker:
     """Megatron's tracker, on ``device``: by default the current accelerator, or else the CPU.
 
     A device has one default generator, so only one thread at a time may fork or draw on it.
+    With ``use_cudagraphable_rng``, each stream is a ``torch.Generator`` that a CUDA graph can
+    register. In an inference tracker, ``add``, ``set_states`` and ``fork`` do nothing.
     """
+
+    use_cudagraphable_rng = is_inference_rng_tracker = False  # for pickles that lack them
 
     def __init__(
         self,
@@ -38,11 +53,8 @@ class RNGStatesTracker:
         self._open_forks = 0
         # The backward pass in which the streams were last set, and so may be drawn again.
         self._rewound_in = _internals.backward_pass()
-        refuse_options(
-            "RNGStatesTracker",
-            use_cudagraphable_rng=use_cudagraphable_rng,
-            is_inference_rng_tracker=is_inference_rng_tracker,
-        )
+        self.use_cudagraphable_rng = use_cudagraphable_rng
+        self.is_inference_rng_tracker = is_inference_rng_tracker
         self._device = None if device is None else torch.device(device)
         kind = "cpu" if self._device is None else self._device.type
         if kind != "cpu" and kind != default_device().type:
@@ -53,16 +65,29 @@ class RNGStatesTracker:
         TRACKERS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_states": self.get_states(), "_seeds": set(self._seeds)}
+        return {**vars(self), "_states": self._frozen_states(), "_seeds": set(self._seeds)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _open_forks=0, _rewound_in=_internals.backward_pass())
+        self._states = {name: self._kept(each) for name, each in self._states.items()}
         TRACKERS.add(self)  # So that checkpoint() replays copies too.
 
     @property
     def device(self) -> torch.device:
         # Looked up late, because scripts often make the tracker before they choose their GPU.
         return default_device() if self._device is None else with_index(self._device)
+
+    @property
+    def states_(self) -> dict[str, Any]:
+        """The tracker's own dict, brought up to date. Change it only outside a fork."""
+        for generator in GENERATORS.values():
+            if generator.running.states is self._states:
+                generator.save_running_state()
+        return self._states
+
+    @states_.setter
+    def states_(self, states: Mapping[str, Any]) -> None:
+        self.set_states(states)
 
     def is_initialized(self) -> bool:
         return self._initialized
@@ -76,6 +101,8 @@ class RNGStatesTracker:
 
     def add(self, name: str, seed: int) -> None:
         """Starts a stream. A name or seed that is in use raises ValueError."""
+        if self.is_inference_rng_tracker:
+            return
         if not isinstance(name, str):
             raise TypeError(f"add: name must be a string, not {name!r}.")
         seed = integer("add", "seed", seed, least=-(2**63))
@@ -92,29 +119,45 @@ class RNGStatesTracker:
                     f"add: seed {seed} already exists{alike}, so {name!r} would repeat another "
                     "stream. Choose another seed."
                 )
-        self._states[name] = torch.Generator(device).manual_seed(seed).get_state()
+        self._states[name] = self._kept(torch.Generator(device).manual_seed(seed))
         self._seeds.add(seed)
         self._initialized = True
 
     def get_states(self) -> dict[str, Any]:
         """A new dict of the states as they are now, even inside a fork."""
-        for generator in GENERATORS.values():
-            if generator.running.states is self._states:
-                generator.save_running_state()
-        return dict(self._states)
+        return {name: self._kept(state) for name, state in self.states_.items()}
+
+    def _frozen_states(self) -> dict[str, Any]:
+        return {name: frozen(state) for name, state in self.states_.items()}
+
+    def _kept(self, state: Any) -> Any:
+        """A copy, in the form in which this tracker keeps its streams."""
+        if self.use_cudagraphable_rng:
+            return torch.Generator(self.device).set_state(frozen(state))
+        return frozen(state)
+
+    def _replace_states(self, states: dict[str, Any]) -> None:
+        for name in self._states.keys() - states.keys():
+            del self._states[name]
+        for name, state in states.items():
+            store(self._states, name, self._kept(state))
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        """Replaces the streams. The values are not inspected until they are forked."""
+        """Replaces the streams. The values are not inspected until they are forked.
+
+        A graph-safe tracker copies them into its own Generators at once.
+        """
+        if self.is_inference_rng_tracker:
+            return
         if not isinstance(states, Mapping):
             raise TypeError(f"set_states: states must be a dict, not {type(states).__name__}.")
-        states = dict(states)
+        states = {name: self._kept(state) for name, state in states.items()}
         if self._open_forks and (missing := self._states.keys() - states.keys()):
             raise RuntimeError(f"set_states: cannot drop {sorted(missing)} inside a fork.")
         for generator in GENERATORS.values():
             if generator.running.states is self._states:
-                generator.set_state(states[generator.running.name])
-        self._states.clear()
-        self._states.update(states)
+                generator.set_state(frozen(states[generator.running.name]))
+        self._replace_states(states)
         self._initialized = True
         self._rewound_in = _internals.backward_pass()
 
@@ -124,6 +167,9 @@ class RNGStatesTracker:
 
         Forks nest, also within the same stream, and no number is drawn twice.
         """
+        if self.is_inference_rng_tracker:
+            yield
+            return
         if name not in self._states:
             raise ValueError(
                 f"fork: the stream {name!r} is not added; there are {list(self._states)}. "
@@ -136,7 +182,14 @@ class RNGStatesTracker:
                 "rewinding it, which would give wrong gradients. Use fewbits.rng_tracker."
                 "checkpoint in place of torch's, or fork under torch.no_grad() in a hook."
             )
-        generator = generator_of(self.device)
+        device = self.device
+        if self.use_cudagraphable_rng and is_capturing(device):
+            if self._open_forks:
+                raise RuntimeError("fork: begin to capture a CUDA graph outside every fork.")
+            with drawing_from(self._states[name], torch.cuda.default_generators[device.index]):
+                yield
+            return
+        generator = generator_of(device)
         outer = generator.running
         try:
             generator.switch(Stream(self._states, name))
@@ -158,7 +211,7 @@ class RNGStatesTracker:
         """
         device = self.device
         defaults = {each.type: generator_of(each).default_state() for each in (CPU, device)}
-        saved = saved_state.Saved(self.get_states(), self._seeds, defaults)
+        saved = saved_state.Saved(self._frozen_states(), self._seeds, defaults)
         return saved_state.encode(saved, device)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
