@@ -53,6 +53,7 @@ ENGINE_TOOLS = (
     "accelerate",
     "transformers[serving]",
     "lm-eval",
+    "megatron-core==0.16.1",
     "nvidia-modelopt==0.49.0",
 )
 RUFF = "ruff==0.17.8"
@@ -337,7 +338,8 @@ def llama_cpp_source(session: nox.Session) -> Path:
 @nox.session
 def engines(session: nox.Session) -> None:
     """Our folders in other engines and tools, and theirs in ours."""
-    install(session, ["fp-quant"], TRANSFORMERS, *ORACLES, *ENGINE_TOOLS, extras="[test]")
+    packages = ["fp-quant", "rng-tracker"]
+    install(session, packages, TRANSFORMERS, *ORACLES, *ENGINE_TOOLS, extras="[test]")
     install_llama_cpp(session)
     session.install(*VLLM_IMPORTS)
     session.install("--no-deps", VLLM)
