@@ -70,6 +70,7 @@ nav:
   - scaling-meta:
       - Guide: packages/scaling-meta/README.md
       - docs/scaling-meta.md
+      - docs/fp4-training.md
       - docs/training-frameworks.md
   - rng-tracker:
       - Guide: packages/rng-tracker/README.md

@@ -113,6 +113,8 @@ OUTPUTS = {
     "fill_uniform": ("random", lambda x, draw, out: [out]),
     "fill_normal": ("random", lambda x, draw, out: [out]),
     "maxima": ("maxima", lambda x, lines, largest: [largest if lines is None else lines]),
+    "hadamard_maxima": ("hadamard_maxima", lambda x, out: [out[0], out[1]]),
+    "cast_fp4": ("cast_fp4", lambda x, job, out: out[2:]),
     "cast_fp8": ("cast", lambda x, job, largest: [*(job.transposed or job.straight)[2:4], largest]),
     "adamw_step": ("adamw", lambda param, grad, codes, squares, _: [param, codes, squares]),
 }

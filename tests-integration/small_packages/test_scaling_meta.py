@@ -86,7 +86,7 @@ def test_outputs_and_gradients_are_torchaos_up_to_the_order_of_sums(recipe, peer
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "-no-" not in name])
 def test_conv1d_is_the_linear_layer_with_its_weight_transposed(recipe, device):
     conv, linear = Conv1D(140, 40).to(device), nn.Linear(40, 140, device=device)
     linear.load_state_dict({"weight": conv.weight.T, "bias": conv.bias})

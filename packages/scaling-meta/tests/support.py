@@ -1,9 +1,14 @@
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
+# In place of the recipe fixture, which has only those of FP8.
+in_fp4_too = pytest.mark.parametrize(
+    "recipe", ["delayed", "current", "rowwise", "block", "mxfp8", "nvfp4", "mxfp4"]
+)
 
 
 def mlp(seed=0):

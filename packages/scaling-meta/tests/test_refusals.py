@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from fewbits.scaling_meta import (
     AdamW,
     Float8Linear,
+    FP4Recipe,
     HealthMonitor,
     ModelState,
     ScalingModule,
@@ -35,6 +36,8 @@ def layer():
 
 REFUSALS = {
     "model must be an nn.Module": lambda: convert("model"),
+    "format must be 'nvfp4' or 'mxfp4'": lambda: FP4Recipe("fp4"),
+    "hadamard must be True or False": lambda: FP4Recipe(hadamard=16),
     "length must be a positive int": lambda: HealthMonitor(layer(), length=0),
     "optimizer must be torch's": lambda: initialize(layer(), "adam"),
     "skip= would do nothing": lambda: initialize(layer(), skip="lm_head"),

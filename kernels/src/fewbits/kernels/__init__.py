@@ -10,6 +10,7 @@ from ._ops.activations import round_activations
 from ._ops.adamw import adamw_moment, adamw_step_, encode_adamw_moment
 from ._ops.casts import cast_fp8, largest_magnitudes
 from ._ops.codec import decode, encode
+from ._ops.fp4 import cast_fp4, hadamard_maxima
 from ._ops.grouped import grouped_linear
 from ._ops.linear import packed_linear
 from ._ops.quantization import dequantize_blocks, quantize_blocks
@@ -35,12 +36,14 @@ __all__ = [
     "adamw_moment",
     "adamw_step_",
     "backend",
+    "cast_fp4",
     "cast_fp8",
     "decode",
     "dequantize_blocks",
     "encode",
     "encode_adamw_moment",
     "grouped_linear",
+    "hadamard_maxima",
     "keyed_dropout",
     "keyed_normal_",
     "keyed_uniform_",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fp8_accumulation import accumulation_bound
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_bitwise, gradients, loss_of, mlp, scale_state, train
+from support import assert_bitwise, gradients, in_fp4_too, loss_of, mlp, scale_state, train
 from torch import nn
 
 from fewbits.scaling_meta import Float8Linear, convert
@@ -78,6 +78,7 @@ def test_any_small_shape_follows_the_recipe(recipe, device, shape):
 
 
 @pytest.mark.parametrize("shape", [(0, 20), (2, 0, 20), (20,), (3, 20)])
+@in_fp4_too
 def test_no_tokens_and_zeros_give_no_nan(recipe, shape, device):
     layer = Float8Linear(20, 7, recipe=recipe, device=device)
     x = torch.zeros(shape, device=device, requires_grad=True)
@@ -90,6 +91,7 @@ def test_no_tokens_and_zeros_give_no_nan(recipe, shape, device):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
+@in_fp4_too
 def test_a_value_that_is_not_finite_is_never_hidden(recipe, value, device):
     layer = Float8Linear(200, 200, recipe=recipe, device=device)
     x = torch.randn(4, 200, device=device, requires_grad=True)
@@ -102,6 +104,7 @@ def test_a_value_that_is_not_finite_is_never_hidden(recipe, value, device):
     assert layer.weight.grad[150].isnan().all()
     after = scale_state(layer)
     assert all(torch.equal(after[name], before[name]) for name in before if "grad" in name)
+    assert all(tensor.isfinite().all() for tensor in after.values())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -130,6 +133,7 @@ def test_activations_are_saved_in_8_bits_and_not_at_all_for_a_frozen_weight(reci
     assert saved_bytes(layer.requires_grad_(False), x) < 100
 
 
+@in_fp4_too
 def test_compiled_training_is_eager_training_bitwise(recipe, device):
     torch.compiler.reset()
     models = []
@@ -158,13 +162,14 @@ def test_layers_share_compiled_code_at_any_length_but_not_their_scales():
     assert [layer.scaling_metas["input"].scale for layer in (first, second)] == [256, 128]
 
 
-@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["current", "mxfp8", "nvfp4-no-stochastic-rounding"])
 def test_the_operator_passes_opcheck(recipe, device):
     layer, x = Float8Linear(8, 6, recipe=recipe, device=device), torch.randn(5, 8, device=device)
     tensors = layer._handle, x.requires_grad_(), layer.weight, layer.bias
     torch.library.opcheck(ops.linear, (*tensors, True, recipe, x.dtype, False, True, False, ""))
 
 
+@in_fp4_too
 def test_the_gradient_scaler_skips_an_overflowing_step(recipe, device):
     model = convert(mlp().to(device), recipe)
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device.type)

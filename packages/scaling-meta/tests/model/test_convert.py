@@ -5,11 +5,11 @@ import weakref
 
 import pytest
 import torch
-from support import assert_bitwise, batch, loss_of, mlp, scale_state
+from support import assert_bitwise, batch, in_fp4_too, loss_of, mlp, scale_state, train
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from fewbits.scaling_meta import Float8Linear, ModelState, convert, report, revert
+from fewbits.scaling_meta import Float8Linear, FP4Recipe, ModelState, convert, report, revert
 
 
 class WithOwnInit(nn.Linear):
@@ -23,6 +23,7 @@ class WithOwnForward(nn.Linear):
         return super().forward(x).relu()
 
 
+@in_fp4_too
 def test_names_identities_ties_and_hooks_stay(recipe):
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 9))
     model[1].weight, calls = model[0].weight, []
@@ -37,6 +38,7 @@ def test_names_identities_ties_and_hooks_stay(recipe):
     assert calls == [1]
 
 
+@in_fp4_too
 def test_revert_leaves_no_trace(recipe):
     model, plain = convert(mlp(), recipe), mlp()
     loss_of(model, 0).backward()
@@ -101,6 +103,14 @@ def test_what_is_left_out_is_reported():
     ("options", "message"),
     [
         ({"recipe": "fp8"}, "one of delayed, current"),
+        ({"recipe": {"0": "nvfp4", "2": "fp4"}}, "nvfp4, mxfp4, or an FP4Recipe, not 'fp4'"),
+        ({"recipe": {"2": "nvfp4", "3": "block"}}, "'3' matches no layer"),
+        ({"recipe": {"2": "nvfp4", "1": "block"}}, "'1' matches no layer"),
+        ({"recipe": {"*": "nvfp4", "2": None}}, "'2' has no effect, because '\\*' comes first"),
+        ({"recipe": {2: "nvfp4"}}, "takes names or globs"),
+        ({"recipe": {}}, "is empty"),
+        ({"recipe": "nvfp4", "seed": 0.5}, "seed must be an int"),
+        ({"skip": nn.Linear(1, 1)}, "takes names or globs"),
         ({"skip": ["0", "haed"]}, "'haed' matches no module"),
         ({"recipe": "delayed", "window_size": -1}, "window_size"),
         ({"recipe": "block", "margin": 1}, "for the delayed recipe"),
@@ -162,3 +172,38 @@ def test_ddp_does_not_broadcast_the_scales(world):
     model = convert(nn.Sequential(nn.Linear(4, 4)), "delayed")
     ignored = nn.parallel.DistributedDataParallel(model).parameters_to_ignore
     assert ignored == {name for name, _ in model.named_buffers()} != set()
+
+
+def blocks():
+    return nn.ModuleDict({"layers": nn.Sequential(mlp(), mlp()), "head": nn.Linear(20, 3)})
+
+
+def test_the_first_pattern_that_matches_chooses_the_recipe():
+    recipes = {"layers.1.2": None, "layers.1": "delayed", "layers": FP4Recipe(hadamard=False)}
+    found = report(convert(blocks(), recipes, margin=1))
+    assert found.recipes == {
+        "layers.0.0": "nvfp4-no-hadamard",
+        "layers.0.2": "nvfp4-no-hadamard",
+        "layers.1.0": "delayed",
+    }
+    assert list(found.skipped) == ["layers.1.2", "head"]
+
+
+def test_skip_takes_a_function_of_name_and_module():
+    model = convert(blocks(), "mxfp4", skip=lambda name, m: "1" in name or m.out_features < 16)
+    assert list(report(model).recipes) == ["layers.0.0", "layers.0.2"]
+
+
+def test_a_run_changes_recipe_midway_as_if_it_had_been_restarted_with_the_new_one():
+    later = {"2": None, "*": "delayed"}
+    model = convert(mlp(), "nvfp4")
+    train(model, optimizer := torch.optim.AdamW(model.parameters()), range(3))
+    restarted = revert(copy.deepcopy(model))
+    (fresh := torch.optim.AdamW(restarted.parameters())).load_state_dict(
+        copy.deepcopy(optimizer.state_dict())
+    )
+    train(convert(model, later), optimizer, range(3, 5))
+    train(convert(restarted, later), fresh, range(3, 5))
+    assert type(model[2]) is nn.Linear
+    assert optimizer.state[model[0].weight]["step"] == 5
+    assert_bitwise(model.state_dict(), restarted.state_dict())

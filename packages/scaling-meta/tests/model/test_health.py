@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_bitwise, loss_of, mlp, train
+from support import assert_bitwise, in_fp4_too, loss_of, mlp, train
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.scaling_meta import Float8Linear, HealthMonitor, convert
@@ -21,6 +21,7 @@ def test_saturated_and_flushed_values_are_counted(device):
     assert str(health).splitlines()[1].split() == row.split()
 
 
+@in_fp4_too
 def test_watching_changes_nothing_and_ends_when_closed(recipe):
     watched, plain = convert(mlp(), recipe), convert(mlp(), recipe)
     with HealthMonitor(watched, length=3) as health:

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_bitwise, batch, gradients, loss_of, mlp, scale_state, train
+from support import assert_bitwise, batch, gradients, in_fp4_too, loss_of, mlp, scale_state, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -39,7 +39,7 @@ def test_later_steps_are_scaled_by_the_window(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8", "nvfp4"])
 def test_checkpointing_changes_no_bit_even_of_a_layer_used_twice(recipe, reentrant, device):
     results = []
     for call in lambda f, x: f(x), partial(checkpoint, use_reentrant=reentrant):
@@ -109,6 +109,7 @@ def test_a_failed_backward_pass_does_not_stop_later_updates():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@in_fp4_too
 def test_a_resumed_run_is_the_unbroken_one_bitwise(recipe, dtype, device):
     def start(seed):
         model = convert(mlp(seed), recipe, window_size=4).to(device, dtype)

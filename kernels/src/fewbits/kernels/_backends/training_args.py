@@ -1,4 +1,4 @@
-"""The arguments that a back end gets for an FP8 cast and for an AdamW step."""
+"""The arguments that a back end gets for an FP8 or FP4 cast and for an AdamW step."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ TILE = 128
 # Blocks that the cast measures itself, and blocks whose scale or amax it must be given.
 MEASURED_BLOCKS = (1, 32), (1, TILE), (TILE, TILE)
 EACH_ROW, WHOLE = (1, None), (None, None)
+# As in _include/fp4.h.
+HADAMARD = 16
 
 
 class Cast(NamedTuple):
@@ -25,6 +27,14 @@ class Cast(NamedTuple):
     given_is_scale: bool
     straight: PackedMatrix | None
     transposed: PackedMatrix | None
+
+
+class Fp4Cast(NamedTuple):
+    transposed: bool
+    hadamard: bool
+    amax: Tensor | None  # for a global scale
+    key: Tensor | None  # for stochastic rounding
+    origin: tuple[int, int]
 
 
 class AdamStep(NamedTuple):

@@ -19,6 +19,7 @@ from .._ops.activations import round_activations
 from .._ops.adamw import adamw_step_
 from .._ops.casts import cast_fp8, largest_magnitudes
 from .._ops.codec import decode, encode
+from .._ops.fp4 import cast_fp4, hadamard_maxima
 from .._ops.grouped import grouped_linear
 from .._ops.linear import packed_linear
 from .._ops.quantization import dequantize_blocks, quantize_blocks
@@ -84,6 +85,8 @@ _SCHEMES = [
 _SHAPES = (5, 555), (4, 576), (3, 531)
 # Enough for several tiles, and for several threads.
 _LARGE = 259, 557
+# Whole and ragged tiles of the training casts.
+_TILES = (144, 160), (131, 141), (37, 141), (133, 45), (35, 33)
 
 
 @functools.lru_cache(maxsize=64)
@@ -209,6 +212,28 @@ def _maxima(dtype: torch.dtype, lines: bool, shape: tuple[int, int], finite: boo
     return Case(call, (_values(shape, dtype, finite),))
 
 
+def _hadamard_maxima(dtype: torch.dtype, finite: bool, shape: tuple[int, int]) -> Case:
+    return Case(hadamard_maxima, (_values(shape, dtype, finite),))
+
+
+def _cast_fp4(
+    name: str,
+    layout: str,
+    rounding: str,
+    dtype: torch.dtype,
+    finite: bool,
+    shape: tuple[int, int],
+    origin: tuple[int, int],
+) -> Case:
+    scheme = Scheme.parse(name)
+    if "square" in layout:
+        scheme = Scheme(E2M1, (scheme.block[1], scheme.block[1]), scheme.scale)
+    options = {flag: flag in layout for flag in ("transposed", "hadamard")}
+    key = Key(_KEY_WORDS) if rounding == "stochastic" else None
+    call = functools.partial(cast_fp4, scheme=scheme, key=key, origin=origin, **options)
+    return Case(call, (_values(shape, dtype, finite),))
+
+
 def _cast(
     element: FloatFormat,
     scaling: tuple[Any, ...],
@@ -330,6 +355,23 @@ CHECKS = {
         {"dtype": KERNEL_DTYPES, "lines": _BOTH, "finite": (True, False)},
         {"shape": (_LARGE, *_SHAPES[:2])},
     ),
+    "hadamard_maxima": Check(
+        _hadamard_maxima, {"dtype": KERNEL_DTYPES, "finite": (True, False)}, {"shape": _TILES}
+    ),
+    "cast_fp4": Check(
+        _cast_fp4,
+        {
+            "name": ("nvfp4", "mxfp4"),
+            "layout": ("rows", "square", "transposed", "transposed square", "transposed hadamard"),
+            "rounding": _ROUNDINGS,
+        },
+        {
+            "dtype": KERNEL_DTYPES,
+            "finite": (True, True, False),
+            "shape": _TILES,
+            "origin": ((0, 0), (2**32 - 5, 2**35 - 16)),
+        },
+    ),
     "cast_fp8": Check(
         _cast,
         {
@@ -344,7 +386,7 @@ CHECKS = {
         },
         {
             "outputs": ("both", "straight", "both", "transposed", "both"),
-            "shape": ((144, 160), (131, 141), (37, 141), (133, 45), (35, 33)),
+            "shape": _TILES,
         },
     ),
     "adamw_step": Check(

@@ -1,4 +1,4 @@
-"""FP8 training, and the bookkeeping of its scales."""
+"""FP8 and FP4 training, and the bookkeeping of its scales."""
 
 from fewbits.kernels._shared import old_names as _old
 
@@ -6,6 +6,7 @@ from . import _old_names
 from ._distributed.all_reduce import fp8_allreduce_hook
 from ._distributed.clipping import clip_grad_norm_
 from ._linear.layer import Float8Linear
+from ._linear.recipes import FP4Recipe
 from ._model.convert import convert, revert
 from ._model.health import HealthMonitor
 from ._model.levels import initialize
@@ -22,6 +23,7 @@ from ._scales.tensor import ScalingTensor
 __all__ = [
     "AdamW",
     "Dtypes",
+    "FP4Recipe",
     "Float8Linear",
     "HealthMonitor",
     "ModelState",

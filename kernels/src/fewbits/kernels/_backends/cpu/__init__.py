@@ -12,7 +12,7 @@ from ..._activations import InputRounding
 from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
 from ..draw import Constants, Draw, Purpose
-from ..reference import activations, composed
+from ..reference import activations, composed, fp4
 from ..structs import (
     ACTIVATION_IDS,
     DTYPE_IDS,
@@ -179,6 +179,9 @@ def random(x: Tensor | None, draw: Draw, out: Tensor) -> None:
 def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
     numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
     launch(MAXIMA, NO_SCHEME, numbers, (x, lines, None, None, None, None, largest))
+
+
+hadamard_maxima, cast_fp4 = fp4.hadamard_maxima, fp4.cast_fp4
 
 
 def cast(x: Tensor, job: Cast, largest: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 
-from ..reference import activations, composed
+from ..reference import activations, composed, fp4
 from . import blocks, codec, draws, matmul, training
 from .fallback import with_fallback
 
@@ -18,4 +18,5 @@ philox = with_fallback(draws.philox)
 random = with_fallback(draws.random)
 maxima = with_fallback(training.maxima)
 cast = with_fallback(training.cast)
+hadamard_maxima, cast_fp4 = fp4.hadamard_maxima, fp4.cast_fp4
 adamw = with_fallback(training.adamw)

@@ -9,6 +9,7 @@ from functools import partial as _partial
 
 from . import composed
 from .activations import round_input
+from .fp4 import cast_fp4, hadamard_maxima
 from .quantization import decode, dequantize, encode, linear, quantize
 from .streams import philox, random
 from .training import adamw, cast, maxima
@@ -19,10 +20,12 @@ grouped_linear = _partial(composed.expert_by_expert, linear, rounded_linear)
 __all__ = [
     "adamw",
     "cast",
+    "cast_fp4",
     "decode",
     "dequantize",
     "encode",
     "grouped_linear",
+    "hadamard_maxima",
     "linear",
     "maxima",
     "philox",

@@ -24,7 +24,7 @@ def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
         lines.copy_(torch.cat([magnitudes.amax(1), magnitudes.amax(0)]))
 
 
-def _fitting_scale(amax: Tensor, fmt: FloatFormat) -> Tensor:
+def fitting_scale(amax: Tensor, fmt: FloatFormat) -> Tensor:
     """The largest power of two, up to 2^126, that keeps amax within the format."""
     top = amax.new_full((), fmt.max).view(torch.int32)
     exponent = ((top - amax.abs().view(torch.int32)) >> 23).clamp(max=126)
@@ -37,7 +37,7 @@ def _cast_one(x: Tensor, given: Tensor | None, is_scale: bool, out: PackedMatrix
     blocks = F.pad(x.float().abs(), (0, -cols % width, 0, -rows % height))
     blocks = blocks.reshape(-1, height, blocks.shape[1] // width, width)
     source = blocks.amax((1, 3), keepdim=True) if given is None else given.view(-1, 1, 1, 1)
-    scale = source if is_scale else _fitting_scale(source, fmt)
+    scale = source if is_scale else fitting_scale(source, fmt)
     inverse = (torch.ones_like(scale) / scale).masked_fill(scale.isnan(), torch.nan)
     stored = inverse if out.scales.is_floating_point() else inverse.view(torch.int32) >> 23
     out.scales.copy_(stored.view(out.scales.shape))

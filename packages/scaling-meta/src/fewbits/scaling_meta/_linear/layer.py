@@ -1,70 +1,41 @@
-"""The FP8 layer, and the classes that converted layers take."""
+"""The linear layer whose matmuls run in FP8 or FP4."""
 
 from __future__ import annotations
 
 import abc
-import functools
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fewbits.kernels._shared.hooked_forward import change_class
 from fewbits.kernels._shared.protocol import declared, is_dtensor
 
 from .. import _internals
 from .._distributed.dtensor import sharded_linear
-from .._scales.dtypes import QTYPES
-from .._scales.meta import ScalingMeta
 from .._scales.model_state import flatten_metas
+from .._scales.noise import NoiseClock, require_seed
 from . import ops
-from .recipes import RECIPES
-from .state import LayerState, Sharding
+from .converted import ConvertedLayer, blank, new_metas
+from .recipes import FP4Recipe, recipe_name
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-_ATTRIBUTES = "recipe", "_scaling_metas", "_handle", "_sharding", "_monitor", "_last_dtype"
 
 
-def new_metas(operation: str, recipe: str, window_size: int, margin: int) -> dict[str, ScalingMeta]:
-    """Only delayed scaling has metas, but the arguments are checked for every recipe."""
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        known = ", ".join(RECIPES)
-        raise ValueError(f"{operation}: recipe must be one of {known}, not {recipe!r}.")
-    schemes = RECIPES[recipe]
-    roles = {"input": schemes.input, "weight": schemes.weight, "wgrad": schemes.weight}
-    metas = {
-        role: ScalingMeta(QTYPES[scheme.element], window_size=window_size, margin=margin)
-        for role, scheme in (roles | {"ograd": schemes.ograd}).items()
-    }
-    if margin and not schemes.delayed:
-        raise ValueError(f"{operation}: margin= is for the delayed recipe, not for {recipe!r}.")
-    return metas if schemes.delayed else {}
-
-
-class Float8Layer(LayerState):
-    """A mixin that precedes a linear layer's own class in the MRO, and replaces ``forward``."""
-
-    __fewbits__: ClassVar[dict[str, Any]] = {**LayerState.__fewbits__, "fp8": True}
+class Float8Layer(ConvertedLayer):
+    """The mixin for ``nn.Linear``, its subclasses and transformers' ``Conv1D``."""
 
     weight: Any
     bias: Any
     _inputs_first = False
-    _original_class: type = nn.Linear
 
-    def _set_up(self, recipe: str, metas: dict[str, ScalingMeta]) -> None:
-        self.recipe, self.scaling_metas = recipe, metas
-        self._handle, self._sharding = ops.new_handle(self), Sharding()
-        self._sharding.notice(self.weight)
-        if metas and not self.weight.is_meta:
-            self._move_scale_buffers(self.weight.device)
-
-    def _revert(self) -> None:
-        kind: type = type(self)
-        self.scaling_metas = {}
-        for name in _ATTRIBUTES:
-            vars(self).pop(name, None)
-        change_class(self, unconverted_class(kind))
+    @classmethod
+    def _mixed_into(cls, plain: type) -> type[ConvertedLayer]:
+        if plain is nn.Linear:
+            return Float8Linear
+        kind: Any = super()._mixed_into(plain)
+        kind._inputs_first = any(map(is_conv1d, plain.__mro__))
+        return Float8Linear.register(kind)
 
     def forward(self, input: Tensor) -> Tensor:
         if is_dtensor(self.weight) or is_dtensor(input):
@@ -104,27 +75,14 @@ class Float8Layer(LayerState):
         # Not a view, so that hooks on it survive an in-place operation.
         return _internals.unsafe_view(out, (*x.shape[:-1], out.shape[1]))
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        if name == "weight" and "_sharding" in vars(self):
-            self._sharding.notice(param)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Unless this is overridden, FSDP2 swaps parameters without register_parameter.
-        super().__setattr__(name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        vars(self).pop("_monitor", None)
-        self._handle = ops.new_handle(self)
-        self._sharding.notice(self.weight)
-
-    def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), f"recipe={self.recipe!r}"]))
-
 
 class Float8Linear(Float8Layer, nn.Linear, metaclass=abc.ABCMeta):
-    """``nn.Linear`` with all three matmuls in FP8. Every converted layer is an instance of it."""
+    """``nn.Linear`` with all three matmuls in FP8 or FP4. Converted linear layers are instances.
+
+    In FP4, give each layer of a model a ``seed`` of its own, as ``convert`` does.
+    """
+
+    _original_class = nn.Linear
 
     def __init__(
         self,
@@ -134,13 +92,17 @@ class Float8Linear(Float8Layer, nn.Linear, metaclass=abc.ABCMeta):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: str = "current",
+        recipe: str | FP4Recipe = "current",
         window_size: int = 16,
         margin: int = 0,
+        seed: int = 0,
     ) -> None:
-        metas = new_metas("Float8Linear", recipe, window_size, margin)
+        name = recipe_name("Float8Linear", recipe)
+        metas = new_metas("Float8Linear", {name}, window_size, margin)
+        require_seed("Float8Linear", seed)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._set_up(recipe, metas)
+        self._set_up(name, metas)
+        self._follow_clock(NoiseClock(seed), 0)
         flatten_metas([("", self)], None)
 
 
@@ -149,32 +111,6 @@ def is_conv1d(kind: type) -> bool:
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
-@functools.cache
-def converted_class(plain: type) -> type[Float8Layer]:
-    if plain is nn.Linear:
-        return Float8Linear
-    namespace = {
-        "__module__": __name__,
-        "__reduce_ex__": lambda self, _: (_blank, (plain,), self.__getstate__()),
-        "__repr__": nn.Module.__repr__,
-        "_inputs_first": any(map(is_conv1d, plain.__mro__)),
-        "_original_class": plain,
-    }
-    kind = type(f"Float8{plain.__name__}", (Float8Layer, plain), namespace)
-    return Float8Linear.register(kind)
-
-
-def _blank(plain: type) -> Float8Layer:
-    return object.__new__(converted_class(plain))
-
-
-@functools.cache
-def unconverted_class(kind: type) -> type:
-    """The class without the mixin, even if FSDP2 or a parametrization has since subclassed it."""
-    if not issubclass(kind, Float8Layer):
-        return kind
-    if kind is converted_class(kind._original_class):
-        return kind._original_class
-    namespace = {k: v for k, v in vars(kind).items() if not k.startswith(("_abc", "__abstract"))}
-    name = kind.__name__.replace("Float8", "")
-    return type(name, tuple(map(unconverted_class, kind.__bases__)), namespace)
+def _blank(plain: type) -> ConvertedLayer:
+    """What the pickles of earlier releases call."""
+    return blank(plain, Float8Layer)

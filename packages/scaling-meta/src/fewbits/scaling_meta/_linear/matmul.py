@@ -1,6 +1,7 @@
-"""The matmul of two FP8 matrices: on FP8 tensor cores if a trial passes, and otherwise emulated.
+"""The matmul of two packed matrices: on FP8 tensor cores if a trial passes, and else emulated.
 
-Emulation dequantizes both operands. Scales are powers of two, so that is exact even in bf16.
+Emulation dequantizes both operands, which is exact even in bf16. A global scale would spoil that,
+so there it is applied to the accumulators, as tensor cores do.
 """
 
 from __future__ import annotations
@@ -34,11 +35,23 @@ def operand_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 def decoded_mm(a: PackedMatrix, b: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    operand = operand_dtype(a.codes.device, dtype)
+    device, factor = a.codes.device, None
+    operand = operand_dtype(device, dtype)
+    if operand != torch.float32 and a.global_scale is not None and b.global_scale is not None:
+        one = torch.ones_like(a.global_scale)
+        factor = one / a.global_scale / b.global_scale
+        a, b = a._replace(global_scale=one), b._replace(global_scale=one)
     left, right = dequantize_blocks(a, dtype=operand), dequantize_blocks(b, dtype=operand).t()
-    if operand not in (dtype, torch.float32):
-        accumulated = torch.mm(left, right, out_dtype=torch.float32)
-        return (accumulated if bias is None else accumulated.add_(bias)).to(dtype)
+    if factor is not None and device.type == "cpu":
+        addend, beta = (left.new_zeros(()), 0) if bias is None else (bias, 1)
+        return torch.addmm(addend, left, right, beta=beta, alpha=factor.item())
+    if factor is not None or operand not in (dtype, torch.float32):
+        wide = _MM_HAS_OUT_DTYPE
+        sums = (
+            torch.mm(left, right, out_dtype=torch.float32) if wide else left.float() @ right.float()
+        )
+        sums = sums if factor is None else sums.mul_(factor)
+        return (sums if bias is None else sums.add_(bias)).to(dtype)
     out = torch.mm(left, right) if bias is None else torch.addmm(bias.to(operand), left, right)
     return out.to(dtype)
 
@@ -86,6 +99,8 @@ def trial_failure(recipe: str, device: torch.device, dtype: torch.dtype) -> str 
 def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the FP8 tensor cores are not used, or None."""
     oldest = RECIPES[recipe].oldest_arch
+    if oldest is None:
+        return "FP4 matmuls are always emulated"
     if device.type != "cuda" or _architecture(device) < oldest:
         return f"its FP8 products need an NVIDIA GPU of sm_{oldest} or later"
     with torch.autocast(device.type, enabled=False):
@@ -98,7 +113,7 @@ def tensor_core_obstacle(recipe: str, device: torch.device, dtype: torch.dtype) 
     return failure
 
 
-def fp8_matmul(
+def quantized_matmul(
     a: PackedMatrix, b: PackedMatrix, recipe: str, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
     """``a @ b.T + bias``, in ``dtype``."""

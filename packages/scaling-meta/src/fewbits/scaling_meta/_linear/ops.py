@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from . import passes
-from .passes import Call, Saved
-from .recipes import RECIPES, WHOLE
+from .call import Call, Saved, empty_saved
 from .state import LayerState
 
 _layers: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
@@ -36,8 +35,8 @@ def _layer_of(handle: Tensor, recipe: str) -> LayerState:
     layer = _layers.get(int(handle))
     if layer is None or getattr(layer, "recipe", None) != recipe:
         raise RuntimeError(
-            "The FP8 layer that this graph was made from is gone, or was reverted or converted "
-            "again. To export a model, revert it first."
+            "The converted layer that this graph was made from is gone, or was reverted or "
+            "converted again. To export a model, revert it first."
         )
     return layer
 
@@ -53,15 +52,8 @@ def _fake_forward(
     handle: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, *rest: Any
 ) -> tuple[Tensor, ...]:
     call, (tokens, features) = Call(*rest), x.shape
-    scheme = RECIPES[call.recipe].input
-    return (
-        x.new_empty(tokens, weight.shape[call.inputs_first], dtype=call.dtype),
-        x.new_empty((features, tokens) if keep else (0, 0), dtype=torch.uint8),
-        x.new_empty(
-            scheme.scales_shape(features, tokens) if keep else (0, 0), dtype=scheme.scale_dtype
-        ),
-        x.new_empty(3 if scheme.block == WHOLE else 0, dtype=torch.float32),
-    )
+    out = x.new_empty(tokens, weight.shape[call.inputs_first], dtype=call.dtype)
+    return out, *empty_saved(x, tokens, features, keep, call)
 
 
 def _backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -112,8 +104,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
-            "Leave the layer out with convert(..., skip=...)."
+            "A converted layer has no second derivative, so create_graph=True cannot pass through "
+            "it. Leave the layer out with convert(..., skip=...)."
         )
     handle, *saved = ctx.saved_tensors
     of_input, of_weight, of_bias = ctx.needs_input_grad[1:4]

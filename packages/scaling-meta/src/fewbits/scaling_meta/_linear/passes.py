@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,39 +13,16 @@ from .. import _internals
 from .._distributed.ranks import maximum_over
 from .._scales.compute import compute_scale
 from .._scales.schedule import update_after_backward
-from .matmul import fp8_matmul
+from . import fp4
+from .call import Call, Saved
+from .matmul import quantized_matmul
 from .recipes import EACH_ROW, RECIPES, WHOLE
 from .state import LayerState
 
 
-class Call(NamedTuple):
-    """The arguments of a call that are not tensors. Both passes get them."""
-
-    recipe: str
-    dtype: torch.dtype
-    inputs_first: bool  # the weight is [in, out]
-    training: bool
-    delayed: bool  # the scales come from the history, which this call will add to
-    splits: str  # "axis=group," for each process group that holds parts of tokens, in or out
-
-
-class Saved(NamedTuple):
-    codes: Tensor  # of the input's transpose
-    scales: Tensor
-    statistics: Tensor  # the weight's inverse scale, and the amax of the input and of the weight
-
-
-def _groups(call: Call, axis: str) -> list[Any]:
-    pairs = (split.split("=", 1) for split in call.splits.split(",") if split)
-    return [_internals.process_group_named(name) for of, name in pairs if of == axis]
-
-
 def _shared_amax(x: Tensor, role: str, call: Call) -> Tensor | None:
     """The amax over all ranks, where one scale covers several shards. None for block scales."""
-    axes = {"input": ("tokens", "in"), "ograd": ("tokens", "out"), "weight": ("out", "in")}[role]
-    if role == "weight" and call.inputs_first:
-        axes = axes[::-1]
-    down, across = (_groups(call, axis) for axis in axes)
+    down, across = call.groups_of(role)
     block = getattr(RECIPES[call.recipe], role).block
     if block == WHOLE:
         return maximum_over(largest_magnitudes(x), down + across)
@@ -72,8 +49,11 @@ def _cast(
     call: Call,
     wanted: tuple[bool, bool],
     scale: Tensor | None = None,
-) -> tuple[Any, Any, Tensor]:
+) -> tuple[Any, Any, Any]:
+    """The casts of ``x`` and of ``x.T``, each if it is wanted, and in FP8 the amax."""
     recipe, amax = RECIPES[call.recipe], None
+    if recipe.is_fp4:
+        return *fp4.cast_operand(layer, x, role, call, wanted), None
     if scale is None and call.delayed:
         scale = _delayed_scale(layer, x, role, call)
     elif scale is None and call.splits:
@@ -95,7 +75,7 @@ def forward(
     recipe = RECIPES[call.recipe]
     inputs, kept, input_amax = _cast(layer, x, "input", call, (True, keep))
     weights, weight_amax = _cast_weight(layer, weight, call, flip=call.inputs_first)
-    out = fp8_matmul(inputs, weights, call.recipe, call.dtype, bias)
+    out = quantized_matmul(inputs, weights, call.recipe, call.dtype, bias)
     vars(layer)["_last_dtype"] = call.dtype
     if call.delayed:
         table = layer.scaling_metas["input"]._synced_table()
@@ -103,14 +83,18 @@ def forward(
         # A reentrant checkpoint is about to start a backward pass of its own.
         if _internals.is_in_backward():
             update_after_backward(table)
+    if recipe.stochastic and _internals.is_in_backward():
+        update_after_backward(layer._noise[0])
     if call.training and layer._monitor is not None and not _internals.is_in_backward():
         layer._monitor.record("input", x, inputs)
         layer._monitor.record("weight", weight.T if call.inputs_first else weight, weights)
-    statistics = input_amax.new_empty(0)
+    statistics = x.new_empty(0, dtype=torch.float32)
     if recipe.weight.block == WHOLE:
         # An empty shard has no scale, but must join the other ranks' collectives all the same.
         inverse = weights.scales[0, 0] if weight.numel() else torch.ones_like(weight_amax)
         statistics = torch.stack([inverse, input_amax, weight_amax])
+    elif kept is not None and kept.global_scale is not None:
+        statistics = kept.global_scale.view(1)
     if kept is None:
         return out, Saved(inputs.codes.new_empty(0, 0), inputs.scales.new_empty(0, 0), statistics)
     return out, Saved(kept.codes, kept.scales, statistics)
@@ -131,20 +115,24 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and of the weight; empty where they are not wanted."""
     recipe = RECIPES[call.recipe]
-    grads, grads_transposed, grad_amax = _cast(layer, grad, "ograd", call, wanted)
+    monitor = layer._monitor if call.training else None
+    straight = wanted[0] or monitor is not None
+    grads, grads_transposed, grad_amax = _cast(layer, grad, "ograd", call, (straight, wanted[1]))
     input_grad, weight_grad = grad.new_empty(0), grad.new_empty(0)
     if wanted[0]:
-        # The weight is cast again, because FSDP2 could not free a saved FP8 copy.
-        scale = saved.statistics[0].reciprocal() if len(saved.statistics) else None
+        # The weight is cast again, because FSDP2 could not free a saved copy.
+        scale = saved.statistics[0].reciprocal() if recipe.weight.block == WHOLE else None
         weights, _ = _cast_weight(layer, weight, call, not call.inputs_first, scale)
-        input_grad = fp8_matmul(grads, weights, call.recipe, call.dtype)
+        input_grad = quantized_matmul(grads, weights, call.recipe, call.dtype)
     if wanted[1]:
-        inputs = PackedMatrix(recipe.input, len(grad), saved.codes, saved.scales)
+        global_scale = saved.statistics[0] if recipe.input.has_global_scale else None
+        inputs = PackedMatrix(recipe.input, grads_transposed.cols, *saved[:2], global_scale)
         a, b = (inputs, grads_transposed) if call.inputs_first else (grads_transposed, inputs)
-        weight_grad = fp8_matmul(a, b, call.recipe, weight_grad_dtype(weight, call))
-    if call.training and layer._monitor is not None:
-        values, packed = (grad, grads) if wanted[0] else (grad.T, grads_transposed)
-        layer._monitor.record("ograd", values, packed)
+        weight_grad = quantized_matmul(a, b, call.recipe, weight_grad_dtype(weight, call))
+    if monitor is not None:
+        monitor.record("ograd", grad, grads)
+    if recipe.stochastic:
+        update_after_backward(layer._noise[0])
     if call.delayed:
         # A compiled graph sends zeros to a layer that the loss did not use.
         statistics = saved.statistics * (grad_amax != 0)

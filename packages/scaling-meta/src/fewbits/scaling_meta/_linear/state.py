@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewbits.kernels import E8M0, PackedMatrix, decode
+from fewbits.kernels import FloatFormat, PackedMatrix, decode, dequantize_blocks
 from fewbits.kernels._shared.protocol import is_dtensor
 
 from .._scales.module import ScalingModule
+from .._scales.noise import NoiseClock
 from .recipes import WHOLE
 
 ROLES = "input", "weight", "ograd"  # ograd is MS-AMP's name for the output's gradient
@@ -44,8 +45,12 @@ class LayerHealth:
         if not x.numel():
             return
         scheme, x = packed.scheme, x.detach()
-        inverses = decode(packed.scales, E8M0) if scheme.scale == E8M0 else packed.scales
-        flushed = ((packed.codes << 1 == 0) & (x != 0)).count_nonzero()
+        inverses = packed.scales
+        if isinstance(scheme.scale, FloatFormat):
+            inverses = decode(inverses, scheme.scale)
+        if packed.global_scale is not None:
+            inverses = inverses / packed.global_scale
+        flushed = ((dequantize_blocks(packed) == 0) & (x != 0)).count_nonzero()
         # Finer scales are computed from the values themselves, so only a tensor's can saturate.
         saturated = torch.zeros_like(flushed)
         if scheme.block == WHOLE:
@@ -57,5 +62,6 @@ class LayerHealth:
 class LayerState(ScalingModule):
     recipe: str
     _sharding: Sharding
+    _noise: tuple[NoiseClock, int]  # and the layer's place in it, under stochastic rounding
     _monitor: LayerHealth | None = None
     _last_dtype: torch.dtype | None = None

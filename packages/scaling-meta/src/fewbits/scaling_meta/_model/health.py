@@ -1,4 +1,4 @@
-"""Records the scales of a run's FP8 casts, and how many values saturate or underflow."""
+"""Records the scales of a run's casts, and how many values saturate or underflow."""
 
 from __future__ import annotations
 

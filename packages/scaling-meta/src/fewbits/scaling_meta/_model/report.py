@@ -8,10 +8,10 @@ from torch import nn
 
 from fewbits.kernels._shared.tables import format_table
 
-from .._linear.layer import Float8Layer
+from .._linear.converted import ConvertedLayer
 from .._linear.matmul import operand_dtype, tensor_core_obstacle
 from .convert import layers_of, require_module
-from .selection import is_linear, obstacles
+from .selection import mixin_for, obstacles
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,8 +28,9 @@ class Report:
         return format_table([("Layer", "Recipe", "Matmuls"), *rows])
 
 
-def _path(layer: Float8Layer) -> str:
-    device, dtype = layer.weight.device, layer._last_dtype or layer.weight.dtype
+def _path(layer: ConvertedLayer) -> str:
+    weight = next(iter(layer._weights().values()))
+    device, dtype = weight.device, layer._last_dtype or weight.dtype
     if obstacle := tensor_core_obstacle(layer.recipe, device, dtype):
         return f"decoded to {str(operand_dtype(device, dtype)).removeprefix('torch.')}: {obstacle}"
     return "FP8 tensor cores"
@@ -45,6 +46,6 @@ def report(model: nn.Module) -> Report:
         {
             name: reasons.get(module, "not chosen for conversion")
             for name, module in model.named_modules()
-            if name not in layers and (module in reasons or is_linear(module))
+            if name not in layers and (module in reasons or mixin_for(module))
         },
     )

@@ -1,8 +1,8 @@
-"""Which modules are converted, and why the others are not."""
+"""Which modules are converted to which recipe, and why the others are not."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,12 @@ from fewbits.kernels._shared.hooked_forward import runs_class_forward
 from fewbits.kernels._shared.patterns import NameIndex
 from fewbits.kernels._shared.protocol import local_part
 
+from .._linear.converted import ConvertedLayer
 from .._linear.layer import DTYPES, Float8Layer, is_conv1d
+from .._linear.recipes import FP4Recipe, recipe_name
+
+Recipes = str | FP4Recipe | Mapping[str, str | FP4Recipe | None]
+Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
 
 def _linear_base(module: nn.Module) -> type | None:
@@ -24,15 +29,58 @@ def is_linear(module: nn.Module) -> bool:
     return _linear_base(module) is not None
 
 
-def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
+def mixin_for(module: nn.Module) -> type[ConvertedLayer] | None:
+    """What ``convert`` mixes into the module's class, or None if it is no kind that it converts."""
+    return Float8Layer if is_linear(module) else None
+
+
+def _candidates(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules(remove_duplicate=False) if mixin_for(m)}
+
+
+def skipped_modules(model: nn.Module, skip: Skip) -> set[nn.Module]:
     """A pattern matches any run of a name's dotted parts, and so everything beneath a module."""
+    if callable(skip) and not isinstance(skip, nn.Module):
+        return {module for name, module in _candidates(model).items() if skip(name, module)}
     modules = dict(model.named_modules(remove_duplicate=False))
     index = NameIndex(modules)
+    patterns: Any = skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     return {
         modules[name]
-        for pattern in ([skip] if isinstance(skip, str) else skip)
+        for pattern in patterns
         for name in index.require(pattern, "convert", "skip", "module")
     }
+
+
+def recipe_rules(operation: str, recipe: Recipes) -> dict[str, str | None]:
+    """The name of each pattern's recipe. One recipe for the whole model has the pattern ``*``."""
+    if not isinstance(recipe, Mapping):
+        return {"*": recipe_name(operation, recipe)}
+    if not recipe:
+        raise ValueError(f"{operation}: the mapping of recipes is empty.")
+    return {
+        pattern: None if each is None else recipe_name(operation, each)
+        for pattern, each in recipe.items()
+    }
+
+
+def assigned_recipes(model: nn.Module, recipe: Recipes) -> dict[nn.Module, str | None]:
+    """The recipe of the first pattern that matches each layer."""
+    layers, rules = _candidates(model), recipe_rules("convert", recipe)
+    if not isinstance(recipe, Mapping):
+        return dict.fromkeys(layers.values(), rules["*"])
+    index = NameIndex(layers)
+    deciding: dict[nn.Module, str] = {}
+    for pattern in rules:
+        names = index.require(pattern, "convert", "recipe", "layer that can be converted")
+        earlier = {deciding.setdefault(layers[name], pattern): name for name in names}
+        if all(rules[other] != rules[pattern] for other in earlier):
+            other, name = earlier.popitem()
+            raise ValueError(
+                f"convert: the recipe pattern {pattern!r} has no effect, because {other!r} comes "
+                f"first and takes {name!r}. Put narrow patterns first."
+            )
+    return {layer: rules[pattern] for layer, pattern in deciding.items()}
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:
@@ -46,7 +94,7 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 
 def _obstacle(module: nn.Module) -> str | None:
     base, name = _linear_base(module), type(module).__name__
-    if isinstance(module, Float8Layer):
+    if isinstance(module, ConvertedLayer):
         return None
     if base is None:
         tensors = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))

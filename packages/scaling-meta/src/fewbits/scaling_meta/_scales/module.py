@@ -13,6 +13,7 @@ from fewbits.kernels._shared.protocol import is_dtensor, local_part
 
 from .compute import is_usable
 from .meta import ScalingMeta, initial_values
+from .noise import STEP_NAME, first_step, step_in
 
 FORMAT_VERSION = 1
 _VERSION_NAME = "scaling_version"
@@ -54,6 +55,7 @@ class ScalingModule(nn.Module):
                 meta._move_storage(self._buffers, f"scaling_{key}_")
         # Reading each meta takes its tensors out of any DTensor.
         tensors = [tensor for meta in self._own_metas() for tensor in meta._tensors()]
+        tensors += [step_in(self._buffers)] if STEP_NAME in self._buffers else []
         version = self._buffers.get(_VERSION_NAME)
         if tensors and (version is None or is_dtensor(version)):
             device = "cpu" if tensors[0].is_meta else tensors[0].device
@@ -61,6 +63,7 @@ class ScalingModule(nn.Module):
 
     def _scale_buffer_names(self) -> list[str]:
         names = [name for meta in self._own_metas() for name in meta._names()]
+        names += [STEP_NAME] if STEP_NAME in self._buffers else []
         return [*names, _VERSION_NAME] if names else []
 
     __fewbits__: ClassVar[dict[str, Any]] = {"uncast_buffers": _scale_buffer_names}
@@ -83,6 +86,8 @@ class ScalingModule(nn.Module):
             if meta.scale.is_meta and device.type != "meta":
                 tensors = initial_values(meta.window_size)
             self._buffers.update(zip(meta._names(), (t.to(device) for t in tensors), strict=True))
+        if (step := self._buffers.get(STEP_NAME)) is not None:
+            self._buffers[STEP_NAME] = first_step(device) if step.is_meta else step.to(device)
         self._buffers[_VERSION_NAME] = _version_on(device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -128,6 +133,8 @@ class ScalingModule(nn.Module):
             starts_again = any(prefix + name in state_dict for name in self._parameters)
         for meta in self._own_metas() if starts_again else ():
             meta.reset()
+        if starts_again and (step := self._buffers.get(STEP_NAME)) is not None:
+            self._buffers[STEP_NAME] = first_step("cpu" if step.is_meta else step.device)
 
     def _problem_with(self, given: dict[str, Tensor]) -> str | None:
         for name, tensor in given.items():
