@@ -84,7 +84,7 @@ def test_the_solver_rounds_every_bfloat16_and_its_neighbours_as_ml_dtypes_does(f
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
-def test_it_is_the_papers_algorithm_with_its_explicit_inverse(scheme):
+def test_it_is_the_papers_algorithm_and_then_coordinate_descent(scheme):
     """Equations 2 and 3 of Frantar et al., in fp64, over more columns than one panel."""
     layer, x = nn.Linear(160, 6), correlated(800, 160)
     start = quantize(layer.weight, scheme).packed
@@ -92,13 +92,19 @@ def test_it_is_the_papers_algorithm_with_its_explicit_inverse(scheme):
     scales = scales.repeat_interleave(start.scheme.block[1], 1)
     hessian = x.double().T @ x.double()
     energy = hessian.diag()
-    inverse = (hessian + (0.01 * energy + 0.51 * energy.median()).diag()).inverse()
-    weight = layer.weight.detach().double()
+    hessian = hessian + (0.01 * energy + 0.51 * energy.median()).diag()
+    inverse, weight = hessian.inverse(), layer.weight.detach().double()
     expected = torch.empty(6, 160)
     for k in energy.argsort(descending=True):
         expected[:, k] = nearest(weight[:, k] / scales[:, k], E2M1) * scales[:, k]
         weight -= torch.outer(weight[:, k] - expected[:, k], inverse[k] / inverse[k, k])
         inverse -= torch.outer(inverse[:, k], inverse[k] / inverse[k, k])
+    grid = decode(torch.arange(16, dtype=torch.uint8), E2M1)
+    for k in energy.argsort(descending=True):  # by trying every value
+        trials = expected.repeat(len(grid), 1, 1)
+        trials[:, :, k] = grid[:, None] * scales[:, k]
+        errors = (trials - layer.weight.detach()).double()
+        expected = trials[(errors @ hessian * errors).sum(2).argmin(0), range(6)]
     quantize_model(layer, scheme, scales="absmax", calibration=x.split(300))
     assert torch.equal(layer.weight.dequantize(), expected)
     assert torch.equal(layer.weight.packed.scales, start.scales)

@@ -4,6 +4,9 @@ Columns are rounded one at a time, and those still to come absorb the error. Wit
 U·D·Uᵀ, where U is unit upper triangular, column k is rounded from w[k] + Σ U[j, k]·(w[j] - q[j])
 over j < k, and its own rounding error costs D[k]. That form needs no inverse. Matrices are held
 transposed, so that a column is contiguous.
+
+A second sweep is coordinate descent: each column is rounded again, given all the others. That is
+the same rule with H[j, k] / H[k, k] in place of U[j, k], over every other j.
 """
 
 from __future__ import annotations
@@ -33,12 +36,16 @@ def _typical(hessian: Tensor) -> Tensor:
     return diagonal[diagonal > 0].median().clamp(min=diagonal.max() * 1e-30)
 
 
-def _factors(hessian: Tensor, tokens: int, order: Tensor) -> tuple[Tensor, Tensor]:
-    """U and the diagonal of D, for the damped Hessian with its columns in this order."""
-    backward = order.flip(0)
-    matrix = hessian[backward[:, None], backward].div_(_typical(hessian))
+def _damped(hessian: Tensor, tokens: int, order: Tensor) -> Tensor:
+    matrix = hessian[order[:, None], order].div_(_typical(hessian))
     # The fewer tokens there are for each column, the less their correlations are trusted.
     matrix.diagonal().mul_(1.01).add_(min(0.01 + 2.5 * len(hessian) / tokens, 3))
+    return matrix
+
+
+def _factors(hessian: Tensor, tokens: int, order: Tensor) -> tuple[Tensor, Tensor]:
+    """U and the diagonal of D, for the damped Hessian with its columns in this order."""
+    matrix = _damped(hessian, tokens, order.flip(0))
     lower, failed = torch.linalg.cholesky_ex(matrix.T)
     if failed:  # only rounding error in the Hessian can do this, and it is far below the diagonal
         matrix.diagonal().mul_(2)
@@ -82,6 +89,7 @@ class _Problem:
         gram = hessian.matrix
         if padding := -cols % self.width:
             columns, gram = F.pad(columns, (0, 0, 0, padding)), F.pad(gram, (0, padding) * 2)
+        self.gram, self.tokens = gram, hessian.tokens
         self.order = _column_order(gram.diagonal(), self.width if self.late else 1)
         self.feedback, self.costs = _factors(gram, hessian.tokens, self.order)
         if shortfall is not None:
@@ -107,38 +115,46 @@ class _Problem:
             found = best_scales(blocks[some], costs[some], self.scheme, self.divisor)
             self.stored[some], self.scales[some] = found
 
-    def _scales_for(self, run: slice, drift: Tensor) -> Tensor:
-        """The scale of each value in the run. ``drift`` is what earlier runs feed into it."""
-        blocks = self.order[run] // self.width
-        if self.late:
-            within = self.feedback[run, run].T
-            moved = torch.linalg.solve_triangular(within, drift, upper=False, unitriangular=True)
-            values, costs = (self.columns[run] + moved)[None], self.costs[None, run]
-            found = best_scales(values, costs, self.scheme, self.divisor)
-            self.stored[blocks[:1]], self.scales[blocks[:1]] = found
-        return self.scales.index_select(0, blocks)
+    def _choose_late(self, run: slice, drift: Tensor) -> None:
+        """``drift`` is what earlier runs feed into this one, which is a block."""
+        block, within = self.order[run][:1] // self.width, self.feedback[run, run].T
+        moved = torch.linalg.solve_triangular(within, drift, upper=False, unitriangular=True)
+        values, costs = (self.columns[run] + moved)[None], self.costs[None, run]
+        found = best_scales(values, costs, self.scheme, self.divisor)
+        self.stored[block], self.scales[block] = found
+
+    def _sweep(self, elements: Tensor, errors: Tensor, is_first: bool) -> None:
+        """Rounds each column in turn. ``errors`` is the columns less their values so far."""
+        feedback, rounder = self.feedback, Rounder(self.scheme.element, errors[0])
+        size = max(_PANEL // self.run, 1) * self.run
+        for first in range(0, len(errors), size):
+            panel, known = slice(first, first + size), slice(first if is_first else None)
+            drifts = feedback[known, panel].T @ errors[known]
+            changes = torch.zeros_like(drifts)
+            for start in range(0, len(drifts), self.run):
+                drift, own = drifts[start : start + self.run], changes[start : start + self.run]
+                run = slice(first + start, first + start + len(drift))
+                drift.addmm_(feedback[first : run.start, run].T, changes[:start])
+                if is_first and self.late:
+                    self._choose_late(run, drift)
+                scales = self.scales.index_select(0, self.order[run] // self.width)
+                values, within = self.columns[run] - errors[run], feedback[run, run].T.contiguous()
+                targets, changed = drift.add_(values), own.T
+                steps = zip(targets, within, scales, elements[run], values, own, strict=True)
+                for target, weights, scale, element, value, change in steps:
+                    rounder(target.addmv_(changed, weights).div_(scale), element)
+                    torch.addcmul(value, element, scale, value=-1, out=change)
+            errors[panel] += changes
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The elements in their own order, [columns, rows], and the largest value of each row."""
-        columns, feedback, total = self.columns, self.feedback, len(self.columns)
-        elements, errors = torch.empty_like(columns), torch.empty_like(columns)
-        largest, rounder = torch.zeros_like(columns[0]), Rounder(self.scheme.element, columns[0])
-        panel = max(_PANEL // self.run, 1) * self.run
-        for first in range(0, total, panel):
-            drifts = feedback[:first, first : first + panel].T @ errors[:first]
-            for index, drift in enumerate(drifts.split(self.run)):
-                start = first + index * self.run
-                run = slice(start, start + len(drift))
-                drift.addmm_(feedback[first:start, run].T, errors[first:start])
-                scales, within = self._scales_for(run, drift), feedback[run, run].T.contiguous()
-                targets, values = drift.addmm_(within, columns[run]), torch.zeros_like(drift)
-                rounded_so_far = values.T
-                steps = zip(targets, within, scales, elements[run], values, strict=True)
-                for target, weights, scale, element, value in steps:
-                    target.addmv_(rounded_so_far, weights, alpha=-1).div_(scale)
-                    torch.mul(rounder(target, element), scale, out=value)
-                torch.sub(columns[run], values, out=errors[run])
-                torch.maximum(largest, values.abs_().amax(0), out=largest)
+        elements, errors = torch.empty_like(self.columns), torch.zeros_like(self.columns)
+        self._sweep(elements, errors, is_first=True)
+        del self.feedback
+        damped = _damped(self.gram, self.tokens, self.order)
+        self.feedback = damped.div_(damped.diagonal().clone())
+        self._sweep(elements, errors, is_first=False)
+        largest = errors.sub_(self.columns).abs_().amax(0)
         return torch.index_select(elements, 0, self.order.argsort(), out=errors), largest
 
 
