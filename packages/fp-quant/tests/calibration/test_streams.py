@@ -97,6 +97,28 @@ def test_the_sums_are_those_of_the_finished_model_beside_the_original(join, hess
             assert (found - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_output_layer_makes_up_for_the_blocks_unless_it_is_looked_up_too(is_tied, hessians):
+    class Model(nn.ModuleDict):
+        def forward(self, tokens):
+            return self.lm_head(self.blocks(self.embed(tokens)))
+
+    layers = {"embed": nn.Embedding(50, WIDTH), "blocks": stack(), "lm_head": nn.Linear(WIDTH, 50)}
+    dense, inputs = Model(layers), torch.randint(50, (2, 40)).unbind()
+    if is_tied:
+        dense.lm_head.weight = dense.embed.weight
+    model = dequantize_model(calibrated(dense, inputs, {"lm_head": "mxfp6", "*": "nvfp4"}))
+    a, b = (inputs_of(m.lm_head, m, inputs) for m in (dense, model))
+    if is_tied:
+        assert hessians["embed.weight"].shortfalls is None
+        pairs = [(hessians["embed.weight"].matrix, a.T @ a)]
+    else:
+        hessian, lacking = hessians["lm_head.weight"], (a - b) @ dense.lm_head.weight.double().T
+        pairs = [(hessian.matrix, b.T @ b), (hessian.shortfalls["lm_head.weight"], b.T @ lacking)]
+    for found, expected in pairs:
+        assert (found - expected).abs().max() < 1e-3 * expected.abs().max()
+
+
 def test_the_solver_aims_at_the_damped_least_squares_weights():
     weight, x, shortfall = torch.randn(6, 40), torch.randn(200, 40), torch.randn(40, 6) * 30
     hessian = Hessian([], x.T @ x, len(x), 0.0)
@@ -111,10 +133,11 @@ def test_the_solver_aims_at_the_damped_least_squares_weights():
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
 @torch.no_grad()
-def test_a_deep_model_is_closer_on_other_inputs_than_with_symmetric_gptq(scheme):
+def test_a_deep_model_is_closer_on_other_inputs_than_with_symmetric_gptq(scheme, monkeypatch):
     dense, x = stack(depth=6), torch.randn(1500, 3) @ torch.randn(3, WIDTH)
-    models = calibrated(dense, x[:1000].split(500), scheme), copy.deepcopy(dense)
-    quantize_model(models[1], scheme, calibration=lambda m: m(x[:1000]), progress=False)
+    models = [calibrated(dense, x[:1000].split(500), scheme)]
+    monkeypatch.setattr(passes, "blocks_of", lambda model: {})
+    models.append(calibrated(dense, [x[:1000]], scheme))
     asymmetric, symmetric = ((m(x[1000:]) - dense(x[1000:])).norm() for m in models)
     assert asymmetric < 0.85 * symmetric
 

@@ -21,6 +21,7 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 forbid_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
 # Their public forms take several times as long, and every linear layer asks.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
@@ -56,7 +57,7 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     ]
     if op.namespace == "c10d" and op._opname != "send":  # their schemas mark no writes
         written.append(args[0])
-    return _pytree.tree_leaves(written)
+    return tree_leaves(written)
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor], bucket_size: int, source: int) -> None:

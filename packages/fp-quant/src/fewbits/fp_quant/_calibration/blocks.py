@@ -72,8 +72,8 @@ class Replay:
     def run(
         self, index: int, until: nn.Module | None, watcher: AbstractContextManager[Any]
     ) -> list[Any]:
-        """Watches one block, or the whole run. The list holds the block's output, if it ended."""
-        results = []
+        """Watches one block, or the whole run. If that ended, the list holds its output or None."""
+        results: list[Any] = []
         waiting = dict(self._outputs[index])
 
         def call(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
@@ -87,7 +87,11 @@ class Replay:
 
         with ExitStack() as stack:
             stack.enter_context(intercepted([*waiting, *([] if until is None else [until])], call))
-            stack.enter_context(watcher if until is None else suppress(Reached))
+            stack.enter_context(suppress(Reached))
+            if until is None:
+                with watcher:
+                    run(self._model, self._inputs, index)
+                return [None]
             run(self._model, self._inputs, index)
         return results
 

@@ -155,8 +155,8 @@ def run_jobs(
     )
     with bar, evaluating(model):
         if callable(inputs):
-            Passes(model, views, [], loader).run_with(inputs, use)
-        else:
+            inputs = Passes(model, views, [], loader).run_with(inputs, use)
+        if inputs:
             Passes(model, views, inputs, loader).run(use, substitute, done)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internals import tree_map
+from .._internals import tree_leaves, tree_map
 
 Input = Tensor | Mapping[str, Any]
 # A function that runs the model, such as a pipeline's call. It may take the model as its argument.
@@ -74,17 +75,35 @@ def call_runner(runner: Runner, model: nn.Module) -> None:
         runner(*arguments)
 
 
-def recorded_inputs(runner: Runner, model: nn.Module) -> list[Input]:
-    """What the runner calls the model with."""
+def _nbytes(value: object) -> float:
+    """An object, such as a cache, may hold any amount."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    return 0 if isinstance(value, int | float | str | None) else math.inf
+
+
+@contextmanager
+def recording(model: nn.Module, most_bytes: float = math.inf) -> Iterator[list[Input]]:
+    """Fills the list with what the model is called with, or leaves it empty if that is too much."""
     inputs: list[Input] = []
-    names = list(inspect.signature(model.forward).parameters)
+    names, total = list(inspect.signature(model.forward).parameters), 0.0
 
     def record(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal total
         is_bare = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         batch = args[0] if is_bare else dict(zip(names, args, strict=False)) | kwargs
-        inputs.append(_copied(batch, None))
+        total += sum(map(_nbytes, tree_leaves(batch)))
+        if total > most_bytes:
+            inputs.clear()
+        else:
+            inputs.append(_copied(batch, None))
 
-    with evaluating(model), model.register_forward_pre_hook(record, prepend=True, with_kwargs=True):
+    with model.register_forward_pre_hook(record, prepend=True, with_kwargs=True):
+        yield inputs
+
+
+def recorded_inputs(runner: Runner, model: nn.Module) -> list[Input]:
+    with evaluating(model), recording(model) as inputs:
         call_runner(runner, model)
     return inputs
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .blocks import Replay, blocks_of, intercepted
 from .hessians import Hessian, Hessians
-from .inputs import Input, Runner, call_runner, run
+from .inputs import Input, Runner, call_runner, recording, run
 from .loader import Loader
 from .progress import Progress
 from .streams import Streams, Substitute
@@ -22,6 +22,8 @@ from .watcher import Reader, Watcher
 
 # Weights whose Hessians could together take more than this are spread over several passes.
 PASS_BYTES = 2 << 30
+# What a function gives the model is kept up to this size.
+RECORDED_BYTES = 1 << 30
 
 Use = Callable[[list[str], Iterable[Hessian]], None]
 _Step = tuple[list[str], Iterable[Hessian]]
@@ -81,6 +83,8 @@ class Passes:
                             yield from self._block(
                                 block, names, (clean, quantized), substitute, done
                             )
+                    if blocks and (rest := self._outside_blocks()):
+                        yield from self._block(None, rest, (clean, quantized), substitute, done)
                     yield from self._unquantized(self._weights, done, clean)
                     return
                 except ValueError:
@@ -97,7 +101,7 @@ class Passes:
 
     def _block(
         self,
-        block: nn.Module,
+        block: nn.Module | None,
         names: list[str],
         replays: tuple[Replay, Replay],
         substitute: Callable[[list[str]], Substitute],
@@ -125,23 +129,46 @@ class Passes:
             with self._loader.holding(b for b, held in absent if not set(held).isdisjoint(group)):
                 yield group, self._measure(group, replay, block)
 
-    def run_with(self, runner: Runner, use: Use) -> None:
-        """``run`` without inputs. The runner is called once for each group of weights."""
-        for names in self._within_budget(list(self._weights)):
-            hessians, called = Hessians(), set[nn.Module]()
-            with ExitStack() as stack:
-                for module in self._model.modules():
-                    hook = module.register_forward_pre_hook(lambda m, _, seen=called: seen.add(m))
-                    stack.enter_context(hook)
-                with Watcher(self._views(names), hessians.add):
-                    call_runner(runner, self._model)
-            if not called:
-                raise ValueError(
-                    "quantize_model: the calibration function did not run the model. A large "
-                    "model needs several calls, so the function must not use up an iterator."
-                )
+    def run_with(self, runner: Runner, use: Use) -> list[Input]:
+        """``run`` without inputs. The runner is called once for each group of weights.
+
+        If its first call shows inputs that do the same without it, those are returned instead.
+        """
+        for index, names in enumerate(self._within_budget(list(self._weights))):
+            hessians, seen = Hessians(), _Fingerprints()
+            with (
+                recording(self._model, 0 if index else RECORDED_BYTES) as inputs,
+                Watcher(self._views(() if index else self._weights), seen.add),
+                Watcher(self._views(names), hessians.add),
+            ):
+                self._call(runner)
+            if inputs and self._repeat(inputs, seen):
+                return inputs
             use(names, _checked(hessians))
             del hessians
+        return []
+
+    def _call(self, runner: Runner) -> None:
+        called = set[nn.Module]()
+        with ExitStack() as stack:
+            for module in self._model.modules():
+                stack.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
+            call_runner(runner, self._model)
+        if not called:
+            raise ValueError(
+                "quantize_model: the calibration function did not run the model. A large "
+                "model needs several calls, so the function must not use up an iterator."
+            )
+
+    def _repeat(self, inputs: list[Input], seen: _Fingerprints) -> bool:
+        """They do not if the runner also calls parts of the model, or changes its state."""
+        found = _Fingerprints()
+        with suppress(ValueError), Watcher(self._views(self._weights), found.add):
+            for index in range(len(inputs)):
+                run(self._model, inputs, index)
+            found.check(seen, list(self._weights))
+            return True
+        return False
 
     def _measure(
         self, names: list[str], replay: Replay | None, block: nn.Module | None
@@ -221,6 +248,13 @@ class Passes:
         parts = name.split(".")[:-1]
         parents = (self._model.get_submodule(".".join(parts[: i + 1])) for i in range(len(parts)))
         return [parent for parent in parents if parent in blocks]
+
+    def _outside_blocks(self) -> list[str]:
+        """Without embeddings: what corrects a tied output layer would spoil the lookups."""
+        model, blocks = self._model, blocks_of(self._model)
+        tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+        outside = (name for name in self._weights if not self._holders(name, blocks))
+        return [name for name in outside if model.get_parameter(name) not in tables]
 
     def _within_budget(self, names: list[str]) -> list[list[str]]:
         groups: list[list[str]] = []

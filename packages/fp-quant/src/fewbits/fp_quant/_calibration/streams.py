@@ -40,12 +40,15 @@ def _shortfall(clean: Tensor, quantized: Tensor) -> Tensor:
 
 
 class Streams:
-    """For one block. Call ``measure`` and solve for each of ``stages`` in turn, then ``finish``."""
+    """For one block. Call ``measure`` and solve for each of ``stages`` in turn, then ``finish``.
+
+    The block None is the rest of the model, such as its output layer.
+    """
 
     def __init__(
         self,
         replays: tuple[Replay, Replay],
-        block: nn.Module,
+        block: nn.Module | None,
         weights: dict[str, Tensor],
         substitute: Substitute,
         see_first_input: Callable[[Reader, Tensor], None],
@@ -111,6 +114,8 @@ class Streams:
 
     def finish(self) -> None:
         """Moves both streams past the block, whose weights must all be solved."""
+        if self._block is None:
+            return
         # A weight that is in no stage was solved last, so what was computed with it is stale.
         is_staged = sum(map(len, self.stages)) == len(self._weights)
         for index in range(len(self._clean)):
