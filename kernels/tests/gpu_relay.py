@@ -6,7 +6,7 @@ from fewbits.kernels import PackedMatrix
 from fewbits.kernels._activations import InputRounding
 from fewbits.kernels._backends import cuda
 from fewbits.kernels._backends.draw import Draw
-from fewbits.kernels._backends.training_args import Cast
+from fewbits.kernels._backends.training_args import AdamTensors, Cast
 
 
 class GpuRelay:
@@ -25,8 +25,10 @@ class GpuRelay:
         return relayed
 
     def _send(self, value, pairs):
-        if isinstance(value, PackedMatrix | Draw | Cast | InputRounding):
+        if isinstance(value, PackedMatrix | Draw | Cast | InputRounding | AdamTensors):
             return type(value)(*(self._send(part, pairs) for part in value))
+        if type(value) in (list, tuple):
+            return [self._send(part, pairs) for part in value]
         if not isinstance(value, torch.Tensor):
             return value
         skew = value.data_ptr() % 16 // value.element_size()

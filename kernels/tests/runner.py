@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewbits.kernels._backends.cpu import all_buffers, extension
+from fewbits.kernels._backends.cpu import Addresses, all_buffers, extension
 from fewbits.kernels._backends.cpu.extension import Isa
 from fewbits.kernels._backends.structs import NO_SCHEME, describe_draw
 from fewbits.kernels._decoder.validation import tensors_in
@@ -119,12 +119,15 @@ class Launcher:
     """Stands in for ``_cpu.launch``, over ``exchange``. native/protocol.h is the other end."""
 
     def launch(self, isa, op, scheme, numbers, buffers, draw=None):
-        buffers = all_buffers(buffers, draw)
-        views = [b"" if buffer is None else memory_of(buffer) for buffer in buffers]
         scheme, options = scheme[: len(NO_SCHEME)], scheme[len(NO_SCHEME) :] + describe_draw(draw)
         message = [struct.pack("=8q", op, isa, 3, *numbers), scheme]
-        for view in views:
-            message += struct.pack("=q", len(view)), view
+        views = []
+        for buffer in all_buffers(buffers, draw):
+            if is_list := isinstance(buffer, Addresses):
+                message.append(struct.pack("=q", -len(buffer.tensors)))
+            for tensor in buffer.tensors if is_list else [buffer]:
+                views.append(b"" if tensor is None else memory_of(tensor))
+                message += struct.pack("=q", len(views[-1])), views[-1]
         self.exchange([*message, options], filter(len, views))
 
 

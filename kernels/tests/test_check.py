@@ -116,7 +116,7 @@ OUTPUTS = {
     "hadamard_maxima": ("hadamard_maxima", lambda x, out: [out[0], out[1]]),
     "cast_fp4": ("cast_fp4", lambda x, job, out: out[2:]),
     "cast_fp8": ("cast", lambda x, job, largest: [*(job.transposed or job.straight)[2:4], largest]),
-    "adamw_step": ("adamw", lambda param, grad, codes, squares, _: [param, codes, squares]),
+    "adamw_step": ("adamw", lambda each, _: [each.params[-1], each.codes[-1], each.squares[-1]]),
 }
 
 
@@ -147,7 +147,7 @@ def test_one_wrong_bit_on_one_instruction_set_is_named(op, library, monkeypatch,
 
 def test_a_weight_decay_that_is_lost_is_found(library, monkeypatch):
     sound = cpu.adamw
-    monkeypatch.setattr(cpu, "adamw", lambda *a: sound(*a[:4], a[4]._replace(l2=0.0)))
+    monkeypatch.setattr(cpu, "adamw", lambda tensors, step: sound(tensors, step._replace(l2=0.0)))
     (fault,) = faults_of("adamw_step", [Target(CPU)], every_combination=False).values()
     assert "weight_decay=0.1, decoupled=False" in fault
 

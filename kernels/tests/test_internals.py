@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import weakref
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,13 @@ def test_views_share_the_native_storage_but_not_the_native_tensor():
     ours, its = _internals.native_objects_of(tensor), _internals.native_objects_of(view)
     assert ours[0] != its[0]
     assert ours[1] == its[1] > 0
+
+
+def test_a_change_of_form_is_noticed_and_no_tensor_is_kept_alive():
+    square = torch.ones(2, 2)
+    fits, reference = _internals.same_forms_as((square, torch.ones(3))), weakref.ref(square)
+    assert fits(square + 1, torch.zeros(3))
+    for other in square.T, square.half(), square[:1], square.flatten(), square.to("meta"):
+        assert not fits(other, torch.ones(3))
+    del square, other
+    assert reference() is None

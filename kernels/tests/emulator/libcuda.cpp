@@ -84,7 +84,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int valu
   return CUDA_SUCCESS;
 }
 
-// For kernels of four parameters.
+// For kernels of four parameters, and for one with a struct, which is known by its grid of 1.
 CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                         CUstream stream, void** parameters, void** extra) {
@@ -94,7 +94,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, uns
     return CUDA_ERROR_INVALID_VALUE;
   if (capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_ILLEGAL_STATE;
   std::printf("launch %u x %u with %u on stream %ld:", grid, threads, shared, long(stream));
-  for (int i = 0; i < 4; ++i) std::printf(" %lld", *static_cast<long long*>(parameters[i]));
+  long long* const* words = reinterpret_cast<long long**>(parameters);
+  for (int i = 0; i < 4; ++i) std::printf(" %lld", grid == 1 ? words[0][i] : *words[i]);
   std::printf("\n");
   return CUDA_SUCCESS;
 }

@@ -68,6 +68,18 @@ std::function<void()> with_arguments(void (*kernel)(T...), Arguments& arguments)
   return [=] { std::apply(kernel, values); };
 }
 
+template <class Struct>
+std::function<void()> with_arguments(void (*kernel)(Struct), Arguments& arguments) {
+  std::vector<i64> words;
+  for (const Argument& each : arguments) {
+    words.push_back(each.is_pointer ? i64(each.memory) : each.number);
+  }
+  Struct members;
+  if (words.size() * sizeof(i64) != sizeof members) fibers::fail("a struct of the wrong size");
+  std::memcpy(&members, words.data(), sizeof members);
+  return [=] { kernel(members); };
+}
+
 // Runs the last few thread blocks of the grid, or all of them.
 void run_grid(const std::string& name, Arguments& arguments, int blocks, i64 shared_size,
               bool backwards) {

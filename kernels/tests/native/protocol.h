@@ -24,10 +24,18 @@ void serve_call(Receive receive, Allocate allocate, Run run, Send send) {
   call.batch = number();
   receive(&call.scheme, sizeof call.scheme);
   constexpr int kBuffers = 9;
-  i64 sizes[kBuffers];
+  i64 sizes[kBuffers];  // a size of -n stands for the addresses of the n buffers that follow
+  i64* listed_sizes[kBuffers] = {};
   u8* buffers[kBuffers] = {};
   for (int i = 0; i < kBuffers; ++i) {
-    if ((sizes[i] = number()) != 0) receive(buffers[i] = allocate(sizes[i]), sizes[i]);
+    if ((sizes[i] = number()) > 0) receive(buffers[i] = allocate(sizes[i]), sizes[i]);
+    if (sizes[i] >= 0) continue;
+    u8** listed = reinterpret_cast<u8**>(buffers[i] = allocate(-sizes[i] * sizeof(u8*)));
+    listed_sizes[i] = reinterpret_cast<i64*>(allocate(-sizes[i] * sizeof(i64)));
+    for (i64 j = 0; j < -sizes[i]; ++j) {
+      const i64 size = listed_sizes[i][j] = number();
+      receive(listed[j] = allocate(size), size);
+    }
   }
   call.input = buffers[0];
   call.output = buffers[1];
@@ -41,7 +49,10 @@ void serve_call(Receive receive, Allocate allocate, Run run, Send send) {
   receive(&call.options, options_size(call.op, call.key != nullptr));
   run(call);
   for (int i = 0; i < kBuffers; ++i) {
-    if (sizes[i] != 0) send(buffers[i], sizes[i]);
+    if (sizes[i] > 0) send(buffers[i], sizes[i]);
+    for (i64 j = 0; j < -sizes[i]; ++j) {
+      send(reinterpret_cast<u8**>(buffers[i])[j], listed_sizes[i][j]);
+    }
   }
 }
 

@@ -73,6 +73,29 @@ def test_steps_give_the_references_bits(path, dtype, size):
     assert all(tensor[2:].isfinite().all() for tensor in actual)
 
 
+def assorted_tensors():
+    """More than one CUDA launch takes, and one that the CPU's tasks cut, at no multiple of 64."""
+    sizes = [*range(67), 2048, 2049, 66_000, 130, 1]
+    params = [weights(size, seed=size) for size in sizes]
+    params += [weights(77, dtype=dtype) for dtype in DTYPES[1:]]
+    params += weights(5, 9).T, off_by_one(weights(99)), weights(1)[0]
+    params += [params[-4]]  # the fp16 one, again
+    grads = [weights(p.numel(), seed=i).view(p.shape).to(p.dtype) for i, p in enumerate(params)]
+    return params, grads, *zip(*map(moments_for, params), strict=True)
+
+
+def test_a_list_gets_the_bits_of_its_tensors_stepped_one_by_one(path):
+    actual, expected = assorted_tensors(), assorted_tensors()
+    noises = [0xFFFFFF00 + 9 * i for i in range(len(actual[0]))]
+    for step in 1, 2:
+        adamw_step_(*actual, step=step, noise=noises, **OPTIONS)
+        with backend("reference"):
+            for *tensors, noise in zip(*expected, noises, strict=True):
+                adamw_step_(*tensors, step=step, noise=noise, **OPTIONS)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same_bits(*(torch.cat([t.flatten() for t in each]) for each in (ours, theirs)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_rounding_has_no_bias(device, dtype):
     size = 1 << 16
@@ -103,10 +126,37 @@ def test_mismatched_tensors_change_nothing():
         adamw_step_(param, param, *moments_for(param[:3]), step=1, noise=0, **OPTIONS)
     with pytest.raises(ValueError, match="a step of 1 or more"):
         adamw_step_(param, param, *moments_for(param), step=0, noise=0, **OPTIONS)
+    moments = zip(moments_for(param), moments_for(param[:3]), strict=True)
+    with pytest.raises(ValueError, match="first moment must be"):
+        adamw_step_([param] * 2, [param] * 2, *moments, step=1, noise=[0, 0], **OPTIONS)
+    with pytest.raises(ValueError, match=r"as many .* not \[2, 2, 1, 1, 1\]"):
+        adamw_step_([param] * 2, [param] * 2, *moments_for(param), step=1, noise=0, **OPTIONS)
     assert (param == 1).all()
+
+
+def test_tensors_that_change_between_steps_are_checked_again():
+    param, grad = weights(2, 4, 4)
+    _, codes, squares = run(param, [grad])
+    expected = param.T.contiguous(), grad, codes.clone(), squares.clone()
+    param.data = param.data.T
+    for tensors in expected, (param, grad, codes, squares):
+        adamw_step_(*tensors, step=2, noise=0, **OPTIONS)
+    assert_same_bits(param.contiguous(), expected[0])
+    squares.data = squares.data[:2]
+    with pytest.raises(ValueError, match="second moment must be"):
+        adamw_step_(param, grad, codes, squares, step=3, noise=0, **OPTIONS)
+
+
+@pytest.mark.parametrize("devices", [("cpu", "meta"), ("meta", "cpu")])
+def test_a_meta_parameter_does_not_stop_the_others_in_silence(devices):
+    params = [torch.ones(2, device=device) for device in devices]
+    moments = zip(*map(moments_for, params), strict=True)
+    with pytest.raises(ValueError, match="on the meta device"):
+        adamw_step_(params, params, *moments, step=1, noise=[0, 0], **OPTIONS)
 
 
 def test_the_op_passes_opcheck(device):
     param, grad = weights(2, 9).to(device)
-    arguments = param.clone(), grad.clone(), *moments_for(param), [0.5] * 9, 7
+    tensors = param, grad, *moments_for(param)
+    arguments = *([t.clone(), t[:4].clone()] for t in tensors), [0.5] * 9, [7, 8]
     torch.library.opcheck(torch.ops.fewbits.adamw_step.default, arguments)

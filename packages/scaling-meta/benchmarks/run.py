@@ -139,23 +139,26 @@ def gpu_training(options: argparse.Namespace) -> None:
 
 def optimizer_step(options: argparse.Namespace) -> None:
     makers: dict[str, Any] = {"ours": AdamW, "fused": lambda p: torch.optim.AdamW(p, fused=True)}
-    if options.torchao:
-        makers["torchao"] = importlib.import_module("torchao.optim").AdamWFp8
-    optimizers, side = {}, min(2 * options.width, 4096)
-    for name, make in makers.items():
-        params = [nn.Parameter(torch.randn(side, side, device=options.device)) for _ in range(4)]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        optimizers[name] = make(params)
-    times = race({name: o.step for name, o in optimizers.items()}, options.rounds, options.device)
-    ratio, count = times["ours"] / times["fused"], 4 * side * side
-    show(
-        f"AdamW, {count / 1e6:.1f}M",
-        f"{times['ours']:.1f} ms",
-        f"{ratio:.2f}x torch's fused",
-        "1.5x",
-        ratio <= 1.5,
-    )
+    side = min(4 * options.width, 8192)
+    for count, shape, target in (1000, (256,), 1), (1000, (64, 64), 1), (1, (side, side), 1.25):
+        if count == 1 and options.torchao:
+            makers["torchao"] = importlib.import_module("torchao.optim").AdamWFp8
+        optimizers = {}
+        for name, make in makers.items():
+            params = [nn.Parameter(torch.randn(shape, device=options.device)) for _ in range(count)]
+            for param in params:
+                param.grad = torch.randn_like(param)
+            optimizers[name] = make(params)
+        steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+        times = race(steps, options.rounds, options.device)
+        ratio = times["ours"] / times["fused"]
+        show(
+            f"AdamW, {count:,} of {params[0].numel():,} values",
+            f"{times['ours']:.1f} ms",
+            f"{ratio:.2f}x torch's fused",
+            f"{target}x",
+            ratio <= target,
+        )
     if options.torchao:
         ratio = times["torchao"] / times["ours"]
         show(
@@ -166,7 +169,7 @@ def optimizer_step(options: argparse.Namespace) -> None:
             ratio >= 4,
         )
     size = sum(t.nbytes for state in optimizers["ours"].state.values() for t in state.values())
-    show("AdamW's state", f"{size / count:.2f} bytes", "", "3.1", size / count <= 3.1)
+    show("AdamW's state", f"{size / side**2:.2f} bytes", "", "3.1", size / side**2 <= 3.1)
 
 
 def saved_activations(options: argparse.Namespace) -> None:
@@ -198,6 +201,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--rehearse", action="store_true", help="run the GPU's steps on the CPU")
     parser.add_argument("--no-torchao", dest="torchao", action="store_false")
+    parser.add_argument("--optimizer", action="store_true", help="measure only AdamW")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -214,6 +218,8 @@ def main() -> None:
     )
     print(f"{name}, torch {torch.__version__}, width {options.width}\n")
     print("| Work | Measured | Ratio | Target | |\n" + "| --- " * 5 + "|")
+    if options.optimizer:
+        return optimizer_step(options)
     (gpu_training if on_gpu or options.rehearse else cpu_training)(options)
     for measure in optimizer_step, saved_activations, scale_update:
         measure(options)

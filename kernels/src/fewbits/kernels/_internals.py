@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import _C
 from torch._C import (
@@ -36,6 +39,19 @@ def is_transformed() -> bool:
     # Below autograd, as in a subclass's __torch_dispatch__, the calling op has the derivative.
     autograd = _C.DispatchKey.AutogradFunctionality
     return active and not _C._dispatch_tls_is_dispatch_key_excluded(autograd)
+
+
+def same_forms_as(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
+    """A native test that as many others have these ones' dtypes, devices, shapes and strides.
+
+    It keeps none of them alive. It may say no though they do, as when one is given twice.
+    """
+    native: Any = _C
+    guards = native._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 assert_on_device = torch._assert_async

@@ -48,6 +48,7 @@ run(launch, 1)
 thread = threading.Thread(target=run, args=(launch, 0))
 thread.start()
 thread.join()
+run(launch._replace(kernel=DECODE_VALUES._replace(in_struct=True), grid=1), 0)
 """
 
 
@@ -70,6 +71,7 @@ def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path, 
         "fewbits: cuLaunchKernel failed with <CUresult.CUDA_ERROR_INVALID_VALUE: 1>.",
         *("load in context 101", *prepare, launch(1 << 45)),
         launch(0),
+        *(*prepare, launch(0).replace("launch 7", "launch 1")),
     ]
     assert len(list(tmp_path.glob("*.cubin"))) == 1
 

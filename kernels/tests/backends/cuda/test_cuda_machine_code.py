@@ -93,7 +93,7 @@ def check(each, folder):
 
     if kernel in MOSTLY_WRITING:
         assert re.search(r"STG\S*\.128", report)
-    elif config.aligned or kernel == launch.ENCODE_ODD_BLOCKS:
+    elif config.aligned or kernel in (launch.ENCODE_ODD_BLOCKS, launch.ADAMW_STEP):
         assert re.search(r"LDG(STS)?\.\S*128", report)
     assert ("HMMA.16816.F32" in report) == (kernel in (launch.LINEAR_FEW, launch.LINEAR_MANY))
     if kernel in (launch.ENCODE_VALUES, launch.CAST_TILES):
@@ -105,6 +105,9 @@ def check(each, folder):
     fields = [(f"p{i}", kind) for i, kind in enumerate(kernel.parameter_types)]
     packed = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
     expected = [(getattr(packed, name).offset, getattr(packed, name).size) for name, _ in fields]
+    if kernel.in_struct:
+        expected = [(0, ctypes.sizeof(packed))]
+        assert ctypes.sizeof(packed) <= 4096
     assert sorted((int(offset, 16), int(size, 16)) for offset, size in found) == expected
 
 

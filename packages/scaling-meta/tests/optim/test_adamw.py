@@ -1,4 +1,5 @@
 import copy
+import hashlib
 import pickle
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from support import assert_bitwise, loss_of, mlp, train
 from torch import nn
 
+from fewbits.kernels import adamw_step_
 from fewbits.scaling_meta import AdamW
 
 
@@ -67,6 +69,34 @@ def test_a_closure_groups_and_parameters_without_gradients():
     assert torch.equal(model[0].weight, mlp()[0].weight)
     assert not torch.equal(model[2].weight, mlp()[2].weight)
     assert idle not in optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_that_are_stepped_together_get_the_bits_of_format_1(device):
+    dtypes = [torch.float32, torch.bfloat16, torch.float16] * 3
+    params = [torch.randn(n, 7, device=device).to(dtype) for n, dtype in enumerate(dtypes)]
+    groups = [{"params": params[:6]}, {"params": [*params[6:], params[7]], "lr": 0.1}]
+    optimizer = AdamW(groups, seed=-4)
+    copies = {p: (p.clone(), (p * 0).byte(), torch.zeros_like(p).bfloat16()) for p in params}
+    steps = dict.fromkeys(params, 0)
+    for turn in range(3):
+        for index, param in enumerate(params):  # so their steps drift apart
+            param.grad = None if (index + turn) % 4 == 0 else torch.randn_like(param)
+        optimizer.step()
+        for index, (param, group) in enumerate((p, g) for g in groups for p in g["params"]):
+            if param.grad is not None:
+                steps[param] += 1
+                digest = hashlib.blake2b(f"-4 {index} {steps[param]}".encode(), digest_size=4)
+                options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+                options |= {
+                    "step": steps[param],
+                    "noise": int.from_bytes(digest.digest(), "little"),
+                }
+                adamw_step_(copies[param][0], param.grad, *copies[param][1:], **options)
+    for param in params:
+        step, *moments = optimizer.state[param].values()
+        assert_bitwise((param, *moments), copies[param])
+        assert step == steps[param]
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

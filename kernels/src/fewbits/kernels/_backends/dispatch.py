@@ -19,7 +19,7 @@ from .cpu import extension
 from .cuda import driver
 from .draw import Draw
 from .forced import forced_backend
-from .training_args import AdamStep, Cast, Fp4Cast
+from .training_args import AdamStep, AdamTensors, Cast, Fp4Cast
 
 
 class Backend(Protocol):
@@ -68,9 +68,7 @@ class Backend(Protocol):
     def cast(self, x: Tensor, job: Cast, largest: Tensor) -> None: ...
     def hadamard_maxima(self, x: Tensor, out: Tensor) -> None: ...
     def cast_fp4(self, x: Tensor, job: Fp4Cast, out: PackedMatrix) -> None: ...
-    def adamw(
-        self, param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep
-    ) -> None: ...
+    def adamw(self, tensors: AdamTensors, step: AdamStep) -> None: ...
 
 
 @contextlib.contextmanager

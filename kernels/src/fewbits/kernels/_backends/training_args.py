@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class Fp4Cast(NamedTuple):
 
 
 class AdamStep(NamedTuple):
-    """The struct of _include/adamw.h."""
+    """The struct of _include/adamw.h, whose ``noise_start`` the kernels fill in."""
 
     l2: float  # the weight decay that is added to the gradient
     decay: float  # the parameter's multiplier for decoupled weight decay
@@ -49,10 +50,19 @@ class AdamStep(NamedTuple):
     correction2: float
     eps: float
     step_size: float
-    noise_start: int
 
     def pack(self) -> bytes:
-        return struct.pack("=9fI", *self)
+        return struct.pack("=9f4x", *self)
 
     def in_fp32(self) -> AdamStep:
-        return AdamStep(*struct.unpack("=9fI", self.pack()))
+        return AdamStep(*struct.unpack("=9f4x", self.pack()))
+
+
+class AdamTensors(NamedTuple):
+    """Parameters of one dtype, none twice. Each has its place in every field."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    codes: Sequence[Tensor]
+    squares: Sequence[Tensor]
+    noises: Sequence[int]

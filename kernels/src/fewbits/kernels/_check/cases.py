@@ -255,10 +255,12 @@ def _cast(
 def _adamw(dtype: torch.dtype, shape: tuple[int, int], **options: Any) -> Case:
     def call(param: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
         moments = [torch.zeros_like(param, dtype=kind) for kind in (torch.uint8, torch.bfloat16)]
-        for step in 1, 2:
-            settings: dict[str, Any] = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, **options}
-            noise = step * 0xFFFF9E37
-            adamw_step_(param, grad.roll(step), *moments, step=step, noise=noise, **settings)
+        settings: dict[str, Any] = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, **options}
+        for step, count in (1, 1), (2, 3):  # as one tensor, and as several
+            tensors = param, grad.roll(step), *moments
+            parts = (tensor.view(-1).tensor_split(count) for tensor in tensors)
+            noise = [(step + part) * 0xFFFF9E37 for part in range(count)]
+            adamw_step_(*parts, step=step, noise=noise, **settings)
         return param, *moments
 
     return Case(call, (_values(shape, dtype), _values(shape, dtype, finite=False)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import functools
+import itertools
 import struct
 
 import torch
@@ -21,13 +23,27 @@ from ..structs import (
     describe_format,
     describe_scheme,
 )
-from ..training_args import AdamStep, Cast
+from ..training_args import AdamStep, AdamTensors, Cast
 from . import extension
 
 # As in csrc/runtime/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
 
-Buffers = tuple[Tensor | None, ...]
+
+class Addresses:
+    """Stands for a buffer that holds the address of each of these tensors."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self._table = array.array(
+            "Q", struct.pack(f"{len(tensors)}Q", *map(Tensor.data_ptr, tensors))
+        )
+
+    def data_ptr(self) -> int:
+        return self._table.buffer_info()[0]
+
+
+Buffers = tuple[Tensor | Addresses | None, ...]
 
 
 def _bind(
@@ -55,7 +71,7 @@ def has_memory(tensor: Tensor) -> bool:
     return end <= tensor.untyped_storage().nbytes()
 
 
-def require_memory(operation: str, tensors: Buffers) -> None:
+def require_memory(operation: str, tensors: tuple[Tensor | None, ...]) -> None:
     if any(t is not None and t.is_contiguous() and not has_memory(t) for t in tensors):
         raise RuntimeError(
             f"{operation}: the storage of a tensor was freed or shrunk. Restore it first."
@@ -193,6 +209,10 @@ def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
             launch(CAST, describe_scheme(job.scheme._spec) + options, numbers, buffers)
 
 
-def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
-    numbers = DTYPE_IDS[param.dtype], 0, 1, param.numel(), 0
-    launch(ADAMW, NO_SCHEME + step.pack(), numbers, (grad, param, codes, squares, None, None, None))
+def adamw(tensors: AdamTensors, step: AdamStep) -> None:
+    params, grads, codes, squares, noises = tensors
+    starts = itertools.accumulate([param.numel() for param in params], initial=0)
+    table = torch.frombuffer(array.array("q", [*starts, *noises]), dtype=torch.int64)
+    buffers = Addresses([*params, *grads, *codes, *squares]), *[None] * 7, table
+    numbers = DTYPE_IDS[params[0].dtype], 0, len(params), 0, 0
+    launch(ADAMW, NO_SCHEME + step.pack(), numbers, buffers)

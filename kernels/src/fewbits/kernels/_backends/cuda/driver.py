@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import Any
 
@@ -80,6 +81,17 @@ def _function(index: int, kernel: Kernel, config: Config, shared_bytes: int) -> 
     return function
 
 
+@functools.cache
+def _struct_of(words: int) -> type[ctypes.Structure]:
+    return type("Words", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_int64 * words)]})
+
+
+def _parameters(kernel: Kernel, values: tuple[int, ...]) -> tuple[Any, Any]:
+    if kernel.in_struct:
+        return (_struct_of(len(values))(values),), (None,)
+    return values, kernel.parameter_types
+
+
 def run(launch: Launch, device: torch.device, *arguments: Argument) -> None:
     api, (kernel, config, grid, shared_bytes) = _api(), launch
     values = tuple(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
@@ -89,6 +101,6 @@ def run(launch: Launch, device: torch.device, *arguments: Argument) -> None:
     try:
         function = _function(device.index, kernel, config, shared_bytes)
         shape = grid, 1, 1, THREADS, 1, 1, shared_bytes
-        call(api.cuLaunchKernel, function, *shape, stream, (values, kernel.parameter_types), 0)
+        call(api.cuLaunchKernel, function, *shape, stream, _parameters(kernel, values), 0)
     finally:
         call(api.cuCtxPopCurrent)

@@ -66,12 +66,16 @@ class Config(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A kernel takes ``pointers`` pointers, followed by ``integers`` 64-bit integers."""
+    """A kernel takes ``pointers`` pointers, followed by ``integers`` 64-bit integers.
+
+    With ``in_struct`` they are the members of its only parameter, where they can form arrays.
+    """
 
     name: str
     file: str
     pointers: int
     integers: int
+    in_struct: bool = False
 
     @property
     def parameter_types(self) -> tuple[type, ...]:
@@ -95,7 +99,8 @@ DRAW_UNIFORM = Kernel("draw_uniform", "draws.cu", 4, 9)
 DRAW_NORMAL = Kernel("draw_normal", "draws.cu", 4, 9)
 TILE_MAXIMA = Kernel("tile_maxima", "casts.cu", 3, 2)
 CAST_TILES = Kernel("cast_tiles", "casts.cu", 7, 3)
-ADAMW_STEP = Kernel("adamw_step", "optimizer.cu", 4, 6)
+ADAM_TENSORS = 64  # in one launch
+ADAMW_STEP = Kernel("adamw_step", "optimizer.cu", 4 * ADAM_TENSORS, 3 * ADAM_TENSORS + 6, True)
 
 
 class Launch(NamedTuple):

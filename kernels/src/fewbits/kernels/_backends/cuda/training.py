@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 
 from torch import Tensor
 
 from ..structs import NO_SCHEME, describe_scheme
-from ..training_args import TILE, AdamStep, Cast
+from ..training_args import TILE, AdamStep, AdamTensors, Cast
 from . import driver
 from .launch import (
+    ADAM_TENSORS,
     ADAMW_STEP,
     CAST_TILES,
     THREADS,
     TILE_MAXIMA,
+    Argument,
     Config,
     Kernel,
     Launch,
@@ -43,9 +46,20 @@ def cast(x: Tensor, job: Cast, largest: Tensor) -> None:
     driver.run(launch, x.device, x, job.given, *outputs, largest, job.given_is_scale, *x.shape)
 
 
-def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
-    gpu, count = driver.gpu_of(param.device), param.numel()
-    tensors = param, grad, codes, squares
-    config = Config(NO_SCHEME, gpu.arch, param.dtype, is_aligned(count, *tensors))
-    launch = Launch(ADAMW_STEP, config, gpu.grid(ceil_div(count, 8)))
-    driver.run(launch, param.device, *tensors, count, *struct.unpack("=5q", step.pack()))
+def adamw(tensors: AdamTensors, step: AdamStep) -> None:
+    device, numbers = tensors.params[0].device, struct.unpack("=5q", step.pack())
+    gpu = driver.gpu_of(device)
+    # Threads test their own alignment. So all launches are of one kernel, which compiles or fails
+    # before anything has changed.
+    config = Config(NO_SCHEME, gpu.arch, tensors.params[0].dtype, aligned=False)
+    for first in range(0, len(tensors.params), ADAM_TENSORS):
+        places = slice(first, first + ADAM_TENSORS)
+        counts = [param.numel() for param in tensors.params[places]]
+        unused = ADAM_TENSORS - len(counts)
+        counts += [0] * unused
+        starts = [0, *itertools.accumulate(ceil_div(count, 8 * THREADS) for count in counts)]
+        arguments: list[Argument] = []
+        for column in tensors[:4]:
+            arguments += *column[places], *[None] * unused
+        arguments += *counts, *tensors.noises[places], *[0] * unused, *starts, *numbers
+        driver.run(Launch(ADAMW_STEP, config, gpu.grid(starts[-1] * THREADS)), device, *arguments)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._formats import E4M3, FloatFormat
 from ..._key import WORD
 from ..._packed import PackedMatrix
-from ..training_args import EACH_ROW, AdamStep, Cast
+from ..training_args import EACH_ROW, AdamStep, AdamTensors, Cast
 from . import codec
 from .streams import PIECE, multiply
 
@@ -90,8 +90,14 @@ def _stochastic_value(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tenso
     return torch.where(value.abs() <= _HALF.max, rounded, value)
 
 
-def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: AdamStep) -> None:
-    step = step.in_fp32()
+def adamw(tensors: AdamTensors, step: AdamStep) -> None:
+    for param, grad, codes, squares, noise in zip(*tensors, strict=True):
+        _step_one(param.detach(), grad, codes, squares, noise, step.in_fp32())
+
+
+def _step_one(
+    param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, noise_start: int, step: AdamStep
+) -> None:
     for start in range(0, param.numel(), PIECE):
         p, g, m, v = (t.view(-1)[start : start + PIECE] for t in (param, grad, codes, squares))
         g = g.float()
@@ -104,7 +110,7 @@ def adamw(param: Tensor, grad: Tensor, codes: Tensor, squares: Tensor, step: Ada
         root = second.sqrt() if second.is_mps else second.double().sqrt().float()
         update = first / (root * step.correction2 + step.eps)
         index = torch.arange(start, start + len(p), device=p.device)
-        noise = _rounding_noise((index + step.noise_start) & WORD)
+        noise = _rounding_noise((index + (noise_start & WORD)) & WORD)
         v.copy_(_stochastic_bf16(second, noise & 0xFFFF))
         m.copy_(_stochastic_e4m3(first / moment_unit(v), noise))
         p.copy_(_stochastic_value(p.float() * step.decay - update * step.step_size, noise, p.dtype))

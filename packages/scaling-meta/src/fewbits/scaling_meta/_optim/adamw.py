@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -67,41 +69,83 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        members = ((group, param) for group in self.param_groups for param in group["params"])
-        work = [(i, group, p) for i, (group, p) in enumerate(members) if p.grad is not None]
         for group in self.param_groups:
             check_group(group)
-        if any(param.grad.layout != torch.strided for _, _, param in work):
+        grads = [param.grad for group in self.param_groups for param in group["params"]]
+        if {grad.layout for grad in grads if grad is not None} - {torch.strided}:
             raise RuntimeError("AdamW: a gradient is sparse. Use torch.optim.SparseAdam for it.")
-        with torch.no_grad():
-            for index, group, param in work:
-                self._update(index, group, param)
+        first = 0
+        for group in self.param_groups:
+            members = enumerate(group["params"], first)
+            if active := {i: param for i, param in members if grads[i] is not None}:
+                with torch.no_grad():
+                    self._update(group, active)
+            first += len(group["params"])
         return loss
 
-    # Compiled, it would be reused for the next parameter with this one's gradient.
+    # Compiled, it would be reused for the next group with this one's gradients.
     @_internals.disable_dynamo  # type: ignore[untyped-decorator]
-    def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
-        state = self.state[param]
-        if not state:
-            state.update(fresh_state(param))
-        grad, first, step = param.grad.to(param.dtype), 0, int(state["step"]) + 1
-        if is_dtensor(param):
-            if grad.placements != param.placements:
-                grad = grad.redistribute(param.device_mesh, param.placements)
-            first = _first_index(param.shape, param.device_mesh, param.placements)
-        digest = hashlib.blake2b(f"{group['seed']} {index} {step}".encode(), digest_size=4).digest()
+    def _update(self, group: dict[str, Any], numbered: dict[int, Any]) -> None:
+        """Works on whole lists, because for small tensors a loop would outlast the kernel."""
+        params = list(numbered.values())
+        grads = [param.grad for param in params]
+        states = [self.state[param] or self._start(param) for param in params]
+        counters = [state["step"] for state in states]
+        steps = [int(counter.item()) + 1 for counter in counters]
+        needs_casts = [grad.dtype for grad in grads] != [param.dtype for param in params]
+        # One at a time, cast gradients do not pile up, and a repeated parameter counts each step.
+        is_serial = needs_casts or len(set(map(id, params))) < len(params)
+        if len(set(keys := list(numbered) if is_serial else steps)) > 1:
+            parts: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+            for key, index in zip(keys, numbered, strict=True):
+                parts[key][index] = numbered[index]
+            for part in parts.values():
+                self._update(group, part)
+            return
+        codes, squares = ([s[name] for s in states] for name in ("exp_avg_codes", "exp_avg_sq"))
+        noises = _noises(group["seed"], numbered, steps[0])
+        if needs_casts:
+            grads = [grads[0].to(params[0].dtype)]
+        if any(map(is_dtensor, {type(param): param for param in params}.values())):
+            for place, param in enumerate(params):
+                grads[place], offset = _shard_of(grads[place], param)
+                noises[place] += offset
+            params, codes, squares = (list(map(local_part, t)) for t in (params, codes, squares))
         adamw_step_(
-            *map(local_part, (param, grad, state["exp_avg_codes"], state["exp_avg_sq"])),
-            step=step,
+            *(params, grads, codes, squares),
+            step=steps[0],
             lr=float(group["lr"]),
             betas=(float(group["betas"][0]), float(group["betas"][1])),
             eps=group["eps"],
             weight_decay=group["weight_decay"],
-            noise=int.from_bytes(digest, "little") + first,
+            noise=noises,
             decoupled=group["decoupled_weight_decay"],
             maximize=group["maximize"],
         )
-        state["step"].fill_(step)
+        # A number in place of the tensor would be made into one for each counter.
+        _internals.foreach_add_(counters, counters[0].new_ones(()), alpha=1)
+
+    def _start(self, param: Tensor) -> dict[str, Tensor]:
+        self.state[param].update(state := fresh_state(param))
+        return state
+
+
+def _shard_of(grad: Any, param: Any) -> tuple[Tensor, int]:
+    """The gradient of this rank's part of the parameter, and that part's first global index."""
+    if not is_dtensor(param):
+        return grad, 0
+    if grad.placements != param.placements:
+        grad = grad.redistribute(param.device_mesh, param.placements)
+    return local_part(grad), _first_index(param.shape, param.device_mesh, param.placements)
+
+
+def _noises(seed: int, indices: Iterable[int], step: int) -> list[int]:
+    """For each index, the 32-bit BLAKE2b hash of the text "seed index step"."""
+    start, rest, digests = hashlib.blake2b(b"%d " % seed, digest_size=4), b"%%d %d" % step, []
+    for index in indices:
+        (whole := start.copy()).update(rest % index)
+        digests.append(whole.digest())
+    return list(struct.unpack(f"<{len(digests)}I", b"".join(digests)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -73,7 +73,7 @@ def check_group(group: dict[str, Any]) -> None:
     if type(group["seed"]) is not int:
         raise TypeError(f"AdamW: seed must be an int, not {group['seed']!r}.")
     for param in group["params"]:
-        if param.requires_grad and param.dtype not in DTYPES:
+        if param.dtype not in DTYPES and param.requires_grad:
             raise TypeError(
                 f"AdamW: parameters must be float32, bfloat16 or float16, not {param.dtype}."
             )
