@@ -17,7 +17,7 @@ from fewbits.fp_quant import (
     QuantizedLinear,
     QuantizedParameter,
 )
-from fewbits.fp_quant._deepspeed import linear, parameter
+from fewbits.fp_quant._deepspeed import matmul, parameter
 
 every_width = pytest.mark.parametrize("q_bits", [4, 6, 8, 12])
 MANTISSA_BITS = {4: 1, 6: 2, 8: 3, 12: 7}
@@ -183,9 +183,9 @@ def test_the_linear_and_its_gradients_are_the_dequantized_layers(q_bits, shape):
 def test_the_linear_reuses_its_scales_until_any_write_changes_them(inputs):
     layer, other, x = QuantizedLinear(inputs, 30), QuantizedLinear(inputs, 30), bf16(2, inputs)
     other.load_state_dict({"weight": bf16(30, inputs)})
-    with mock.patch.object(linear, "packed_linear", wraps=linear.packed_linear) as matmul:
+    with mock.patch.object(matmul, "packed_linear", wraps=matmul.packed_linear) as fused:
         assert torch.equal(layer(x), layer(x))
-    first, second = (call.args[1].scales for call in matmul.call_args_list)
+    first, second = (call.args[1].scales for call in fused.call_args_list)
     assert first is second
     layer.weight.numpy()[:] = other.weight.numpy()  # no version counter sees this
     assert torch.equal(layer(x), other(x))
@@ -272,13 +272,13 @@ def test_delayed_adapters_wait_for_init_lora():
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("offload", True),
-        ("offload_ratio", 0.5),
-        ("target_mods", ["q"]),
+        ("offload_ratio", 1.5),
+        ("offload_ratio", "0.5"),
+        ("target_mods", "q_proj"),
     ],
 )
-def test_a_lora_option_that_is_not_honoured_raises(option, value):
-    with pytest.raises(NotImplementedError, match=option):
+def test_a_bad_lora_option_is_named(option, value):
+    with pytest.raises(ValueError, match=option):
         OptimizedLinear(8, 4, lora_config=LoRAConfig(**{option: value}))
 
 
@@ -338,11 +338,6 @@ def test_fp_quantize_names_each_misuse():
         quantizer.dequantize(torch.zeros(516, dtype=torch.uint8))
     packed = quantizer.quantize(bf16(2, 8))
     for call, kind, message in [
-        (
-            lambda: quantizer.quantize(bf16(8), stochastic_mode=True),
-            NotImplementedError,
-            "stochastic",
-        ),
         (lambda: quantizer.quantize(bf16(8) / 0), ValueError, "8 infinite"),
         (lambda: quantizer.dequantize(packed, q_mantisa_bits=2), ValueError, "was quantized with"),
         (lambda: quantizer.dequantize(packed[:, 1:]), ValueError, "516 uint8 bytes"),

@@ -6,9 +6,11 @@ from fewbits.kernels._shared import old_names as _old
 from . import _old_names
 from ._deepspeed.config import LoRAConfig, QuantizationConfig
 from ._deepspeed.convert import from_deepspeed
-from ._deepspeed.linear import OptimizedLinear, QuantizedLinear
+from ._deepspeed.injection import Init, init_lora
+from ._deepspeed.linear import LoRAOptimizedLinear, OptimizedLinear, QuantizedLinear
+from ._deepspeed.matmul import matmul_fp8
 from ._deepspeed.parameter import QuantizedParameter
-from ._deepspeed.quantizer import FP_Quantize
+from ._deepspeed.quantizer import FP_Quantize, Quantizer
 from ._frameworks import call_stack as _call_stack  # noqa: F401 (registers the workarounds)
 from ._model.checkpoint import load, save
 from ._model.quantize import dequantize_model, quantize_model, quantize_transform, set_activations
@@ -22,12 +24,15 @@ from ._tensor.quantized import QuantizedTensor
 __all__ = [
     "Evaluation",
     "FP_Quantize",
+    "Init",
     "LoRAConfig",
+    "LoRAOptimizedLinear",
     "OptimizedLinear",
     "QuantizationConfig",
     "QuantizedLinear",
     "QuantizedParameter",
     "QuantizedTensor",
+    "Quantizer",
     "Report",
     "Scheme",
     "choose_schemes",
@@ -35,7 +40,9 @@ __all__ = [
     "evaluate",
     "fake_quantize_model",
     "from_deepspeed",
+    "init_lora",
     "load",
+    "matmul_fp8",
     "quantize",
     "quantize_model",
     "quantize_transform",

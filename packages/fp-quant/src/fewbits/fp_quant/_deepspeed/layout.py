@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,12 +65,13 @@ class Layout:
     def code_bytes(self) -> int:
         return self.group_size * self.scheme.element.bits // 8
 
-    def pack(self, x: Tensor, subject: str) -> Tensor:
+    def pack(self, x: Tensor, subject: str, **rounding: Any) -> Tensor:
         """uint8 [groups, code bytes + 4]."""
         flat = x.detach().reshape(-1)
         if padding := -len(flat) % self.group_size:
             flat = F.pad(flat, (0, padding))
-        packed = pack_finite(flat.view(-1, self.group_size), self.scheme, "absmax", subject)
+        groups = flat.view(-1, self.group_size)
+        packed = pack_finite(groups, self.scheme, "absmax", subject, **rounding)
         return torch.cat([packed.codes, packed.scales.view(torch.uint8)], dim=1)
 
     def as_groups(self, data: Tensor) -> Tensor:
@@ -112,7 +114,14 @@ class Layout:
             remembered = previous.view(-1, 1).view(torch.uint8)[::repeats]
             if torch.equal(remembered, groups[:, self.code_bytes :]):
                 return previous
-        return self.split(groups)[1].repeat_interleave(repeats)[: rows * cols].view(rows, cols)
+        return self.spread(self.split(groups)[1])
+
+    def spread(self, scales: Tensor) -> Tensor:
+        """From one multiplier for each group to one for each block."""
+        rows, cols = self.shape[0], self.shape[1] // self.block
+        return scales.repeat_interleave(self.group_size // self.block)[: rows * cols].view(
+            rows, cols
+        )
 
     def as_matrix(self, data: Tensor, block_scales: Tensor | None = None) -> PackedMatrix:
         """The same codes by rows, as the fused matmul takes them. The codes are copied."""

@@ -1,4 +1,4 @@
-"""QuantizedLinear and OptimizedLinear."""
+"""DeepSpeed's linear layers. Users' pickles name them and this module."""
 
 from __future__ import annotations
 
@@ -15,18 +15,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fewbits.kernels import packed_linear
-
 from .._internals import are_ops_intercepted, is_managed_by_fsdp
 from .._tensor.matmul import autocast_input
 from .._validation import check_version, is_dense, prefix_errors
-from .config import LoRAConfig, QuantizationConfig, check_lora_config
+from .config import (
+    LoRAConfig,
+    QuantizationConfig,
+    check_configs,
+    has_own_targets,
+    is_next_offloaded,
+    is_target,
+)
 from .layout import Layout
+from .matmul import frozen_matmul, is_fused
 from .parameter import FORMAT_VERSION, QuantizedParameter, compute_device
 from .sharding import Shards, mesh_of, shard_adapters, shard_base
 
-# With shorter blocks, the fused matmul's scales would outweigh the expanded weight.
-_SHORTEST_FUSED_BLOCK = 8
 # Formats of one width have the same size, so a state dict names the format in an entry of its own.
 _PACKING = "_packing"
 _LONGEST_PACKING = 1024
@@ -34,54 +38,15 @@ _LONGEST_PACKING = 1024
 _block_scales: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
-def _is_fused(layout: Layout) -> bool:
-    return layout.block % _SHORTEST_FUSED_BLOCK == 0
-
-
 def _cached_scales(layer: nn.Linear, layout: Layout) -> Tensor | None:
     """None where the check would wait for a GPU or break a graph, or FSDP2 frees the weight."""
     weight = layer.weight
-    if is_compiling() or are_ops_intercepted() or not _is_fused(layout):
+    if is_compiling() or are_ops_intercepted() or not is_fused(layout):
         return None
     if not (isinstance(weight, QuantizedParameter) and weight.is_cpu):
         return None
     scales = _block_scales[layer] = layout.block_scales(weight.data, _block_scales.get(layer))
     return scales
-
-
-class _PackedMatmul(torch.autograd.Function):
-    """Keeps only the parameter's own bytes for the backward pass."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        data: Tensor,
-        scales: Tensor | None,
-        layout: Layout,
-        transposed: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(data)
-        ctx.layout, ctx.transposed = layout, transposed
-        if _is_fused(layout):
-            return packed_linear(x, layout.as_matrix(data, scales), bias, transposed=transposed)
-        weight = layout.unpack(data, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
-            out = x.float() @ (weight if transposed else weight.T)
-        return (out if bias is None else out + bias).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = _matmul(grad, None, *ctx.saved_tensors, None, ctx.layout, not ctx.transposed)
-        if ctx.needs_input_grad[1]:
-            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
-        return grad_x, grad_bias, None, None, None, None
-
-
-_matmul: Callable[..., Tensor] = _PackedMatmul.apply
 
 
 def _describe(layout: Layout) -> list[Any]:
@@ -135,6 +100,8 @@ class _BaseLinear(nn.Linear):
     """A linear layer whose weight may be a QuantizedParameter."""
 
     _shards: Shards | None = None
+    # Where a layer computes whose weight stays on the CPU.
+    _offloaded_from: torch.device | None = None
 
     def _freeze(self, config: QuantizationConfig) -> None:
         self.quantization_config = config
@@ -168,23 +135,32 @@ class _BaseLinear(nn.Linear):
             self._shards = Shards(self._layout(), value.device_mesh, value.placements)
         super().__setattr__(name, value)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def convert(t: Tensor) -> Tensor:
+            moved = fn(t)
+            return moved.data if isinstance(moved, QuantizedParameter) and moved.is_meta else moved
+
         before = self.weight
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        # to_empty() puts a plain parameter in the weight's place.
+        super()._apply(convert, *args, **kwargs)  # type: ignore[no-untyped-call]
+        # to_empty() or a move to meta puts a plain parameter in the weight's place.
         if isinstance(before, QuantizedParameter) and type(self.weight) is nn.Parameter:
             self.weight = QuantizedParameter._wrap(self.weight, before.quantizer)
         return self
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(self.weight, QuantizedParameter) and self.weight.dtype != torch.uint8:
-            with torch.inference_mode(False):
-                self.weight._pack_if_on_compute_device()  # plain values were put in without a move
+            with torch.inference_mode(False):  # Plain values were put in without a move.
+                if self._offloaded_from is None:
+                    self.weight._pack_if_on_compute_device()
+                else:
+                    self.weight._pack()
         layout = self._layout()
-        if layout is None:
+        is_elsewhere = self._offloaded_from is not None and self.weight.device != input.device
+        if layout is None and not is_elsewhere:
             return F.linear(input, self.weight, self.bias)
-        data, scales = self.weight.detach(), _cached_scales(self, layout)
-        return _matmul(autocast_input(input), self.bias, data, scales, layout, False)
+        scales = None if layout is None or is_elsewhere else _cached_scales(self, layout)
+        data = self.weight.detach()
+        return frozen_matmul(autocast_input(input), self.bias, data, scales, layout, False)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -241,35 +217,70 @@ class LoRAOptimizedLinear(_BaseLinear):
     """A frozen base, quantized if there is a config, plus trainable low-rank adapters."""
 
     _mesh: Any = None
+    disabled = False
 
     def __init__(
         self,
         input_dim: int,
         output_dim: int,
-        bias: bool,
-        lora_config: LoRAConfig,
-        quantization_config: QuantizationConfig | None,
-        device: torch.device | str | None,
-        dtype: torch.dtype,
-        linear_cls: type[nn.Linear],
+        bias: bool = False,
+        lora_config: LoRAConfig | None = None,
+        quantization_config: QuantizationConfig | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        linear_cls: type[nn.Linear] = nn.Linear,
     ) -> None:
-        check_lora_config(lora_config)
+        if lora_config is None:
+            raise ValueError("LoRAOptimizedLinear needs a lora_config. Or use OptimizedLinear.")
+        check_configs("LoRAOptimizedLinear", lora_config, quantization_config)
         super().__init__(input_dim, output_dim, bias, device or compute_device(), dtype)
         nn.init.xavier_uniform_(self.weight)
-        self.requires_grad_(False)
-        if quantization_config is not None:
-            self._freeze(quantization_config)
-        self.lora_config, self._linear_cls, self._dtype = lora_config, linear_cls, dtype
-        self.lora_scaling_factor = lora_config.lora_alpha / lora_config.lora_r
-        if lora_config.base_weight_sharding > 1:
-            self._mesh = mesh_of(lora_config.base_weight_sharding, self.weight.device)
-            self._shards = shard_base(self, self._layout(), self._mesh)
+        self._set_up(lora_config, quantization_config, linear_cls)
         if not lora_config.delay_lora_init:
             self.init_lora()
 
+    def _set_up(
+        self,
+        config: LoRAConfig,
+        quantization: QuantizationConfig | None,
+        linear_cls: type[nn.Linear],
+    ) -> None:
+        """Freezes, packs, shards and offloads the weight of a plain layer."""
+        self.lora_config, self._linear_cls, self._dtype = config, linear_cls, self.weight.dtype
+        self.lora_scaling_factor = config.lora_alpha / config.lora_r
+        offload, device = is_next_offloaded(config, self.weight.numel()), self.weight.device
+        self.requires_grad_(False)
+        if quantization is not None:
+            self._freeze(quantization)
+        if config.base_weight_sharding > 1:
+            self._mesh = mesh_of(config.base_weight_sharding, device)
+            self._shards = shard_base(self, self._layout(), self._mesh, offload=offload)
+        elif offload and not self.weight.is_meta:
+            self.weight.data = self.weight.data.cpu()
+        self._offloaded_from = device if offload else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        if self._offloaded_from is None:
+            return super()._apply(fn, *args, **kwargs)
+        # FSDP2 offloads the bias too.
+        staying = [self.weight] if self._mesh is None else [self.weight, self.bias]
+        self._offloaded_from = fn(torch.empty(0, device=self._offloaded_from)).device
+
+        def convert(t: Tensor) -> Tensor:
+            if not any(t is each for each in staying):
+                return fn(t)
+            like = fn(torch.empty(0, dtype=t.dtype, device="cpu"))
+            if like.is_cpu:
+                return fn(t)
+            return torch.empty_like(t, device="cpu") if t.is_meta else t.to(like.dtype)
+
+        return super()._apply(convert, *args, **kwargs)
+
     def init_lora(self) -> None:
-        """Makes fresh adapters, which at first add nothing."""
-        rank, device = self.lora_config.lora_r, self.weight.device
+        """Makes fresh adapters, which at first add nothing. A disabled layer gets none."""
+        if self.disabled:
+            return
+        rank, device = self.lora_config.lora_r, self._offloaded_from or self.weight.device
         adapter = functools.partial(self._linear_cls, bias=False, device=device, dtype=self._dtype)
         self.lora_weight_1 = adapter(self.in_features, rank)
         self.lora_weight_2 = adapter(rank, self.out_features)
@@ -277,11 +288,39 @@ class LoRAOptimizedLinear(_BaseLinear):
         if self._mesh is not None:
             shard_adapters([self.lora_weight_1, self.lora_weight_2], self._mesh)
 
+    def disable(self) -> None:
+        """Removes the adapters. Unless it is sharded, the base weight is also unpacked."""
+        self.disabled = True
+        if hasattr(self, "lora_weight_1"):
+            del self.lora_weight_1, self.lora_weight_2
+        if isinstance(self.weight, QuantizedParameter):
+            self.weight = nn.Parameter(self.weight.dequantized(), requires_grad=False)
+
+    def full_weight(self) -> Tensor:
+        """The base weight's values. If it is sharded, every rank must call this."""
+        weight: Any = self.weight
+        data: Tensor = weight.data
+        data = data.to(self._offloaded_from or data.device)
+        data = data.full_tensor() if hasattr(data, "full_tensor") else data
+        return data if (layout := self._layout()) is None else layout.unpack(data)
+
     def forward(self, input: Tensor) -> Tensor:
+        if self.disabled:
+            return super().forward(input)
         if not hasattr(self, "lora_weight_1"):
             raise RuntimeError("With delay_lora_init=True, call init_lora() before the layer runs.")
         update: Tensor = self.lora_weight_2(self.lora_weight_1(input))
         return super().forward(input) + self.lora_scaling_factor * update
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Here a layer learns its name. What was saved with adapters keeps them."""
+        config = self.lora_config
+        is_base = (
+            prefix + "weight" in state_dict and prefix + "lora_weight_1.weight" not in state_dict
+        )
+        if is_base and has_own_targets(config) and not is_target(config, prefix.removesuffix(".")):
+            self.disable()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class OptimizedLinear(nn.Module):
@@ -298,9 +337,7 @@ class OptimizedLinear(nn.Module):
         dtype: torch.dtype = torch.bfloat16,
         linear_cls: type[nn.Linear] = nn.Linear,
     ) -> nn.Linear:
-        for config, kind in (lora_config, LoRAConfig), (quantization_config, QuantizationConfig):
-            if config is not None and not isinstance(config, kind):
-                raise ValueError(f"OptimizedLinear: expected a {kind.__name__}, not {config!r}.")
+        check_configs("OptimizedLinear", lora_config, quantization_config)
         sizes = input_dim, output_dim, bias
         if lora_config is not None:
             configs = lora_config, quantization_config

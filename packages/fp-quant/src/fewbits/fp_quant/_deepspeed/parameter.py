@@ -87,12 +87,15 @@ class QuantizedParameter(nn.Parameter):
         """None until the data is packed."""
         return self.quantizer._layout if self.dtype == torch.uint8 else None
 
+    def _pack(self) -> None:
+        self.quantizer.q_config = self.quantization_config
+        groups = self.quantizer.quantize(self.data)
+        assert isinstance(groups, Tensor)
+        self.data = groups.view(-1)
+
     def _pack_if_on_compute_device(self) -> None:
         if self._layout is None and self.device.type == compute_device().type:
-            self.quantizer.q_config = self.quantization_config
-            groups = self.quantizer.quantize(self.data)
-            assert isinstance(groups, Tensor)
-            self.data = groups.view(-1)
+            self._pack()
 
     def dequantized(self) -> Tensor:
         """The values in their original shape and dtype; the data itself until it is packed."""

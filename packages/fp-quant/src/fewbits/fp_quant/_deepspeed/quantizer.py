@@ -1,11 +1,15 @@
-"""FP_Quantize."""
+"""FP_Quantize, and the class that it derives from."""
 
 from __future__ import annotations
 
+import abc
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fewbits.kernels import Key
 
 from .config import QuantizationConfig
 from .layout import SCALE_BYTES, Layout, group_scheme
@@ -25,7 +29,20 @@ def _write_to(values: Tensor, fp_out: Tensor | None) -> Tensor:
     return fp_out.copy_(values.view(fp_out.shape))
 
 
-class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
+class Quantizer(abc.ABC):
+    """The base class of quantizers whose values share a scale in groups of ``group_size``."""
+
+    def __init__(self, group_size: int = 512) -> None:
+        self.group_size = group_size
+
+    @abc.abstractmethod
+    def quantize(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]: ...
+
+    @abc.abstractmethod
+    def dequantize(self, input_q: Tensor) -> Tensor: ...
+
+
+class FP_Quantize(Quantizer):  # noqa: N801 (DeepSpeed's name)
     """Packs a tensor, and remembers its shape and format to unpack it: one tensor at a time.
 
     ``q_bits`` and ``q_mantisa_bits`` (DeepSpeed's spelling) default to the config when quantizing,
@@ -42,8 +59,18 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
         self._scales: Tensor | None = None
 
     @property
-    def group_size(self) -> int:
+    def group_size(self) -> int:  # type: ignore[override]
         return self.q_config.group_size
+
+    @property
+    def scale(self) -> Tensor | None:
+        """The bytes of ``get_scales()``, as ``return_meta_tensor`` gives them."""
+        return None if self._scales is None else self._scales.view(torch.uint8)
+
+    def to(self, device: torch.device | str | int) -> None:
+        """Moves the multipliers that it remembers."""
+        if self._scales is not None:
+            self._scales = self._scales.to(device=device)
 
     def _plan(
         self, x: Tensor, q_bits: int | None = None, mantissa_bits: int | None = None
@@ -80,14 +107,17 @@ class FP_Quantize:  # noqa: N801 (DeepSpeed's name)
         """uint8 [groups, bytes]: each group's codes, then its fp32 multiplier. Ties go to even.
 
         ``return_meta_tensor`` gives 8-bit codes in the input's shape, and the multipliers' bytes.
+        ``stochastic_mode`` rounds without bias, by a key that it draws from torch's CPU generator.
         """
-        if stochastic_mode:
-            raise NotImplementedError("FP_Quantize: stochastic_mode=True is not supported.")
         layout = self._plan(input, q_bits, q_mantisa_bits)
         self._require_source_dtype(input)
         if return_meta_tensor and layout.scheme.element.bits != 8:
             raise ValueError("FP_Quantize: return_meta_tensor=True needs q_bits=8.")
-        groups = layout.pack(input, "FP_Quantize: the input")
+        rounding: dict[str, Any] = {}
+        if stochastic_mode:
+            key = Key(torch.randint(2**32, (2,), device="cpu"))
+            rounding = {"rounding": "stochastic", "key": key}
+        groups = layout.pack(input, "FP_Quantize: the input", **rounding)
         self._remember(layout, groups)
         if return_meta_tensor:
             codes, scales = layout.split(groups)

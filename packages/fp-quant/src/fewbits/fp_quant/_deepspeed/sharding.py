@@ -52,17 +52,19 @@ def mesh_of(shards: int, device: torch.device) -> Any:
     return mesh
 
 
-def shard_base(layer: Any, layout: Layout | None, mesh: Any) -> Shards:
-    from torch.distributed.fsdp import fully_shard
+def shard_base(layer: Any, layout: Layout | None, mesh: Any, *, offload: bool) -> Shards:
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     weight = layer.weight
     if layout is not None:
         # torch 2.7 shards only floating parameters, but takes any that replaces one afterwards.
         layer.weight = nn.Parameter(torch.empty(weight.shape, device="meta"), requires_grad=False)
-    fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    policy = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if offload else OffloadPolicy()
+    fully_shard(layer, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
     shards = Shards(layout, mesh, layer.weight.placements)
     if layout is not None:
-        layer.weight = nn.Parameter(shards.own_part(weight.data), requires_grad=False)
+        part = shards.own_part(weight.data)
+        layer.weight = nn.Parameter(part.cpu() if offload else part, requires_grad=False)
     return shards
 
 
