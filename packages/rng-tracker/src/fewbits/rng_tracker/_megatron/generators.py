@@ -50,12 +50,13 @@ def convert_cuda_rng_state(
 
 def frozen(state: Any) -> Any:
     """What later draws do not change."""
-    return state.get_state() if isinstance(state, torch.Generator) else state
+    # Here and in store, isinstance would slow every fork: Generator has a metaclass in Python.
+    return state.get_state() if type(state) is torch.Generator else state
 
 
 def store(states: dict[str, Any], name: str, state: Any) -> None:
     """A Generator stays the same object, since a CUDA graph may have registered it."""
-    if isinstance(states.get(name), torch.Generator):
+    if type(states.get(name)) is torch.Generator:
         states[name].set_state(frozen(state))
     else:
         states[name] = state

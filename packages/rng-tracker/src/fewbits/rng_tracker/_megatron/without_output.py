@@ -54,7 +54,8 @@ class CheckpointWithoutOutput:
         def run(*args: Any) -> tuple[Result, Tensor]:
             result = run_function(*args)
             anchor = torch.empty(0, device="cpu", requires_grad=True)
-            return result, _Save.apply(anchor, *(t.detach() for t in _tensors(result)))
+            detached = (t.detach() for t in _tensors(result))
+            return result, _Save.apply(anchor, *detached)  # type: ignore[no-untyped-call]
 
         first_node = _internals.next_node_number()
         result, saved = checkpoint(run, False, *args)

@@ -78,15 +78,12 @@ def keyed_attention(
     def attend(block: slice, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
         with torch.autocast(device.type, enabled=False):
             scores = (query[..., block, :].to(exact) * factor) @ key.to(exact).mT
+            # Masks are added, because filling would cost the backward pass a copy.
             if is_causal:
-                later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device)
-                scores.masked_fill_(later.triu_(block.start + 1), -math.inf)
+                scores += scores.new_full(scores.shape[-2:], -math.inf).triu_(block.start + 1)
             if mask is not None:
                 mask = mask.expand(*mask.shape[:-2], *shape[-2:])[..., block, :]
-                if mask.dtype == torch.bool:
-                    scores.masked_fill_(~mask, -math.inf)
-                else:
-                    scores += mask
+                scores += torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
             # As in torch, a query that may see no key gives zeros.
             weights = _internals.safe_softmax(scores, -1)
             weights = drop_shard(weights, shard, p, call_key, rows[..., block])
