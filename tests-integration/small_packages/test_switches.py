@@ -1,6 +1,5 @@
 """One line turns on low-precision training in Trainer, Lightning, Fabric and Accelerate."""
 
-import gc
 import json
 import os
 from functools import partial
@@ -18,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 from fewbits.kernels._shared.protocol import is_dtensor
-from fewbits.scaling_meta import convert, plain_state_dict, report
+from fewbits.scaling_meta import FP4Recipe, convert, plain_state_dict, report
 from fewbits.scaling_meta.hf import FewbitsCallback
 
 accelerate = pytest.importorskip("accelerate")
@@ -30,7 +29,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
 
 from fewbits.scaling_meta.lightning import FewbitsPrecision  # noqa: E402
 
-RECIPES = ["delayed"]
+RECIPES = ["delayed", "nvfp4"]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "switch-scales-v1.json"
 ROWS = torch.randint(99, (8, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in ROWS]
@@ -170,9 +169,7 @@ def straight_and_resumed(framework, folder, recipe, **options):
 
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
-    gc.freeze()  # or most of the time goes on the frameworks' calls of gc.collect
     yield
-    gc.unfreeze()
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -185,7 +182,6 @@ def test_a_run_resumes_bitwise(framework, recipe, tmp_path):
 
 
 def on_two_ranks(framework, rank, folder):
-    gc.freeze()
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
         return [
@@ -220,10 +216,9 @@ def with_lora():
     [
         {"late": True},
         {"build": with_lora},
-        {"late": True, "restore_callback_states_from_checkpoint": True},
         {"gradient_accumulation_steps": 2, "bf16": True},
     ],
-    ids=["model_init", "lora", "restored callbacks", "accumulation in bf16"],
+    ids=["model_init", "lora", "accumulation in bf16"],
 )
 def test_trainer_resumes_bitwise_with_its_other_options(options, recipe, tmp_path):
     straight, resumed = straight_and_resumed(under_trainer, tmp_path, recipe, **options)
@@ -306,6 +301,18 @@ def test_a_run_without_the_callback_resumes_with_it(tmp_path):
     assert model.model.layers[0].mlp.up_proj.scaling_metas["input"].amax_counter == 2
 
 
+def test_trainer_restores_a_callback_that_has_a_mapping_and_a_function(tmp_path):
+    recipes = {"experts": FP4Recipe(hadamard=False), "self_attn": "delayed"}
+    options = {"model_init": mixtral, "restore_callback_states_from_checkpoint": True}
+    models = []
+    for checkpoint in None, str(tmp_path / "checkpoint-2"):
+        callback = FewbitsCallback(recipes, skip=lambda name, _: "q_proj" in name, seed=3)
+        (trainer := hf_trainer(tmp_path, None, callback, **options)).train(checkpoint)
+        models.append(trainer.model)
+    assert_bitwise(*map(values, models))
+    assert list(report(models[1]).recipes.values()) == [*["delayed"] * 3, "nvfp4-no-hadamard"]
+
+
 def test_only_the_default_skip_may_match_nothing(tmp_path):
     bert = hf_trainer(tmp_path, tiny_models.build("bert"), FewbitsCallback("current")).model
     assert "cls.predictions.decoder" in report(bert).skipped
@@ -336,7 +343,10 @@ def test_the_plugin_trains_as_convert_does_under_lightnings_own_precision(precis
     assert_bitwise(ours(ROWS.float(), None), own(ROWS.float(), None))
 
 
-def test_an_unknown_precision_is_refused():
+def test_an_unknown_recipe_or_precision_is_refused_at_once():
+    for switch in FewbitsCallback, FewbitsPrecision:
+        with pytest.raises(ValueError, match=f"{switch.__name__}: recipe must be one of"):
+            switch({"mlp": "fp5"})
     with pytest.raises(ValueError, match=r"precision must be one of .* not '16-mixed'"):
         FewbitsPrecision("current", precision="16-mixed")
 

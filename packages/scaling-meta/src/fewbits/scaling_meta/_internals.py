@@ -79,3 +79,13 @@ def change_optimizer_class(optimizer: Any, kind: type[torch.optim.Optimizer]) ->
 
         vars(step)["_wrapped_by_lr_sched"] = getattr(earlier, "_wrapped_by_lr_sched", False)
         optimizer.step = step
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    gated: Tensor = experts._apply_gate(gate_and_up)
+    return gated
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
+    normalized: Tensor = experts._apply_post_expert_norm(rows, expert_ids)
+    return normalized

@@ -10,9 +10,10 @@ from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ._internals import UNSAVED_KEYS, WEIGHT_CONVERSIONS
-from ._model.convert import revert
+from ._model.convert import layers_of, revert
 from ._model.plain import modules_with_scales
-from ._model.switch import DEFAULT_SKIP, convert_for_framework, record_scales, restore_scales
+from ._model.selection import Recipes, Skip
+from ._model.switch import DEFAULT_SKIP, Conversion, record_scales, restore_scales
 
 __all__ = ["FewbitsCallback"]
 
@@ -48,14 +49,10 @@ class FewbitsCallback(TrainerCallback, ExportableState):
     PEFT's adapters always are. A model without ``save_pretrained`` is reverted when training ends.
     """
 
-    def __init__(self, recipe: Any, *, skip: Any = DEFAULT_SKIP, **options: Any) -> None:
-        self._arguments = {"recipe": recipe, "skip": skip, **options}
+    def __init__(self, recipe: Recipes, *, skip: Skip = DEFAULT_SKIP, **options: Any) -> None:
+        self._conversion = Conversion("FewbitsCallback", recipe, skip, options)
         self._model = nn.Module()
         self._settings: list[_SaveSettings] = []
-
-    def _convert(self, model: nn.Module) -> None:
-        convert_for_framework(model, **self._arguments)
-        self._follow(model)
 
     def _follow(self, model: nn.Module) -> None:
         self._save_final_models()  # gives back the settings that the new ones start from
@@ -72,10 +69,14 @@ class FewbitsCallback(TrainerCallback, ExportableState):
             vars(settings.model).update(settings.for_final_model)
 
     def on_init_end(self, *_: Any, model: nn.Module, **__: Any) -> None:
-        self._convert(model)
+        self._conversion.apply(model)
+        self._follow(model)
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
-        self._convert(model)  # model_init has made a new one, or the callback was added late
+        # It is unconverted if model_init has made it, or if the callback was added late.
+        if not (self._model in model.modules() and layers_of(model)):
+            self._conversion.apply(model)
+        self._follow(model)
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         if saved and state.global_step:
             restore_scales("FewbitsCallback", model, saved["record"])
@@ -94,4 +95,4 @@ class FewbitsCallback(TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         """Trainer keeps this in each checkpoint's ``trainer_state.json``."""
-        return {"args": self._arguments, "record": record_scales(self._model)}
+        return {"args": self._conversion.as_json(self._model), "record": record_scales(self._model)}

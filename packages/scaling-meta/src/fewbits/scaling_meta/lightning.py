@@ -9,7 +9,8 @@ from lightning import fabric, pytorch
 from torch import nn
 
 from ._model.plain import plain_state_dict
-from ._model.switch import DEFAULT_SKIP, convert_for_framework, record_scales, restore_scales
+from ._model.selection import Recipes, Skip
+from ._model.switch import DEFAULT_SKIP, Conversion, record_scales, restore_scales
 
 __all__ = ["FewbitsPrecision"]
 
@@ -33,7 +34,12 @@ class FewbitsPrecision(pytorch.plugins.Precision):
     """
 
     def __init__(
-        self, recipe: Any, *, skip: Any = DEFAULT_SKIP, precision: str = "32-true", **options: Any
+        self,
+        recipe: Recipes,
+        *,
+        skip: Skip = DEFAULT_SKIP,
+        precision: str = "32-true",
+        **options: Any,
     ) -> None:
         if precision not in _PRECISIONS:
             raise ValueError(
@@ -42,13 +48,13 @@ class FewbitsPrecision(pytorch.plugins.Precision):
             )
         super().__init__()
         self.precision = precision
-        self._arguments = {"recipe": recipe, "skip": skip, **options}
+        self._conversion = Conversion("FewbitsPrecision", recipe, skip, options)
         self._model = nn.Module()
         # Trainer and Fabric call the same methods with other arguments. Only Trainer connects.
         self._plugin = _own_plugin(fabric, precision)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        convert_for_framework(module, **self._arguments)
+        self._conversion.apply(module)
         self._model = module = self._plugin.convert_module(module)
         return module
 

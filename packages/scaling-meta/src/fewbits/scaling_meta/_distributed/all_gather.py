@@ -72,6 +72,7 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
         record
         for record in dict.fromkeys(records)
         if record._module_info.param_name == "weight"
+        and record.sharded_param.ndim == 2
         and {record._module_info.module, *record._module_info.shared_modules} <= layers
     ]
     if not chosen:

@@ -35,6 +35,12 @@ def new_metas(
     return metas if "delayed" in recipes else {}
 
 
+def attribute(owner: Any, name: str) -> Any:
+    for part in name.split("."):
+        owner = getattr(owner, part, None)
+    return owner
+
+
 class ConvertedLayer(LayerState):
     """The base of mixins that precede a layer's own class in the MRO, and replace ``forward``."""
 
@@ -53,8 +59,14 @@ class ConvertedLayer(LayerState):
         }
         return type(f"Float8{plain.__name__}", (cls, plain), namespace)
 
+    @classmethod
+    def _weights_of(cls, module: nn.Module) -> dict[str, Any]:
+        """Those that the module has. A dotted name leads into a child."""
+        found = {name: attribute(module, name) for name in cls._weight_names}
+        return {name: weight for name, weight in found.items() if weight is not None}
+
     def _weights(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._weight_names if hasattr(self, name)}
+        return self._weights_of(self)
 
     def _set_up(self, recipe: str, metas: dict[str, ScalingMeta]) -> None:
         self._drop_state()

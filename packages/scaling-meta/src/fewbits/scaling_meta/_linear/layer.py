@@ -22,6 +22,28 @@ from .recipes import FP4Recipe, recipe_name
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
+def compute_dtype(layer: str, x: Tensor, weight: Tensor, features: int) -> torch.dtype:
+    """The dtype of the output. Raises unless the two can be multiplied."""
+    kind = x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    if x.ndim == 0 or x.shape[-1] != features or x.device != weight.device:
+        raise RuntimeError(
+            f"{layer}: the weight takes {features} features on {weight.device}, but the "
+            f"input has shape {tuple(x.shape)} on {x.device}."
+        )
+    if x.dtype not in DTYPES or weight.dtype not in (DTYPES if autocast else (x.dtype,)):
+        raise RuntimeError(
+            f"{layer}: the input and the weight must be float32, bfloat16 or float16, and "
+            f"the same outside autocast, not {x.dtype} and {weight.dtype}."
+        )
+    if declared(weight, "packed"):
+        raise RuntimeError(
+            f"{layer}: the weight is quantized already, and would be rounded twice. Call "
+            "revert(model) before loading quantized weights."
+        )
+    return torch.get_autocast_dtype(kind) if autocast else x.dtype
+
+
 class Float8Layer(ConvertedLayer):
     """The mixin for ``nn.Linear``, its subclasses and transformers' ``Conv1D``."""
 
@@ -48,24 +70,8 @@ class Float8Layer(ConvertedLayer):
         return self._run(input, self.weight, self.bias, "")
 
     def _run(self, x: Tensor, weight: Tensor, bias: Tensor | None, splits: str) -> Tensor:
-        features, kind = weight.shape[0 if self._inputs_first else 1], x.device.type
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        if x.ndim == 0 or x.shape[-1] != features or x.device != weight.device:
-            raise RuntimeError(
-                f"Float8Linear: the weight takes {features} features on {weight.device}, but the "
-                f"input has shape {tuple(x.shape)} on {x.device}."
-            )
-        if x.dtype not in DTYPES or weight.dtype not in (DTYPES if autocast else (x.dtype,)):
-            raise RuntimeError(
-                "Float8Linear: the input and the weight must be float32, bfloat16 or float16, and "
-                f"the same outside autocast, not {x.dtype} and {weight.dtype}."
-            )
-        if declared(weight, "packed"):
-            raise RuntimeError(
-                "Float8Linear: the weight is quantized already, and would be rounded twice. Call "
-                "revert(model) before loading quantized weights."
-            )
-        dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
+        features = weight.shape[0 if self._inputs_first else 1]
+        dtype = compute_dtype("Float8Linear", x, weight, features)
         keep = weight.requires_grad and torch.is_grad_enabled()
         # Only backward passes update the history, so without them it would go stale and saturate.
         delayed = self.recipe == "delayed" and self.training and self.weight.requires_grad

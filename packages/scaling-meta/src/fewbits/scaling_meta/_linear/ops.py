@@ -20,7 +20,7 @@ from .state import LayerState
 _layers: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("fewbits_scaling", "DEF")
-_CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
+CALL = "str recipe, ScalarType dtype, bool inputs_first, bool training, bool delayed, str splits"
 # Replaying a CUDA graph would skip the Python that updates the scales.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
@@ -31,7 +31,7 @@ def new_handle(layer: LayerState) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
-def _layer_of(handle: Tensor, recipe: str) -> LayerState:
+def layer_of(handle: Tensor, recipe: str) -> LayerState:
     layer = _layers.get(int(handle))
     if layer is None or getattr(layer, "recipe", None) != recipe:
         raise RuntimeError(
@@ -44,7 +44,7 @@ def _layer_of(handle: Tensor, recipe: str) -> LayerState:
 def _forward(
     handle: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, *call: Any
 ) -> tuple[Tensor, ...]:
-    out, saved = passes.forward(_layer_of(handle, call[0]), x, weight, bias, keep, Call(*call))
+    out, saved = passes.forward(layer_of(handle, call[0]), x, weight, bias, keep, Call(*call))
     return out, *saved
 
 
@@ -58,7 +58,7 @@ def _fake_forward(
 
 def _backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     saved, wanted, call = Saved(*rest[:3]), (rest[3], rest[4]), Call(*rest[5:])
-    return passes.backward(_layer_of(handle, call.recipe), grad, weight, saved, wanted, call)
+    return passes.backward(layer_of(handle, call.recipe), grad, weight, saved, wanted, call)
 
 
 def _fake_backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -71,42 +71,43 @@ def _fake_backward(handle: Tensor, grad: Tensor, weight: Tensor, *rest: Any) -> 
     )
 
 
-def _define(schema: str, run: Any, fake: Any) -> Any:
+def define(schema: str, run: Any, fake: Any, autograd: tuple[Any, Any] | None = None) -> Any:
+    """``autograd`` has a function that saves for the backward pass, and one that runs it."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *_TAGS))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits_scaling::{name}", fake, lib=_library)
+    if autograd:
+        torch.library.register_autograd(
+            f"fewbits_scaling::{name}", autograd[1], setup_context=autograd[0], lib=_library
+        )
     return getattr(torch.ops.fewbits_scaling, name).default
 
 
-linear = _define(
-    f"linear(Tensor handle, Tensor x, Tensor weight, Tensor? bias, bool keep, {_CALL})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _forward,
-    _fake_forward,
-)
-_linear_backward = _define(
-    "linear_backward(Tensor handle, Tensor grad, Tensor weight, Tensor codes, Tensor scales,"
-    f" Tensor notes, bool of_input, bool of_weight, {_CALL}) -> (Tensor, Tensor)",
-    _backward,
-    _fake_backward,
-)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    handle, _, weight, _, _, *ctx.call = inputs
-    ctx.save_for_backward(handle, weight, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+def save_for_backward(
+    ctx: Any, handle: Tensor, inputs: tuple[Tensor, ...], saved: tuple[Tensor, ...]
+) -> None:
+    ctx.save_for_backward(handle, *inputs, *saved)
+    ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
     if type(handle) is Tensor:  # a graph keeps its layer alive, as it would keep the weight
         ctx.layer = _layers.get(int(handle))
 
 
-def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "A converted layer has no second derivative, so create_graph=True cannot pass through "
             "it. Leave the layer out with convert(..., skip=...)."
         )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    handle, _, weight, _, _, *ctx.call = inputs
+    save_for_backward(ctx, handle, (weight,), output[1:])
+
+
+def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
     handle, *saved = ctx.saved_tensors
     of_input, of_weight, of_bias = ctx.needs_input_grad[1:4]
     grads: list[Tensor | None] = [None] * (5 + len(ctx.call))
@@ -118,6 +119,16 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
     return tuple(grads)
 
 
-torch.library.register_autograd(
-    "fewbits_scaling::linear", _gradients, setup_context=_save, lib=_library
+linear = define(
+    f"linear(Tensor handle, Tensor x, Tensor weight, Tensor? bias, bool keep, {CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    autograd=(_save, _gradients),
+)
+_linear_backward = define(
+    "linear_backward(Tensor handle, Tensor grad, Tensor weight, Tensor codes, Tensor scales,"
+    f" Tensor notes, bool of_input, bool of_weight, {CALL}) -> (Tensor, Tensor)",
+    _backward,
+    _fake_backward,
 )

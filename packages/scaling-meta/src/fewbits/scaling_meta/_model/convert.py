@@ -1,4 +1,4 @@
-"""Turns a model's linear layers into FP8 or FP4 layers, and back."""
+"""Turns a model's linear layers and stacked experts into FP8 or FP4 layers, and back."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from .selection import (
     obstacles,
     recipe_rules,
     skipped_modules,
+    weights_of,
 )
 
 M = TypeVar("M", bound=nn.Module)
@@ -52,7 +53,9 @@ def convert(
     group: Any = None,
     seed: int = 0,
 ) -> M:
-    """Runs each linear layer's matmuls in FP8 or FP4. Modules and parameters stay the same objects.
+    """Runs the matmuls of linear layers and of transformers' stacked experts in FP8 or FP4.
+
+    Modules and parameters stay the same objects.
 
     ``recipe`` may map module names or globs to recipes. The first match decides, None stands for
     high precision, and a layer that nothing matches is left as it is. So are those in ``skip``,
@@ -105,7 +108,9 @@ def _convertible(model: nn.Module, assigned: dict[nn.Module, str | None]) -> dic
         problem = f"left out {_listed(left)}" if left else "found no linear layer to convert"
         warnings.warn(f"convert {problem}. report(model) lists every layer.", stacklevel=3)
     convertible = {name: m for name, m in chosen.items() if m not in reasons}
-    guarded = [name for name, m in convertible.items() if "weight" in declared(m, "guarded", ())]
+    guarded = [
+        n for n, m in convertible.items() if weights_of(m).keys() & declared(m, "guarded", ())
+    ]
     if guarded:
         warnings.warn(
             f"convert: the weights of {_listed(list(map(repr, guarded)))} are guarded, which keeps "

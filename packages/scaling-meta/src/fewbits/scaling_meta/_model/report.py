@@ -29,6 +29,11 @@ class Report:
 
 
 def _path(layer: ConvertedLayer) -> str:
+    keeps_no_history = layer.recipe == "delayed" and not layer.scaling_metas
+    return _matmul(layer) + "; experts keep no history of scales" * keeps_no_history
+
+
+def _matmul(layer: ConvertedLayer) -> str:
     weight = next(iter(layer._weights().values()))
     device, dtype = weight.device, layer._last_dtype or weight.dtype
     if obstacle := tensor_core_obstacle(layer.recipe, device, dtype):

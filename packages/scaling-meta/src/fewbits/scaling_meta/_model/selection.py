@@ -13,6 +13,7 @@ from fewbits.kernels._shared.hooked_forward import runs_class_forward
 from fewbits.kernels._shared.patterns import NameIndex
 from fewbits.kernels._shared.protocol import local_part
 
+from .._experts.layouts import experts_layout
 from .._linear.converted import ConvertedLayer
 from .._linear.layer import DTYPES, Float8Layer, is_conv1d
 from .._linear.recipes import FP4Recipe, recipe_name
@@ -29,9 +30,22 @@ def is_linear(module: nn.Module) -> bool:
     return _linear_base(module) is not None
 
 
+def _kind_of(module: nn.Module) -> tuple[type, type[ConvertedLayer]] | None:
+    """The class whose ``forward`` a mixin can stand in for, and that mixin."""
+    base = _linear_base(module)
+    return experts_layout(module) if base is None else (base, Float8Layer)
+
+
 def mixin_for(module: nn.Module) -> type[ConvertedLayer] | None:
     """What ``convert`` mixes into the module's class, or None if it is no kind that it converts."""
-    return Float8Layer if is_linear(module) else None
+    kind = _kind_of(module)
+    return None if kind is None else kind[1]
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """The weights whose matmuls ``convert`` would change."""
+    mixin = mixin_for(module)
+    return {} if mixin is None else mixin._weights_of(module)
 
 
 def _candidates(model: nn.Module) -> dict[str, nn.Module]:
@@ -89,23 +103,29 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             found[module.out_proj] = "nn.MultiheadAttention uses its weight without calling it"
+        for name in getattr(mixin_for(module), "_weight_names", ()):
+            if child := name.rpartition(".")[0]:  # it only holds its parent's weights
+                found[module.get_submodule(child)] = None
     return {module: reason for module, reason in found.items() if reason}
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    base, name = _linear_base(module), type(module).__name__
+    kind, name = _kind_of(module), type(module).__name__
     if isinstance(module, ConvertedLayer):
         return None
-    if base is None:
+    if kind is None:
         tensors = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
         passive = nn.Embedding | nn.EmbeddingBag | parametrize.ParametrizationList
         multiplies = not isinstance(module, passive) and any(p.ndim > 1 for p in tensors)
         return f"a {name} is not a linear layer" if multiplies else None
-    if type(module).forward is not vars(base)["forward"] or not runs_class_forward(module):
+    if type(module).forward is not vars(kind[0])["forward"] or not runs_class_forward(module):
         return f"this {name} has a forward of its own"
     if parametrize.is_parametrized(module):
         return "it is parametrized"
-    weight: Any = module.weight
+    return next(filter(None, map(_weight_obstacle, weights_of(module).values())), None)
+
+
+def _weight_obstacle(weight: Any) -> str | None:
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
     with torch.no_grad():

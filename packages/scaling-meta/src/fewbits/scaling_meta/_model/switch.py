@@ -14,27 +14,49 @@ from torch import nn
 
 from .convert import convert
 from .plain import modules_with_scales
+from .selection import Recipes, Skip, recipe_rules, skipped_modules
 
 DEFAULT_SKIP = ("lm_head",)
 RECORD_VERSION = 1
 
 
-def convert_for_framework(model: nn.Module, recipe: Any, skip: Any, **options: Any) -> None:
-    """Unlike a user's own patterns, the default is allowed to match nothing."""
-    if skip == DEFAULT_SKIP:
-        skip = _output_layers(model)
-    skip = [skip] if isinstance(skip, str) else list(skip)
-    convert(model, recipe, skip=skip + _adapters(model), **options)
+class Conversion:
+    """The arguments of ``convert``, for a model that the framework will hand over later."""
+
+    def __init__(
+        self, operation: str, recipe: Recipes, skip: Skip, options: dict[str, Any]
+    ) -> None:
+        rules = recipe_rules(operation, recipe)
+        self._recipe = rules if isinstance(recipe, Mapping) else str(recipe)
+        self._skip = skip if callable(skip) else [skip] if isinstance(skip, str) else list(skip)
+        self._options = options
+
+    def apply(self, model: nn.Module) -> None:
+        # Unlike a user's own patterns, the default may match nothing.
+        is_default = self._skip == list(DEFAULT_SKIP)
+        skipped = skipped_modules(model, _output_layers(model) if is_default else self._skip)
+        skipped |= _adapters(model)
+        convert(model, self._recipe, skip=lambda _, module: module in skipped, **self._options)
+
+    def as_json(self, model: nn.Module) -> dict[str, Any]:
+        """Arguments that convert this model in the same way."""
+        skip = self._skip
+        if callable(skip):
+            skipped = skipped_modules(model, skip)
+            skip = [name for name, module in model.named_modules() if module in skipped]
+        options = {name: value for name, value in self._options.items() if name != "group"}
+        return {"recipe": self._recipe, "skip": skip, **options}
 
 
-def _adapters(model: nn.Module) -> list[str]:
+def _adapters(model: nn.Module) -> set[nn.Module]:
     """PEFT's layers are too thin to gain anything, and their scales would end up in its files."""
-    return [
-        f"{name}.{child}"
-        for name, module in model.named_modules()
-        for child, _ in module.named_children()
-        if child in getattr(type(module), "adapter_layer_names", ())
-    ]
+    return {
+        layer
+        for module in model.modules()
+        for name, child in module.named_children()
+        if name in getattr(type(module), "adapter_layer_names", ())
+        for layer in child.modules()
+    }
 
 
 def _output_layers(model: nn.Module) -> list[str]:
