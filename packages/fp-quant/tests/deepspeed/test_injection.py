@@ -150,3 +150,11 @@ def test_an_offloaded_weight_is_packed_though_it_never_reaches_the_accelerator(m
     layer = OptimizedLinear(16, 16, False, LoRAConfig(offload=True), PACKED, "cpu").to("meta")
     layer(torch.empty(3, 16, dtype=torch.bfloat16, device="meta"))
     assert (layer.weight.dtype, layer.weight.device.type) == (torch.uint8, "cpu")
+
+
+def test_init_converts_copies_of_the_layers_built_inside_it():
+    with Init(LoRAConfig(lora_r=2), PACKED):
+        block = build("q_proj", "head")
+        model = nn.ModuleList([copy.deepcopy(block) for _ in range(2)])
+    assert [adapted(each) for each in model] == [["q_proj"]] * 2
+    assert vars(model[0].head).keys() == vars(nn.Linear(1, 1)).keys()

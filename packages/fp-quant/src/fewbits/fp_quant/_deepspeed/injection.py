@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import uuid
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -19,6 +20,9 @@ from fewbits.kernels._shared.hooked_forward import change_class
 from .config import LoRAConfig, QuantizationConfig, check_configs, has_own_targets, is_target
 from .linear import LoRAOptimizedLinear, QuantizedLinear
 from .parameter import compute_device
+
+# On a layer that waits to be converted. Copies carry it too, and no hook sees them being made.
+_MARK = "_fewbits_built_in"
 
 
 def _require_a_target(operation: str, config: LoRAConfig, names: Collection[str]) -> None:
@@ -81,6 +85,7 @@ class Init:
         if _open.contexts:
             raise RuntimeError("Init: another Init is open in this thread. End it first.")
         _open.contexts.append(self)
+        self._token = uuid.uuid4().int
         for register in (
             hooks.register_module_module_registration_hook,
             hooks.register_module_parameter_registration_hook,
@@ -104,19 +109,21 @@ class Init:
         is_new = not hasattr(module, name) if type(module) is nn.Linear else True
         if is_new and self in _open.contexts:
             self._built[module] = None
+            if type(module) is nn.Linear:
+                vars(module)[_MARK] = self._token
 
     def _convert(self, model: nn.Module) -> bool:
         """Whether there was anything to convert."""
-        if self.lora_config is None and self.quant_config is None:
-            return False
         # torch's fused layer reads its children's weights without calling them.
         closed = nn.TransformerEncoderLayer, LoRAOptimizedLinear
         left = {child for m in model.modules() if isinstance(m, closed) for child in m.children()}
         layers: dict[str, Any] = {
             name: m
             for name, m in model.named_modules()
-            if type(m) is nn.Linear and m in self._built and m not in left
+            if vars(m).pop(_MARK, None) == self._token and type(m) is nn.Linear and m not in left
         }
+        if self.lora_config is None and self.quant_config is None:
+            return False
         holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         untied = [layer for layer in layers.values() if holders[id(layer.weight)] == 1]
         chosen = self._targets(layers) or untied
@@ -126,8 +133,6 @@ class Init:
                     layer.bfloat16()
         for layer in chosen:
             self._convert_layer(layer)
-        for module in model.modules():
-            self._built.pop(module, None)
         return bool(chosen)
 
     def _targets(self, layers: dict[str, nn.Linear]) -> list[nn.Linear]:
