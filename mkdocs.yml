@@ -94,6 +94,7 @@ nav:
       - scaling_meta: api/fewbits.scaling_meta.md
       - scaling_meta.hf: api/fewbits.scaling_meta.hf.md
       - scaling_meta.lightning: api/fewbits.scaling_meta.lightning.md
+      - scaling_meta.msamp: api/fewbits.scaling_meta.msamp.md
       - rng_tracker: api/fewbits.rng_tracker.md
       - meta_init: api/fewbits.meta_init.md
       - dtype_guard: api/fewbits.dtype_guard.md

@@ -25,6 +25,7 @@ from fewbits.scaling_meta import (
     fp8_allreduce_hook,
     initialize,
     model_state,
+    msamp,
     revert,
 )
 
@@ -337,6 +338,38 @@ def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder):
     restored(*initialize(mlp(), None, "O2"), no_dist=True)
 
 
+def msamps_order_of_calls_trains_as_ddp_with_the_hook_bitwise(folder):
+    model, optimizer = msamp.initialize(mlp(), None, "O2")
+    theirs = train(DistributedDataParallel(model), optimizer, range(2), dist.get_rank())
+    ours = train(*initialize(DistributedDataParallel(mlp()), None, "O2"), range(2), dist.get_rank())
+    assert_bitwise(theirs.state_dict(), ours.state_dict())
+
+
+def msamp_without_ddp_shares_weights_gradients_and_scales(folder):
+    rank, layer = dist.get_rank(), nn.Linear(2, 1, bias=False)
+    nn.init.constant_(layer.weight, rank)
+    layer = msamp.LinearReplacer.replace(layer, src_rank=2)
+    layer(torch.full((1, 2), 1.0 + rank)).backward()
+    msamp.LBAdamW(layer.parameters()).all_reduce_grads(layer)
+    assert (layer.weight.tolist(), layer.weight.grad.tolist()) == ([[2, 2]], [[2.5, 2.5]])
+    for sync in True, False:
+        meta = msamp.ScalingMeta(msamp.Dtypes.kfloat8_e4m3)
+        codes = msamp.TypeCast.cast_to_fp8(torch.tensor([2.0**rank]), meta, sync)
+        assert meta.scale == (32 if sync else 256 / 2**rank)
+        msamp.TensorDist.all_reduce_sum([tensor := msamp.ScalingTensor(codes, meta)])
+        assert tensor.float() == 15
+
+
+def msamps_o1_shards_as_torchs_adamw_bitwise_and_scaled_moments_are_refused(folder):
+    results = []
+    for start in msamp.initialize, initialize:
+        model, optimizer = start(fully_shard(mlp(), mesh=mesh_of(RANKS)))
+        results.append(whole(train(model, optimizer, range(2), dist.get_rank()).state_dict()))
+    assert_bitwise(*results)
+    with pytest.raises(ValueError, match="sharded moment"):
+        msamp.LBAdamWBase(model.parameters())
+
+
 SCENARIOS = [
     the_hook_averages_ones_exactly_in_a_quarter_of_the_bytes,
     the_hook_rounds_twice_and_gives_every_rank_the_same,
@@ -353,6 +386,9 @@ SCENARIOS = [
     o3_on_one_fsdp_rank_trains_as_o2_bitwise,
     clipping_across_meshes_is_torchs_in_one_process,
     a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts,
+    msamps_order_of_calls_trains_as_ddp_with_the_hook_bitwise,
+    msamp_without_ddp_shares_weights_gradients_and_scales,
+    msamps_o1_shards_as_torchs_adamw_bitwise_and_scaled_moments_are_refused,
 ]
 
 

@@ -21,6 +21,12 @@ def test_o1_converts_the_model_and_keeps_any_optimizer():
     assert report(initialize(convert(mlp(), "block"))[0]).recipes["0"] == "block"
 
 
+def test_it_takes_the_recipes_and_the_skip_that_convert_takes():
+    assert report(initialize(mlp(), recipe={"2": "block"})[0]).recipes == {"2": "block"}
+    for skip in iter(["0"]), lambda name, _: name == "0":
+        assert report(initialize(mlp(), skip=skip)[0]).recipes == {"2": "delayed"}
+
+
 @pytest.mark.parametrize("fused", [None, True])
 def test_o2_keeps_groups_and_a_scheduler_made_earlier(fused):
     results = []

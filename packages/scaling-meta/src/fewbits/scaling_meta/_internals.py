@@ -21,6 +21,7 @@ UNSAVED_KEYS, WEIGHT_CONVERSIONS = "_keys_to_ignore_on_save", "_weight_conversio
 
 # Unlike torch.compiler.disable, it does not import Dynamo until it is called.
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 active_ddp_module: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module

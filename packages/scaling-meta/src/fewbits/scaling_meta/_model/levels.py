@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .._distributed.all_reduce import fp8_allreduce_hook
 from .._optim.adamw import AdamW
 from .._optim.state import FORMAT_VERSION, adopt
 from .convert import M, convert, layers_of, require_module
-from .selection import is_linear, obstacles, skipped_modules
+from .selection import Recipes, Skip, assigned_recipes, obstacles, skipped_modules
 
 _LEVELS = "O1", "O2", "O3"
 
@@ -26,8 +26,8 @@ def initialize(
     optimizer: Optimizer | None = None,
     opt_level: str = "O1",
     *,
-    recipe: str | None = None,
-    skip: str | Iterable[str] = (),
+    recipe: Recipes | None = None,
+    skip: Skip = (),
 ) -> tuple[M, Optimizer]:
     """Changes both in place, so that parameter groups, schedulers and hooks carry on.
 
@@ -42,25 +42,34 @@ def initialize(
         optimizer = torch.optim.AdamW(model.parameters())
     elif not isinstance(optimizer, Optimizer):
         raise TypeError(f"initialize: optimizer must be torch's, not {type(optimizer).__name__}.")
-    skip = [skip] if isinstance(skip, str) else list(skip)
+    if isinstance(skip, Iterator):  # it is read twice
+        skip = list(skip)
     layers: set[nn.Module] = set(layers_of(model).values())
     converts = recipe is not None or not layers
+    recipe = "delayed" if recipe is None else recipe
     if converts:
         left_out = skipped_modules(model, skip) | set(obstacles(model))
-        layers |= set(filter(is_linear, model.modules())) - left_out
+        assigned = assigned_recipes(model, recipe)
+        layers -= assigned.keys() - left_out
+        layers |= {layer for layer, name in assigned.items() if name} - left_out
     elif skip:
         raise ValueError("initialize: the model is converted already, so skip= would do nothing.")
     swaps = opt_level != "O1" and not isinstance(optimizer, AdamW)
     adopted = _adopted(optimizer, opt_level) if swaps else None
     sharded = sharded_weights(model, layers) if opt_level == "O3" else []
     if converts:
-        convert(model, "delayed" if recipe is None else recipe, skip=skip)
-    if isinstance(model, DistributedDataParallel) and not _internals.has_comm_hook(model):
-        model.register_comm_hook(model.process_group, fp8_allreduce_hook)
+        convert(model, recipe, skip=skip)
+    send_gradients_in_fp8(model)
     gather_in_fp8(sharded)
     if adopted is not None:
-        _switch_to_our_adamw(optimizer, adopted)
+        switch_optimizer(optimizer, AdamW, adopted)
     return model, optimizer
+
+
+def send_gradients_in_fp8(model: object) -> None:
+    """For DDP, unless it has a hook of its own."""
+    if isinstance(model, DistributedDataParallel) and not _internals.has_comm_hook(model):
+        model.register_comm_hook(model.process_group, fp8_allreduce_hook)
 
 
 def _adopted(optimizer: Optimizer, level: str) -> dict[str, Any]:
@@ -72,8 +81,8 @@ def _adopted(optimizer: Optimizer, level: str) -> dict[str, Any]:
     return adopt(optimizer.param_groups, optimizer.state, seed=0)
 
 
-def _switch_to_our_adamw(optimizer: Optimizer, adopted: dict[str, Any]) -> None:
-    _internals.change_optimizer_class(optimizer, AdamW)
+def switch_optimizer(optimizer: Optimizer, kind: type[AdamW], adopted: dict[str, Any]) -> None:
+    _internals.change_optimizer_class(optimizer, kind)
     optimizer.defaults.update(seed=0, format=FORMAT_VERSION, fused=None)
     optimizer.state = adopted["state"]
     for group, complete in zip(optimizer.param_groups, adopted["param_groups"], strict=True):

@@ -19,6 +19,8 @@ from fewbits.kernels._shared.protocol import is_dtensor, local_part
 from .. import _internals
 from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_structure, fresh_state
 
+_NO_CORRECTION = 1 << 62  # a step at which every power of a beta is zero
+
 
 class AdamW(torch.optim.Optimizer):
     """torch's AdamW, with an 8-bit first moment and a bf16 second one, in one fused kernel.
@@ -65,6 +67,10 @@ class AdamW(torch.optim.Optimizer):
         super().__setstate__(state | adopt(state["param_groups"], state["state"], seed))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        """Unlike ``step``, torch never wraps this in the step hooks."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -113,7 +119,7 @@ class AdamW(torch.optim.Optimizer):
             params, codes, squares = (list(map(local_part, t)) for t in (params, codes, squares))
         adamw_step_(
             *(params, grads, codes, squares),
-            step=steps[0],
+            step=steps[0] if group.get("bias_correction", True) else _NO_CORRECTION,
             lr=float(group["lr"]),
             betas=(float(group["betas"][0]), float(group["betas"][1])),
             eps=group["eps"],

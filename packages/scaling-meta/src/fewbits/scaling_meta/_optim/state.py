@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Mapping, Sized
+from collections.abc import Callable, Hashable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ def check_group(group: dict[str, Any]) -> None:
             f"AdamW: the state is in format {group['format']!r}, and this release reads format "
             f"{FORMAT_VERSION}. Upgrade fewbits-scaling-meta."
         )
-    for name in *_UNSUPPORTED, "maximize", "decoupled_weight_decay":
+    for name in *_UNSUPPORTED, "maximize", "decoupled_weight_decay", "bias_correction":
         if group.get(name) is not None and not _is_below(group[name], 2):
             raise TypeError(f"AdamW: {name} must be True or False, not {group[name]!r}.")
         if name in _UNSUPPORTED and group.get(name):
@@ -88,11 +88,12 @@ def fresh_state(param: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _adopt_moments(param: Tensor, given: object) -> dict[str, Tensor]:
+def check_moments(param: Tensor, given: object) -> bool:
+    """Checks a parameter's state, in torch's form or ours, and says whether it has begun."""
     if not isinstance(given, Mapping):
         raise ValueError(f"AdamW: a parameter's state is a {type(given).__name__}, not a dict.")
     if not given:
-        return {}
+        return False
     first = given.get("exp_avg_codes", given.get("exp_avg"))
     if first is None or not {"step", "exp_avg_sq"} <= set(given):
         raise ValueError(f"AdamW: a parameter's state has {list(given)}, which is not Adam's.")
@@ -107,18 +108,29 @@ def _adopt_moments(param: Tensor, given: object) -> dict[str, Tensor]:
                 f"AdamW: a {type(moment).__name__} of shape {tuple(moment.shape)} cannot be the "
                 f"moment of a {type(param).__name__} of shape {tuple(param.shape)}."
             )
+    return True
+
+
+def adopt_moments(param: Tensor, given: Any) -> dict[str, Tensor]:
+    if not check_moments(param, given):
+        return {}
     state = fresh_state(param)
     state["step"].fill_(int(given["step"]))
     squares = local_part(state["exp_avg_sq"].copy_(given["exp_avg_sq"]))
     if "exp_avg_codes" in given:
-        state["exp_avg_codes"].copy_(first)
+        state["exp_avg_codes"].copy_(given["exp_avg_codes"])
     else:
-        moment = local_part(first).to(squares.device)
+        moment = local_part(given["exp_avg"]).to(squares.device)
         local_part(state["exp_avg_codes"]).copy_(encode_adamw_moment(moment, squares))
     return state
 
 
-def adopt(groups: list[dict[str, Any]], states: dict[Any, Any], seed: int) -> dict[str, Any]:
+def adopt(
+    groups: list[dict[str, Any]],
+    states: dict[Any, Any],
+    seed: int,
+    read: Callable[[Tensor, Any], dict[str, Tensor]] = adopt_moments,
+) -> dict[str, Any]:
     """Validates this AdamW's or torch's groups and state, and returns copies in our format."""
     defaults = {"seed": seed, "format": FORMAT_VERSION, "decoupled_weight_decay": True}
     complete = [defaults | {"maximize": False} | group for group in groups]
@@ -131,5 +143,5 @@ def adopt(groups: list[dict[str, Any]], states: dict[Any, Any], seed: int) -> di
     adopted: dict[Any, Any] = collections.defaultdict(dict)
     for param, held in states.items():
         given = held.state if isinstance(held, Uncast) else held
-        adopted[param] = _adopt_moments(param, given) if isinstance(param, Tensor) else given
+        adopted[param] = read(param, given) if isinstance(param, Tensor) else given
     return {"param_groups": complete, "state": adopted}

@@ -15,6 +15,26 @@ from .dtypes import FORMATS, Dtypes, largest_value
 from .meta import ScalingMeta
 
 
+def amax_of(x: Tensor) -> Tensor:
+    return x.detach().abs().amax() if x.numel() else x.new_zeros(())
+
+
+def scaled_values(x: Tensor, qtype: Dtypes, scale: Tensor) -> Tensor:
+    x, scale = x.detach(), scale.to(x.device)
+    if qtype in FORMATS:
+        scheme = Scheme(FORMATS[qtype], (None, None))
+        rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+        return cast_untransposed(rows, scheme, scale).codes.view(x.shape)
+    limit = largest_value(qtype)
+    return ((x.float() * scale).clamp(-limit, limit) + (x - x)).to(qtype.value)
+
+
+def unscaled_values(value: Tensor, qtype: Dtypes, scale_inv: Tensor) -> Tensor:
+    fmt = FORMATS.get(qtype)
+    values = value.float() if fmt is None else decode(value.view(torch.uint8), fmt)
+    return values * scale_inv.to(value.device)
+
+
 class ScalingTensor:
     """Stands for ``value * meta.scale_inv``. FP8 codes are uint8, or of torch's float8 type."""
 
@@ -39,19 +59,11 @@ class ScalingTensor:
         Finite values saturate, and the others become NaN. The meta observes ``x``; the result
         holds a copy of it, so that later updates do not change its values.
         """
-        x, own = x.detach(), meta.clone()
-        amax = x.abs().amax() if x.numel() else x.new_zeros(())
+        own, amax = meta.clone(), amax_of(x)
         if not own.amax_counter:
             own.scale = compute_scale(amax, own.scale, own.qtype, margin=own.margin)
         own.scale_inv = own.scale.reciprocal()
-        scale = own.scale.to(x.device)
-        if meta.qtype in FORMATS:
-            scheme = Scheme(FORMATS[meta.qtype], (None, None))
-            rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
-            value = cast_untransposed(rows, scheme, scale).codes.view(x.shape)
-        else:
-            limit = largest_value(meta.qtype)
-            value = ((x.float() * scale).clamp(-limit, limit) + (x - x)).to(meta.qtype.value)
+        value = scaled_values(x, meta.qtype, own.scale)
         meta.observe(amax)
         return cls(value, own)
 
@@ -68,9 +80,7 @@ class ScalingTensor:
         return self.value.device
 
     def float(self) -> Tensor:
-        fmt = FORMATS.get(self.qtype)
-        values = self.value.float() if fmt is None else decode(self.value.view(torch.uint8), fmt)
-        return values * self.meta.scale_inv.to(self.device)
+        return unscaled_values(self.value, self.qtype, self.meta.scale_inv)
 
     def half(self) -> Tensor:
         return self.float().half()
