@@ -93,7 +93,7 @@ def test_a_kernel_that_falls_back_is_an_error_in_every_command(
     monkeypatch.setattr(fallback, "_has_warned", False)
     warnings.filterwarnings(*setting.split(":"))
     with pytest.raises(UserWarning, match="the log"):
-        fallback._warn_once(compiler.CompileError("the log"))
+        fallback._warn_or_raise(compiler.CompileError("the log"))
 
 
 SUITE = """

@@ -8,6 +8,7 @@ import functools
 import os
 
 import bochs
+import cublas_stand_ins
 import cuda_emulator
 import cuda_tools
 import pytest
@@ -63,6 +64,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_tools: the test needs NVIDIA's tools, but no GPU")
+    config.addinivalue_line("markers", "cuda: the test is only of the cuda back end")
     config.addinivalue_line("markers", "native: the test compares with the reference back end")
     config.addinivalue_line("markers", "bochs: the test is small enough to run on Bochs too")
     config.addinivalue_line("markers", "int8: the test is of the kernels for int8 activations")
@@ -86,6 +88,8 @@ def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("builds").split(",")
     if metafunc.definition.get_closest_marker("native"):
         names = [name for name in names if name != "reference"]
+    if metafunc.definition.get_closest_marker("cuda"):
+        names = [name for name in names if name in ("gpu", "emulated")]
     if not metafunc.definition.get_closest_marker("bochs"):
         names = [name for name in names if name not in bochs.BUILDS]
     paths = [(name, target) for name in names for target in TARGETS[name]]
@@ -192,6 +196,7 @@ def reroute(monkeypatch):
     """Gives CPU tensors to the cuda back end, with this GPU and this way to run a launch."""
     monkeypatch.setattr(dispatch, "cpu", cuda)
     monkeypatch.setattr(extension, "load", lambda: None)
+    cublas_stand_ins.install(monkeypatch)
 
     def reroute(gpu, run):
         monkeypatch.setattr(cuda.driver, "gpu_of", lambda _: gpu)

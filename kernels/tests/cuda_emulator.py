@@ -11,11 +11,13 @@ from runner import Program, build_with, memory_of
 
 from fewbits.kernels._backends.cuda import compiler
 from fewbits.kernels._backends.cuda.launch import Gpu
+from fewbits.kernels._backends.cuda.tuning import Tuning
 
 HERE = Path(__file__).parent / "emulator"
-# One multiprocessor makes small tensors take the strided loops and the large tiles. The other GPU
-# has every hardware conversion.
-EMULATED_GPUS = {"sm_80": Gpu(80, 1), "sm_120": Gpu(120, 170)}
+# One multiprocessor makes small tensors take the strided loops and the large tiles, and that GPU
+# never calls cuBLAS. The other has every hardware conversion.
+ALWAYS_FUSED = Tuning(fused_tokens=1 << 30)
+EMULATED_GPUS = {"sm_80": Gpu(80, 1, ALWAYS_FUSED), "sm_120": Gpu(120, 170)}
 FLAGS = (
     *("-std=c++17", "-g1", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
@@ -32,11 +34,11 @@ def missing():
 
 
 class Emulator(Program):
-    def __init__(self, folder, sources=None, optimize="-O2"):
+    def __init__(self, folder, sources=None, optimize="-O2", kernels=KERNELS):
         for name, text in (sources or compiler.sources()).items():
             (folder / name).write_text(text)
-        lines = [f'#include "{file}"' for file in sorted({kernel.file for kernel in KERNELS})]
-        names = " ".join(f"each({kernel.name})" for kernel in KERNELS)
+        lines = [f'#include "{file}"' for file in sorted({kernel.file for kernel in kernels})]
+        names = " ".join(f"each({kernel.name})" for kernel in kernels)
         lines.append(f"#define FEWBITS_EACH_KERNEL(each) {names}\n")
         (folder / "kernels.inc").write_text("\n".join(lines))
         includes = "-I", folder, "-I", HERE, "-isystem", toolkit_file("include/cuda_fp4.h").parent

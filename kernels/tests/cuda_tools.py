@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import re
+import struct
 import subprocess
 from pathlib import Path
 
@@ -30,3 +32,25 @@ def cuobjdump(binary, folder, *options):
     path.write_bytes(binary)
     environment = os.environ | {"PATH": str(tool.parent)}
     return subprocess.check_output([tool, *options, path], text=True, env=environment)
+
+
+def instructions_of(binary, name):
+    """A kernel's machine code, which is one section of the ELF file."""
+    (table,), (count, of_names) = (
+        struct.unpack_from("Q", binary, 40),
+        struct.unpack_from("2H", binary, 60),
+    )
+    sections = [struct.unpack_from("I20x2Q", binary, table + 64 * i) for i in range(count)]
+    names, wanted = binary[sections[of_names][1] :], f".text.{name}\0".encode()
+    return next(binary[at : at + size] for i, at, size in sections if names.startswith(wanted, i))
+
+
+def disassemble(kernels, arch, folder):
+    """A list of instructions for each kernel's code. nvdisasm is slow to start, so it runs once."""
+    path, target = folder / "kernels.bin", f"SM{arch}{'a' if arch >= 100 else ''}"
+    path.write_bytes(b"".join(kernels))
+    text = subprocess.check_output([toolkit_file("bin/nvdisasm"), "-b", target, path], text=True)
+    lines = iter(re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(.*?) ?;", text, re.MULTILINE))
+    listings = [[next(lines) for _ in range(len(code) // 16)] for code in kernels]
+    assert next(lines, None) is None
+    return listings

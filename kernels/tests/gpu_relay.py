@@ -18,9 +18,10 @@ class GpuRelay:
     def __getattr__(self, op):
         def relayed(*arguments):
             pairs = []
-            getattr(cuda, op)(*(self._send(argument, pairs) for argument in arguments))
+            result = getattr(cuda, op)(*(self._send(argument, pairs) for argument in arguments))
             for original, copy in pairs:
                 original.data.copy_(copy)
+            return None if result is None else result.cpu()
 
         return relayed
 

@@ -13,17 +13,9 @@ from fewbits.kernels._backends.cuda import launch
 from fewbits.kernels._check import compare
 from fewbits.kernels._check.cases import CHECKS
 from fewbits.kernels._check.compare import Target, faults_of
-from fewbits.kernels._ops import transposed
 
 CPU = torch.device("cpu")
 every_op = pytest.mark.parametrize("op", CHECKS)
-
-
-@pytest.fixture(autouse=True)
-def _fp32_sums_for_cpu_tensors(request, monkeypatch):
-    """Rerouted to the cuda back end, they would reach a matmul that torch has only on a GPU."""
-    if "gpu" not in request.fixturenames:
-        monkeypatch.setattr(transposed, "_HAS_FP32_OUTPUT", False)
 
 
 def run_cases(op, every_combination):

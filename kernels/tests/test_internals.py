@@ -69,6 +69,13 @@ def test_the_assertion_carries_its_message(holds):
         _internals.assert_on_device(torch.tensor(holds), "the rule")
 
 
+def test_the_scaled_matmul_takes_codes_and_then_scales():
+    codes = torch.empty(16, 32, dtype=torch.float8_e4m3fn, device="meta")
+    scales = torch.empty(16, 1, device="meta"), torch.empty(1, 16, device="meta")
+    product = _internals.scaled_mm(codes, codes.T, *scales, bias=None, out_dtype=torch.bfloat16)
+    assert (product.shape, product.dtype) == ((16, 16), torch.bfloat16)
+
+
 def test_torchs_library_can_be_opened():
     assert ctypes.CDLL(_internals.TORCH_LIBRARY).PyInit__C
 

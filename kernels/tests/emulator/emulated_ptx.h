@@ -24,7 +24,11 @@ inline u8* shared_bytes;
 inline u8* shared_memory() { return shared_bytes; }
 inline void __syncthreads() { fibers::wait(fibers::State::kAtBarrier); }
 inline void atomicMax(u32* at, u32 value) { *at = max(*at, value); }
+inline void atomicAdd(u32* at, u32 value) { *at += value; }
 inline void atomicAdd(u64* at, u64 value) { *at += value; }
+inline void fail_assertion(const char* rule) { fibers::fail(rule); }
+// It reads, so that AddressSanitizer checks the address.
+inline void fetch_to_cache(const volatile u8* at) { [[maybe_unused]] const u8 byte = *at; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;

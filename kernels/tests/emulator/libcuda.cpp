@@ -8,6 +8,11 @@
 #include <string>
 #include <vector>
 
+// The tests set these. With no arguments to print, a launch prints nothing.
+extern "C" {
+int printed_arguments = 4, out_of_memory = 0;
+}
+
 namespace {
 
 thread_local std::vector<CUcontext> contexts;
@@ -66,6 +71,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (out_of_memory) return CUDA_ERROR_OUT_OF_MEMORY;
   if (std::memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
   *module = handle<CUmodule>(long(contexts.back()));
   std::printf("load in context %ld\n", long(contexts.back()));
@@ -84,7 +90,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int valu
   return CUDA_SUCCESS;
 }
 
-// For kernels of four parameters, and for one with a struct, which is known by its grid of 1.
+// A kernel that takes one struct is known by its grid of 1.
 CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                         CUstream stream, void** parameters, void** extra) {
@@ -93,9 +99,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, uns
   if (grid == 0 || grid_y * grid_z * threads_y * threads_z != 1 || extra)
     return CUDA_ERROR_INVALID_VALUE;
   if (capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_ILLEGAL_STATE;
+  if (printed_arguments == 0) return CUDA_SUCCESS;
   std::printf("launch %u x %u with %u on stream %ld:", grid, threads, shared, long(stream));
   long long* const* words = reinterpret_cast<long long**>(parameters);
-  for (int i = 0; i < 4; ++i) std::printf(" %lld", grid == 1 ? words[0][i] : *words[i]);
+  for (int i = 0; i < printed_arguments; ++i)
+    std::printf(" %lld", grid == 1 ? words[0][i] : *words[i]);
   std::printf("\n");
   return CUDA_SUCCESS;
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,22 +17,27 @@ from ._backends.cuda import driver
 from ._backends.forced import forced_backend
 from ._backends.structs import DTYPE_IDS
 from ._internals import is_intercepted
-from ._ops.linear import packed_linear
+from ._ops.linear import multiply, packed_linear
 from ._packed import PackedMatrix, require_form
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dtype_id = DTYPE_IDS.get
 _address_of, _backend = Tensor.data_ptr, forced_backend.get
+_MAX_LAUNCHES = 64
+# The output's shape, and a function of three addresses unless the matmul needs more than that.
+_Launch = tuple[tuple[int, ...], Callable[[int, int, int], None] | None]
 
 
 @dataclass(frozen=True, slots=True)
 class _Binding:
-    """A weight as it was validated. Threads share it, so it is replaced and never changed."""
+    """A weight as it was validated. Threads share it, so it is replaced when the weight moves."""
 
     fingerprint: tuple[int, ...] = ()
     storages: tuple[torch.UntypedStorage, ...] = ()  # alive even if a tensor is pointed elsewhere
     gpu: torch.device | None = None
     call: tuple[Callable[..., None], int, bytes, int, int] | None = None
+    # A GPU's prepared launches, by the input's shape and dtype and the bias's dtype.
+    launches: dict[tuple[object, ...], _Launch] = field(default_factory=dict)
 
 
 class BoundLinear:
@@ -72,7 +77,7 @@ class BoundLinear:
         if _fingerprint(self._parts) != binding.fingerprint:
             binding = self._binding = _bind(self._weight, self._rounding)
         if binding.call is None:
-            return None if binding.gpu is None else self._on_gpu(x, bias, binding.gpu)
+            return None if binding.gpu is None else self._on_gpu(x, bias, binding)
         if _backend() not in (None, "cpu"):
             return None
         (run, isa, scheme, rows, cols), parts = binding.call, binding.fingerprint
@@ -150,22 +155,33 @@ class BoundLinear:
             require_form("The output of between", out, result.shape, x.dtype, x.device)
             out.copy_(result)
 
-    def _on_gpu(self, x: Tensor, bias: Tensor | None, gpu: torch.device) -> Tensor | None:
-        weight = self._weight
-        if _backend() not in (None, "cuda"):
+    def _on_gpu(self, x: Tensor, bias: Tensor | None, binding: _Binding) -> Tensor | None:
+        weight, gpu, launches = self._weight, binding.gpu, binding.launches
+        if _backend() not in (None, "cuda") or x.device != gpu or _dtype_of(x) is None:
             return None
-        for tensor in (x,) if bias is None else (x, bias):
-            if type(tensor) not in _PLAIN or tensor.device != gpu or _dtype_of(tensor) is None:
+        if bias is not None and not (
+            type(bias) in _PLAIN
+            and bias.device == gpu
+            and _dtype_of(bias) is not None
+            and bias.shape == (weight.rows,)
+        ):
+            return None
+        key = x.shape, x.dtype, None if bias is None else bias.dtype
+        if (launch := launches.get(key)) is None:
+            if x.shape[-1:] != (weight.cols,) or not x.numel():
                 return None
-        if x.shape[-1:] != (weight.cols,) or not x.numel():
-            return None
-        if bias is not None and bias.shape != (weight.rows,):
-            return None
-        has_runs = weight.global_scale is not None and weight.global_scale.ndim > 0
-        if has_runs or self._rounding is not None:
-            return packed_linear(x, weight, bias, **self._options)
-        out = x.new_empty(*x.shape[:-1], weight.rows)
-        cuda.linear(x, weight, bias, out)
+            if len(launches) >= _MAX_LAUNCHES:
+                launches.clear()
+            run, scale = None, weight.global_scale
+            if self._rounding is None and (scale is None or not scale.ndim):
+                run = cuda.prepare_linear(weight, x.numel() // weight.cols, *key[1:])
+            launch = launches[key] = (*x.shape[:-1], weight.rows), run
+        (shape, run), address = launch, x.data_ptr()
+        out = x.new_empty(*shape)
+        if run is None or address % 16:
+            multiply(cuda, False, x, weight, bias, out, self._rounding)
+        else:
+            run(address, 0 if bias is None else bias.data_ptr(), out.data_ptr())
         return out
 
 

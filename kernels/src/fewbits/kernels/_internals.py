@@ -55,6 +55,8 @@ def same_forms_as(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
 
 
 assert_on_device = torch._assert_async
+# Its public successor, F.scaled_mm, exists only from torch 2.10.
+scaled_mm = torch._scaled_mm
 
 
 def current_cuda_stream(index: int) -> int:

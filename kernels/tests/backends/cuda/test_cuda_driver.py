@@ -4,36 +4,31 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
+import mock_driver
 import pytest
 import torch
-from cuda_emulator import HERE
-from cuda_tools import toolkit_file
-from runner import build_with
 
-from fewbits.kernels import E4M3
 from fewbits.kernels._backends import cuda, dispatch, reference
 from fewbits.kernels._backends.cuda import compiler, driver
-from fewbits.kernels._backends.cuda.launch import Config, Gpu
-from fewbits.kernels._backends.structs import describe_format
+from fewbits.kernels._backends.cuda.launch import Gpu
 
 LAUNCHES = """
 import ctypes, sys, threading
-ctypes.CDLL(sys.argv[1])
-import torch
-from fewbits.kernels import E4M3
+import mock_driver, torch
+setting = mock_driver.load(sys.argv[1])
+from fewbits.kernels import E4M3, Scheme, quantize_blocks
+from fewbits.kernels._backends import cuda
 from fewbits.kernels._backends.cuda import driver
-from fewbits.kernels._backends.cuda.launch import DECODE_VALUES, Gpu, Config, Launch
+from fewbits.kernels._backends.cuda.launch import DECODE_VALUES, Config, Launch
 from fewbits.kernels._backends.structs import describe_format
 
 def say(*words):
     ctypes.CDLL(None).fflush(None)
     print(*words, flush=True)
 
-streams = {0: 0, 1: 1 << 45}
-torch._C._cuda_getCurrentRawStream = streams.get
-driver.gpu_of = lambda device: Gpu(90, 132)
 say(driver.obstacle(torch.device("cuda:0")))
 x = torch.ones(1)
 launch = Launch(DECODE_VALUES, Config(describe_format(E4M3), 90, x.dtype, True), 7, 64)
@@ -49,20 +44,41 @@ thread = threading.Thread(target=run, args=(launch, 0))
 thread.start()
 thread.join()
 run(launch._replace(kernel=DECODE_VALUES._replace(in_struct=True), grid=1), 0)
+
+say("matmuls")
+packed, _ = quantize_blocks(torch.ones(48, 64), Scheme.parse("nvfp4"))
+bound, room = mock_driver.bound_as_on_a_gpu(packed), torch.ones(40 * 64 + 1).bfloat16()
+setting("out_of_memory").value, setting("printed_arguments").value = 1, 15
+try:
+    bound(room[:64])
+except torch.OutOfMemoryError as error:
+    say(error)
+setting("out_of_memory").value = 0
+bias = torch.ones(48)
+for x, bias in 2 * [(room[:64], None), (room[:64], bias), (room[:-1].view(2, 20, 64), bias.half())]:
+    out = bound(x, bias)
+    assert (out.shape, out.dtype) == ((*x.shape[:-1], 48), x.dtype)
+    cuda.linear(x, packed, bias, out)
+assert [run is None for _, run in bound._binding.launches.values()] == [False] * 3
+say("misaligned")
+bound(room[1:65])
 """
 
 
-@pytest.mark.cuda_tools
-def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path, monkeypatch):
-    library, headers = tmp_path / "libcuda.so.1", toolkit_file("include/cuda.h").parent
-    flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-isystem", headers
-    build_with("g++", *flags, HERE / "libcuda.cpp", "-o", library)
-    # NVRTC itself asks more of a driver than the stand-in has, so the child must find this entry.
-    monkeypatch.setenv("FEWBITS_CACHE_DIR", str(tmp_path))
-    compiler.cubin("elementwise.cu", Config(describe_format(E4M3), 90, torch.float32, True))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+@pytest.fixture(scope="module")
+def transcript(tmp_path_factory):
+    """What the child and the driver printed: first of plain launches, and then of matmuls."""
+    library = mock_driver.build(tmp_path_factory.mktemp("driver"))
+    paths = os.pathsep.join([str(Path(mock_driver.__file__).parent), *sys.path])
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     command = [sys.executable, "-c", LAUNCHES, library]
-    obstacle, x, *calls = subprocess.check_output(command, text=True, env=environment).splitlines()
+    text = subprocess.check_output(command, text=True, env=environment)
+    return [part.splitlines() for part in text.split("matmuls\n")]
+
+
+@pytest.mark.cuda_tools
+def test_each_device_and_thread_gets_its_context_stream_and_arguments(transcript):
+    obstacle, x, *calls = transcript[0]
     assert obstacle == "None"
     prepare = "find decode_values", "allow 64 shared bytes"
     launch = f"launch 7 x 256 with 64 on stream {{}}: {x} 0 {x} {1 << 40}".format
@@ -73,7 +89,17 @@ def test_each_device_and_thread_gets_its_context_stream_and_arguments(tmp_path, 
         launch(0),
         *(*prepare, launch(0).replace("launch 7", "launch 1")),
     ]
-    assert len(list(tmp_path.glob("*.cubin"))) == 1
+
+
+@pytest.mark.cuda_tools
+def test_a_prepared_launch_is_the_ordinary_one_even_after_memory_ran_out(transcript):
+    error, *calls, _, misaligned = transcript[1]
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in error
+    assert "torch.cuda.empty_cache()" in error
+    launches = [line for line in calls if line.startswith("launch")]
+    assert len(launches) == 12
+    assert launches[::2] == launches[1::2]
+    assert int(misaligned.partition(": ")[2].split()[0]) % 16 == 0
 
 
 ON_A_GPU = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device("cuda:0"))

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 import pytest
 import torch
-from cuda_emulator import EMULATED_GPUS, Emulator
+from cuda_emulator import ALWAYS_FUSED, EMULATED_GPUS, Emulator
+from cuda_tools import KERNELS
 from samples import NAMED, SCHEMES, assert_within_bound, weights
 
 from fewbits.kernels import (
@@ -15,6 +16,7 @@ from fewbits.kernels import (
     decode,
     dequantize_blocks,
     encode,
+    grouped_linear,
     packed_linear,
     quantize_blocks,
 )
@@ -44,7 +46,8 @@ def faulty(tmp_path_factory, runners):
     for file, (right, wrong) in FAULTS.items():
         assert sources[file].count(right) == 1
         sources[file] = sources[file].replace(right, wrong)
-    emulator = Emulator(tmp_path_factory.mktemp("faulty"), sources, optimize="-O0")
+    kernels = [kernel for kernel in KERNELS if kernel.file in FAULTS]
+    emulator = Emulator(tmp_path_factory.mktemp("faulty"), sources, "-O0", kernels)
     yield emulator
     emulator.close()
 
@@ -92,6 +95,14 @@ def test_every_tiling_is_within_the_bound(runners, reroute, scheme, dtype):
         assert tilings == few | {("linear_many", 2, 8), ("linear_many", 2, 12)}
 
 
+@pytest.mark.parametrize("expert", [-1, 3, 1 << 32])
+def test_an_expert_out_of_range_is_a_device_side_assertion(runners, reroute, expert):
+    reroute(EMULATED_GPUS["sm_80"], runners("emulated").run)
+    packed, _ = packed_on_the_reference(4, 32)
+    with pytest.raises(AssertionError, match="experts must be from 0 to num_experts"):
+        grouped_linear(weights(2, 32), packed, torch.tensor([0, expert]), num_experts=2)
+
+
 class TestIndexesPast2To32:
     """Only the last thread block runs, and the sizes give it the end of the tensor."""
 
@@ -100,7 +111,9 @@ class TestIndexesPast2To32:
 
     @pytest.fixture
     def x(self, runners, reroute):
-        reroute(Gpu(90, 512), functools.partial(runners("emulated").run, tail=1 << 16))
+        reroute(
+            Gpu(90, 512, ALWAYS_FUSED), functools.partial(runners("emulated").run, tail=1 << 16)
+        )
         x = torch.from_numpy(np.zeros((1 << 32) + (1 << 26), np.int16)).view(torch.bfloat16)
         x[-4:] = self.TAIL
         return x

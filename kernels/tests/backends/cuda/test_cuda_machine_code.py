@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cuda_tools import KERNELS, cuobjdump, toolkit_file
+from cuda_tools import KERNELS, cuobjdump, disassemble, instructions_of, toolkit_file
 from samples import DTYPES, NAMES
 
 from fewbits.kernels import (
@@ -21,6 +21,7 @@ from fewbits.kernels import (
     decode,
     dequantize_blocks,
     encode,
+    grouped_linear,
     keyed_dropout,
     keyed_normal_,
     keyed_uniform_,
@@ -28,8 +29,9 @@ from fewbits.kernels import (
     philox4x32,
     quantize_blocks,
 )
-from fewbits.kernels._backends.cuda import compiler, launch
-from fewbits.kernels._backends.structs import describe_format
+from fewbits.kernels._activations import InputRounding
+from fewbits.kernels._backends.cuda import activations, compiler, cublas, launch, scaled
+from fewbits.kernels._backends.structs import ACTIVATION_IDS, describe_format
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -46,13 +48,24 @@ MOSTLY_WRITING = (
 )
 
 
-def use(name, dtype=torch.bfloat16, scales="absmax", tokens=(), cols=SIDE):
+@pytest.fixture(autouse=True)
+def _no_matmuls_of_torch(reroute, monkeypatch):
+    monkeypatch.setattr(cublas, "fp32_sums", lambda a, b: torch.empty(len(a), b.shape[1]))
+    monkeypatch.setattr(cublas, "linear_in_fp32", lambda *_: None)
+    monkeypatch.setattr(scaled, "serves", lambda *_: False)
+
+
+def use(name, dtype=torch.bfloat16, scales="absmax", tokens=(), cols=SIDE, pairs=(), **rounding):
     weight = torch.empty(SIDE, cols, dtype=dtype)
     packed, _ = quantize_blocks(weight, Scheme.parse(name), scales=scales)
     if tokens:
         dequantize_blocks(packed, dtype=dtype)
     for count in tokens:
-        packed_linear(weight[:count], packed)
+        packed_linear(weight[:count], packed, **rounding)
+    for count in pairs:
+        experts = torch.zeros(count, dtype=torch.int64)
+        grouped_linear(weight[:count], packed, experts, num_experts=2, **rounding)
+    return packed
 
 
 def use_every_kernel():
@@ -64,15 +77,22 @@ def use_every_kernel():
     cast_fp8(x, Scheme.parse("fp8"), transposed=True)
     moments = x.byte(), x.clone()
     adamw_step_(x, x, *moments, step=1, lr=1.0, betas=(0, 0), eps=0.0, weight_decay=0.0, noise=0)
-    use("nvfp4", tokens=[1, 16, 2048])
+    use("nvfp4", tokens=[1, 16, 192, 2048])
+    use("nvfp4", pairs=[8], activations="nvfp4")
+    activations.as_codes(x, InputRounding("fp8"), len(x))
     use("fp8-tensor", torch.float32, "search", tokens=[1])
     use("e2m3:1x7:fp32", torch.float16)
 
 
 def use_every_named_scheme():
     for name, dtype, cols in itertools.product(NAMES, DTYPES, [SIDE, SIDE + 8]):
-        tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 256, 2048]
-        use(name, dtype, "search", tokens, cols)
+        tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 64, 192, 256, 2048]
+        packed = use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 120])
+        cublas.transposed(torch.empty(1, SIDE, dtype=dtype), packed)
+        own = {"fp8-tensor": "fp8"}.get(name, name if name in ACTIVATION_IDS else "int8")
+        use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 120], activations=own)
+        if own != "int8":
+            activations.as_codes(torch.empty(1, cols, dtype=dtype), InputRounding(own), 1)
         if "fp8" in name:
             cast_fp8(torch.empty(32, cols, dtype=dtype), Scheme.parse(name), transposed=True)
 
@@ -82,25 +102,25 @@ def compiled(file, config):
     return compiler.build(file, compiler.sources(), compiler.options_for(config))
 
 
-def check(each, folder):
-    kernel, config = each.kernel, each.config
-    binary = compiled(kernel.file, config)
-    report = cuobjdump(binary, folder, "-sass", "-res-usage", "-fun", kernel.name)
-    usage = re.search(rf"Function {kernel.name}:\s+REG:\d+ STACK:(\d+) .* LOCAL:(\d+)", report)
+def check(each, listing, folder):
+    kernel, config, report = each.kernel, each.config, "\n".join(listing)
+    info = cuobjdump(compiled(kernel.file, config), folder, "-elf", "-res-usage")
+    usage = re.search(rf"Function {kernel.name}:\s+REG:\d+ STACK:(\d+) .* LOCAL:(\d+)", info)
     assert usage.groups() == ("0", "0"), f"{kernel.name} spills: {config[2:]}"
-    assert f"sm_{config.arch}" in report
+    assert re.search(rf"sm={config.arch}a?,", info)
     assert each.shared_bytes <= MOST_SHARED_BYTES
 
     if kernel in MOSTLY_WRITING:
         assert re.search(r"STG\S*\.128", report)
+    elif kernel == launch.ROUTE_PAIRS:
+        assert re.search(r"LDG\.\S*64", report)  # one index at a time
     elif config.aligned or kernel in (launch.ENCODE_ODD_BLOCKS, launch.ADAMW_STEP):
         assert re.search(r"LDG(STS)?\.\S*128", report)
     assert ("HMMA.16816.F32" in report) == (kernel in (launch.LINEAR_FEW, launch.LINEAR_MANY))
     if kernel in (launch.ENCODE_VALUES, launch.CAST_TILES):
         assert ("SATFINITE.E4M3" in report) == (config.arch >= 89)
 
-    info = cuobjdump(binary, folder, "-elf").split(f"\n.nv.info.{kernel.name}\n")[1]
-    info = info.split("\n\n\n")[0]
+    info = info.split(f"\n.nv.info.{kernel.name}\n")[1].split("\n\n\n")[0]
     found = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", info)
     fields = [(f"p{i}", kind) for i, kind in enumerate(kernel.parameter_types)]
     packed = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
@@ -113,7 +133,7 @@ def check(each, folder):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
-    arch, reroute, tmp_path_factory, pytestconfig
+    arch, reroute, tmp_path, pytestconfig
 ):
     launches = {}
 
@@ -127,17 +147,32 @@ def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
     if pytestconfig.getoption("sweep"):
         use_every_named_scheme()
     assert {kernel for kernel, _ in launches} == set(KERNELS)
-    folders = [tmp_path_factory.mktemp("cubin") for _ in launches]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        checks = [
-            pool.submit(check, *pair) for pair in zip(launches.values(), folders, strict=True)
-        ]
-    faults = [
-        f"{each[0].name}: {c.exception()!r:.200}"
-        for each, c in zip(launches, checks, strict=True)
-        if c.exception()
-    ]
+        list(pool.map(compiled, *zip(*{(k.file, config) for k, config in launches}, strict=True)))
+    codes = [instructions_of(compiled(k.file, config), k.name) for k, config in launches]
+    faults = []
+    for each, listing in zip(launches.values(), disassemble(codes, arch, tmp_path), strict=True):
+        try:
+            check(each, listing, tmp_path)
+        except AssertionError as error:
+            faults.append(f"{each.kernel.name}: {error!r:.300}")
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(1, 470), (16, 1000), (192, 830)])
+def test_the_loop_over_an_nvfp4_weight_stays_short(reroute, tmp_path, tokens, most):
+    """docs/cuda.md has these counts, which `pytest -s` prints."""
+    launches = []
+    reroute(launch.Gpu(90, 132), lambda each, *_: launches.append(each))
+    use("nvfp4", tokens=[tokens])
+    ((kernel, config, *_),) = [each for each in launches if each.kernel.name.startswith("linear")]
+    code = instructions_of(compiled(kernel.file, config), kernel.name)
+    (listing,) = disassemble([code], 90, tmp_path)
+    jumps = [(re.search(r"BRA.* 0x(\w+)$", line), end) for end, line in enumerate(listing)]
+    loops = [listing[int(jump[1], 16) // 16 : end + 1] for jump, end in jumps if jump]
+    loop = max((each for each in loops if any("HMMA" in line for line in each)), key=len)
+    print(f"{tokens} rows: {len(loop)} instructions for {64 * config.row_tiles} weights")
+    assert len(loop) <= most
 
 
 def test_every_source_compiles_with_the_named_nvrtc(reroute, pytestconfig):

@@ -1,19 +1,19 @@
 """The cuda back end: chooses kernels and grids for contiguous, validated, non-empty tensors."""
 
-import functools
-
-from ..reference import activations, composed, fp4
-from . import blocks, codec, draws, matmul, training
-from .fallback import with_fallback
+from ..reference import fp4
+from . import activations, blocks, codec, cublas, draws, matmul, training
+from .fallback import unless_refused, with_fallback
 
 encode = with_fallback(codec.encode)
 decode = with_fallback(codec.decode)
 quantize = with_fallback(blocks.quantize)
 dequantize = with_fallback(codec.dequantize)
 linear = with_fallback(matmul.linear)
-round_input = activations.round_input
-rounded_linear = functools.partial(composed.round_then_multiply, linear)
-grouped_linear = functools.partial(composed.expert_by_expert, linear, rounded_linear)
+round_input = with_fallback(activations.round_input)
+rounded_linear = with_fallback(matmul.rounded_linear)
+grouped_linear = with_fallback(matmul.grouped_linear)
+prepare_linear = unless_refused(matmul.prepare_linear)
+transposed_matmul = unless_refused(cublas.transposed)
 philox = with_fallback(draws.philox)
 random = with_fallback(draws.random)
 maxima = with_fallback(training.maxima)

@@ -49,9 +49,12 @@ def decode(codes: Tensor, fmt: FloatFormat, out: Tensor, largest: Tensor) -> Non
 
 
 def dequantize(packed: PackedMatrix, out: Tensor) -> None:
+    """A bf16 ``out`` of three times the size gets planes whose sum is the fp32 matrix."""
     scheme, cols, codes, scales, global_scale = packed
     gpu, aligned = driver.gpu_of(out.device), is_aligned(cols, codes, out)
-    config = Config(describe_scheme(scheme._spec), gpu.arch, out.dtype, aligned)
+    count = packed.rows * cols
+    planes = out.numel() // count
+    config = Config(describe_scheme(scheme._spec), gpu.arch, out.dtype, aligned, planes=planes)
     # A thread takes four runs of eight elements at a time.
-    launch = Launch(DEQUANTIZE_MATRIX, config, gpu.grid(ceil_div(out.numel(), 32)))
+    launch = Launch(DEQUANTIZE_MATRIX, config, gpu.grid(ceil_div(count, 32)))
     driver.run(launch, out.device, codes, scales, global_scale, out, packed.rows, cols)

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import cache
 from .launch import Config
 
@@ -34,8 +36,18 @@ def call(function: Any, *arguments: Any) -> Any:
     """A function of cuda.bindings returns a status, which is zero on success, and its results."""
     status, *results = function(*arguments)
     if status != 0:
-        raise RuntimeError(f"fewbits: {function.__name__} failed with {status!r}.")
+        raise failure(function, status)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def failure(function: Any, status: Any) -> RuntimeError:
+    message = f"fewbits: {function.__name__} failed with {status!r}."
+    if getattr(status, "name", None) != "CUDA_ERROR_OUT_OF_MEMORY":
+        return RuntimeError(message)
+    return torch.OutOfMemoryError(
+        f"{message} Kernels are loaded outside of torch's allocator. Free some GPU memory, call "
+        "torch.cuda.empty_cache(), and try again."
+    )
 
 
 @functools.cache
@@ -61,8 +73,8 @@ def options_for(config: Config) -> list[str]:
 
 
 def cubin(file: str, config: Config) -> bytes:
-    if failure := _failures.get((file, config)):
-        raise CompileError(failure)
+    if message := _failures.get((file, config)):
+        raise CompileError(message)
     options = options_for(config)
     key = repr((file, sources(), options, version()))
     try:

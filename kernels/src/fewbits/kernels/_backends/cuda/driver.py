@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +14,20 @@ from torch import Tensor
 
 from ..._internals import current_cuda_stream
 from . import compiler
-from .compiler import bindings, call
+from .compiler import bindings, call, failure
 from .launch import THREADS, Argument, Config, Gpu, Kernel, Launch
+from .tuning import tuning_for
 
 OLDEST_ARCH = 80
 _OLDEST_NVRTC = 12, 6
+_MAX_ARGUMENTS = 512  # of 8 bytes each, in the 4 KB that every driver allows
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    arch = 10 * properties.major + properties.minor
+    return Gpu(arch, properties.multi_processor_count, tuning_for(properties.name))
 
 
 @functools.cache
@@ -70,6 +76,7 @@ def _function(index: int, kernel: Kernel, config: Config, shared_bytes: int) -> 
     api = _api()
     # The first use may come while a graph is being captured, which forbids much of the driver.
     relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    call(api.cuCtxPushCurrent, _context(index))
     mode = call(api.cuThreadExchangeStreamCaptureMode, relaxed)
     try:
         module = _module(index, kernel.file, config)
@@ -78,29 +85,56 @@ def _function(index: int, kernel: Kernel, config: Config, shared_bytes: int) -> 
         call(api.cuFuncSetAttribute, function, limit, shared_bytes)
     finally:
         call(api.cuThreadExchangeStreamCaptureMode, mode)
+        call(api.cuCtxPopCurrent)
     return function
 
 
-@functools.cache
-def _struct_of(words: int) -> type[ctypes.Structure]:
-    return type("Words", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_int64 * words)]})
+@functools.lru_cache(maxsize=256)
+def _stream(handle: int) -> Any:
+    return _api().CUstream(handle)
 
 
-def _parameters(kernel: Kernel, values: tuple[int, ...]) -> tuple[Any, Any]:
-    if kernel.in_struct:
-        return (_struct_of(len(values))(values),), (None,)
-    return values, kernel.parameter_types
+class _Parameters(threading.local):
+    """Room for one launch's arguments, which the driver copies, and the address of each."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * _MAX_ARGUMENTS)()
+        first = ctypes.addressof(self.values)
+        self._table = (ctypes.c_int64 * _MAX_ARGUMENTS)(
+            *range(first, first + 8 * _MAX_ARGUMENTS, 8)
+        )
+        self.address = ctypes.addressof(self._table)
+
+
+_parameters = _Parameters()
+
+
+def prepare(launch: Launch, device: torch.device, *arguments: Argument) -> Callable[..., None]:
+    """A function that launches the kernel. It takes the arguments before these, as numbers."""
+    api, (kernel, config, grid, shared_bytes), index = _api(), launch, device.index
+    context, function = _context(index), _function(index, kernel, config, shared_bytes)
+    push, pop, start = api.cuCtxPushCurrent, api.cuCtxPopCurrent, api.cuLaunchKernel
+    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+    rest = struct.pack(f"{len(values)}q", *values)
+    pack = struct.Struct(
+        f"{kernel.pointers + kernel.integers - len(values)}q{len(rest)}s"
+    ).pack_into
+
+    def run(*first: int) -> None:
+        pack(_parameters.values, 0, *first, rest)
+        stream, table = _stream(current_cuda_stream(index)), _parameters.address
+        # The tensors' device need not be the current one, and a new thread has no context at all.
+        if status := push(context)[0]:
+            raise failure(push, status)
+        try:
+            (status,) = start(function, grid, 1, 1, THREADS, 1, 1, shared_bytes, stream, table, 0)
+        finally:
+            pop()
+        if status:
+            raise failure(start, status)
+
+    return run
 
 
 def run(launch: Launch, device: torch.device, *arguments: Argument) -> None:
-    api, (kernel, config, grid, shared_bytes) = _api(), launch
-    values = tuple(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
-    stream = api.CUstream(current_cuda_stream(device.index))
-    # The tensors' device need not be the current one, and a new thread has no context at all.
-    call(api.cuCtxPushCurrent, _context(device.index))
-    try:
-        function = _function(device.index, kernel, config, shared_bytes)
-        shape = grid, 1, 1, THREADS, 1, 1, shared_bytes
-        call(api.cuLaunchKernel, function, *shape, stream, _parameters(kernel, values), 0)
-    finally:
-        call(api.cuCtxPopCurrent)
+    prepare(launch, device, *arguments)()

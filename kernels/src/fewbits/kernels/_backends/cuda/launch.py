@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._key import words_of
 from ..structs import DTYPE_IDS
+from .tuning import Tuning
 
 # As in device/common/config.cuh.
 WARP, WARPS = 32, 8
@@ -26,6 +27,7 @@ Argument = Tensor | int | None
 class Gpu(NamedTuple):
     arch: int  # 90 for sm_90
     multiprocessors: int
+    tuning: Tuning = Tuning()
 
     def grid(self, threads: int) -> int:
         """Thread blocks for a kernel that strides over this many threads' work."""
@@ -90,9 +92,12 @@ ENCODE_ODD_BLOCKS = Kernel("encode_odd_blocks", "quantize_odd.cu", 5, 3)
 PART_MAXIMA = Kernel("part_maxima", "quantize_parts.cu", 2, 2)
 PART_ERRORS = Kernel("part_errors", "quantize_parts.cu", 4, 2)
 QUANTIZE_PARTS = Kernel("quantize_parts", "quantize_parts.cu", 8, 3)
-LINEAR_FP32 = Kernel("linear_fp32", "linear_fp32.cu", 6, 4)
-LINEAR_FEW = Kernel("linear_few", "linear_few.cu", 6, 4)
-LINEAR_MANY = Kernel("linear_many", "linear_many.cu", 6, 4)
+LINEAR_FP32 = Kernel("linear_fp32", "linear_fp32.cu", 8, 7)
+LINEAR_FEW = Kernel("linear_few", "linear_few.cu", 8, 7)
+LINEAR_MANY = Kernel("linear_many", "linear_many.cu", 8, 7)
+FINISH_SUMS = Kernel("finish_sums", "finish.cu", 6, 6)
+ROUND_ROWS = Kernel("round_rows", "round_input.cu", 6, 5)
+ROUTE_PAIRS = Kernel("route_pairs", "routes.cu", 2, 4)
 PHILOX_COUNTERS = Kernel("philox_counters", "draws.cu", 3, 2)
 DRAW_DROPOUT = Kernel("draw_dropout", "draws.cu", 4, 9)
 DRAW_UNIFORM = Kernel("draw_uniform", "draws.cu", 4, 9)

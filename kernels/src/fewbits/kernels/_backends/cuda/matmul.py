@@ -1,144 +1,153 @@
-"""Chooses the matmul's kernel and tiles."""
+"""Chooses a matmul's route, and launches the kernels that expand weights in registers."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._formats import E8M0, FloatFormat
+from ..._activations import InputRounding
 from ..._packed import PackedMatrix
-from ..._scheme import Scheme, parse_scheme
-from ..structs import DTYPE_IDS, describe_scheme
-from . import driver
-from .codec import dequantize
-from .launch import (
-    LINEAR_FEW,
-    LINEAR_FP32,
-    LINEAR_MANY,
-    WARPS,
-    Config,
-    Gpu,
-    Launch,
-    Scaling,
-    ceil_div,
-    is_aligned,
-)
+from ..reference import composed
+from ..structs import DTYPE_IDS, NO_SCHEME
+from . import activations, cublas, driver, scaled
+from .activations import Input
+from .launch import REDUCTION_BYTES, ROUTE_PAIRS, THREADS, Argument, Config, Launch, is_aligned
+from .tiles import RUN, Operands, Plan, Problem, exact_operands, plan_for
 
-# As in device/matmul/warp_matmul.cuh.
-_RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
 _MAX_FP32_TOKENS = 16
-# Elements of the weight that are dequantized at once where torch's matmul is used.
-PIECE = 1 << 23
-_SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11}
+# route_pairs counts the experts in shared memory, and numbers the pairs in 32 bits.
+_MAX_EXPERTS, _MAX_PAIRS = 4096, 1 << 31
 
 
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
-    scheme, cols, codes, scales, global_scale = packed
-    rows, tokens, device = packed.rows, x.numel() // cols, x.device
-    aligned = is_aligned(cols, codes) and scales.data_ptr() % 2 == 0
-    launch = _plan(driver.gpu_of(device), scheme._spec, x.dtype, aligned, tokens, rows, cols)
-    if launch is None:
-        return _linear_in_pieces(x.view(tokens, cols), packed, bias, out.view(tokens, rows))
-    if launch.kernel != LINEAR_FP32 and cols % _RUN:
-        x = F.pad(x.view(tokens, cols), (0, -cols % _RUN))
-    elif x.data_ptr() % 16:
-        x = x.clone()
-    numbers = tokens, rows, cols, 0 if bias is None else DTYPE_IDS[bias.dtype]
-    driver.run(launch, device, x, codes, scales, global_scale, bias, out, *numbers)
+    rounded_linear(x, packed, bias, out, None)
 
 
-def _linear_in_pieces(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
-    wide, step = x.float(), max(PIECE // packed.cols, 1)
-    for start in range(0, packed.rows, step):
-        rows = slice(start, min(start + step, packed.rows))
-        weight = wide.new_empty(rows.stop - start, packed.cols)
-        dequantize(packed.slice_rows(start, rows.stop), weight)
-        with torch.autocast(x.device.type, enabled=False):
-            out[:, rows] = F.linear(wide, weight, None if bias is None else bias[rows].float())
+def rounded_linear(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
+) -> None:
+    x, out = x.view(-1, packed.cols), out.view(-1, packed.rows)
+    if rounding and scaled.serves(x, packed, bias, rounding.activations):
+        return scaled.linear(x, packed, bias, out, rounding)
+    gpu, tokens, operands = driver.gpu_of(x.device), len(x), _operands(x.dtype, packed, rounding)
+    ready = _readied(x, operands, rounding)
+    if operands is None and tokens > _MAX_FP32_TOKENS:
+        return cublas.linear_in_fp32(ready.values, packed, bias, out)
+    if operands and tokens > gpu.tuning.fused_tokens and cublas.takes(ready, operands):
+        return cublas.linear(ready, packed, operands, bias, out)
+    plan = _plan(packed, operands, ready.values.dtype, out.dtype, ready.activations, tokens)
+    if plan.splits == 1:
+        return _launch(plan, ready, packed, bias, out)
+    sums = out.new_empty(plan.splits, *out.shape, dtype=torch.float32)
+    _launch(plan, ready, packed, None, sums)
+    cublas.finish(sums, None, None, bias, out)
 
 
-def holds_scaled_weights(operand: torch.dtype, scheme: Scheme) -> bool:
-    """Whether every element times every block scale is exact in this 16-bit dtype."""
-    element, scale = scheme.element, scheme.scale
-    if not isinstance(scale, FloatFormat):
-        return False
-    if scale == E8M0:
-        return operand == torch.bfloat16
-    info = torch.finfo(operand)
-    return (
-        element.mantissa_bits + scale.mantissa_bits + 2 <= _SIGNIFICANT_BITS[operand]
-        and element.max * scale.max <= info.max
-        and element.min_subnormal * scale.min_subnormal >= info.smallest_normal * info.eps
+def grouped_linear(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
+    experts: Tensor,
+    num_experts: int,
+) -> None:
+    pairs = len(experts)
+    if num_experts > _MAX_EXPERTS or pairs >= _MAX_PAIRS:
+        work = x, packed, bias, out, rounding, experts, num_experts
+        return composed.expert_by_expert(linear, rounded_linear, *work)
+    operands, scale = _operands(x.dtype, packed, rounding), rounding and rounding.input_scale
+    has_own_scales = isinstance(scale, Tensor) and scale.ndim
+    ready = _readied(x, operands, rounding, experts if has_own_scales else None)
+    forms = ready.values.dtype, out.dtype, ready.activations
+    plan = _plan(packed, operands, *forms, pairs, num_experts)
+    routes = experts.new_empty(plan.tiles, 1 + plan.tile_tokens, 2, dtype=torch.int32)
+    config = Config(NO_SCHEME, plan.launch.config.arch, torch.float32, True)
+    launch = Launch(
+        ROUTE_PAIRS, config, num_experts, REDUCTION_BYTES + 4 * (THREADS + _MAX_EXPERTS)
     )
+    sizes = pairs, pairs // len(ready.values), plan.tiles, plan.tile_tokens
+    driver.run(launch, x.device, experts, routes, *sizes)
+    # A row without an expert is in no tile.
+    _launch(plan, ready, packed, bias, out.zero_(), routes)
 
 
-def _exact_operand(
-    scheme: Scheme, dtype: torch.dtype, cols: int
-) -> tuple[torch.dtype, Scaling] | None:
-    """How tensor cores can take this matmul with no weight and no input rounded, if they can."""
-    width = scheme._sides[1]
-    for operand in () if dtype == torch.float32 else (dtype, torch.bfloat16):
-        if scheme.element.mantissa_bits >= _SIGNIFICANT_BITS[operand]:
-            continue
-        if width >= cols:
-            return operand, Scaling.EACH_ROW
-        if width % (_RUN // 2) == 0 and holds_scaled_weights(operand, scheme):
-            return operand, Scaling.OPERAND
-        if width % _STEP == 0:
-            return operand, Scaling.EACH_STEP
-    return None
+def prepare_linear(
+    packed: PackedMatrix, tokens: int, dtype: torch.dtype, bias_dtype: torch.dtype | None
+) -> Callable[[int, int, int], None] | None:
+    """``linear`` as one launch on the addresses of the input, the bias and the output, or None.
 
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    gpu: Gpu, spec: str, dtype: torch.dtype, aligned: bool, tokens: int, rows: int, cols: int
-) -> Launch | None:
-    """The kernel to launch, or None where torch's fp32 matmul is the better choice."""
-    scheme, config = parse_scheme(spec), Config(describe_scheme(spec), gpu.arch, dtype, aligned)
-    if exact := _exact_operand(scheme, dtype, cols):
-        config = config._replace(operand=exact[0], scaling=exact[1])
-        many = _plan_many(gpu, config, scheme._bits, tokens, rows)
-        return many or _plan_few(gpu, config, scheme._bits, tokens, rows)
-    if tokens > _MAX_FP32_TOKENS:
+    The input's address must be a multiple of 16, and the weight must stay where it is.
+    """
+    device, operands = packed.codes.device, _operands(dtype, packed, None)
+    most = driver.gpu_of(device).tuning.fused_tokens if operands else _MAX_FP32_TOKENS
+    if tokens > most or (operands and packed.cols % RUN):
         return None
-    held = 1 if tokens == 1 else 4
-    grid = ceil_div(rows, 4 * WARPS) * ceil_div(tokens, held)
-    return Launch(LINEAR_FP32, config._replace(token_tiles=held), grid)
+    plan = _plan(packed, operands, dtype, dtype, None, tokens)
+    rest = _weight_and_sizes(plan, packed, tokens, packed.rows, bias_dtype)
+    return driver.prepare(plan.launch, device, None, None, *rest) if plan.splits == 1 else None
 
 
-def _plan_many(gpu: Gpu, config: Config, bits: int, tokens: int, rows: int) -> Launch | None:
-    """The kernel for many tokens, or None if its large tiles would leave half of the GPU idle."""
-    # These are the largest tiles that spill no registers. Scaling each step takes a second set of
-    # accumulators, an input that is split in two takes a second set of operands, and 6-bit codes
-    # straddle words.
-    row_tiles = 2 if bits <= 8 and config.aligned else 1
-    choices = (12, 8) if config.dtype == config.operand and bits != 6 else (8,)
-    launches = []
-    for token_tiles in (6,) if config.scaling == Scaling.EACH_STEP else choices:
-        block_tokens = token_tiles * _TILE_TOKENS
-        grid = ceil_div(rows, WARPS * row_tiles * _TILE_ROWS) * ceil_div(tokens, block_tokens)
-        if tokens > 4 * _TILE_TOKENS and 2 * grid >= gpu.multiprocessors:
-            tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
-            launches.append(Launch(LINEAR_MANY, tiled, grid, 2 * block_tokens * _STEP * 2))
-
-    def duration(launch: Launch) -> int:
-        # Expanding a step's weights takes about as many instructions as four tiles of tokens.
-        return ceil_div(launch.grid, gpu.multiprocessors) * (launch.config.token_tiles + 4)
-
-    return min(launches, key=duration, default=None)
+def _operands(
+    dtype: torch.dtype, packed: PackedMatrix, rounding: InputRounding | None
+) -> Operands | None:
+    name = None if rounding is None else rounding.activations
+    return exact_operands(packed.scheme._spec, dtype, packed.cols, name)
 
 
-def _plan_few(gpu: Gpu, config: Config, bits: int, tokens: int, rows: int) -> Launch:
-    """More rows to a thread block mean fewer reads of the input, until multiprocessors idle."""
-    token_tiles = next(n for n in (1, 2, 4) if tokens <= n * _TILE_TOKENS or n == 4)
-    block_tokens = token_tiles * _TILE_TOKENS
-    most = min(16 // bits, 2 * token_tiles, 8 // token_tiles) if config.aligned else 1
-    for row_tiles in 4, 2, 1:
-        grid = ceil_div(rows, row_tiles * _TILE_ROWS) * ceil_div(tokens, block_tokens)
-        if row_tiles <= most and grid >= 0.9 * gpu.multiprocessors:
-            break
-    tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
-    return Launch(LINEAR_FEW, tiled, grid, WARPS * block_tokens * (row_tiles * _TILE_ROWS + 4) * 4)
+def _readied(
+    x: Tensor,
+    operands: Operands | None,
+    rounding: InputRounding | None,
+    experts: Tensor | None = None,
+) -> Input:
+    """The input, rounded if it is to be, and padded and aligned as the kernels read it."""
+    if rounding is not None:
+        dtype = operands.dtype if operands else torch.float32
+        return activations.as_values(x, rounding, dtype, experts)
+    if operands and x.shape[1] % RUN:
+        return Input(F.pad(x, (0, -x.shape[1] % RUN)))
+    return Input(x.clone() if x.data_ptr() % 16 else x)
+
+
+def _plan(
+    packed: PackedMatrix,
+    operands: Operands | None,
+    dtype: torch.dtype,
+    output: torch.dtype,
+    name: str | None,
+    tokens: int,
+    num_experts: int = 0,
+) -> Plan:
+    aligned = is_aligned(packed.cols, packed.codes) and packed.scales.data_ptr() % 2 == 0
+    sizes = tokens, packed.rows // (num_experts or 1), packed.cols, num_experts
+    problem = Problem(packed.scheme._spec, operands, dtype, output, name, aligned, *sizes)
+    return plan_for(driver.gpu_of(packed.codes.device), problem)
+
+
+def _weight_and_sizes(
+    plan: Plan, packed: PackedMatrix, tokens: int, rows: int, bias_dtype: torch.dtype | None
+) -> tuple[Argument, ...]:
+    stride = int(packed.global_scale is not None and packed.global_scale.numel() > 1)
+    bias_id = 0 if bias_dtype is None else DTYPE_IDS[bias_dtype]
+    return *packed[2:], plan.tiles, tokens, rows, packed.cols, bias_id, stride, plan.splits
+
+
+def _launch(
+    plan: Plan,
+    x: Input,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    routes: Tensor | None = None,
+) -> None:
+    tokens, rows = out.shape[-2:]
+    rest = _weight_and_sizes(plan, packed, tokens, rows, None if bias is None else bias.dtype)
+    driver.run(plan.launch, out.device, x.values, bias, out, x.factors, routes, *rest)

@@ -49,8 +49,10 @@ FEWBITS_INLINE u32 field_on_top(const u32* words, int position, int width) {
 FEWBITS_INLINE int mantissa_bits_of(DType dtype) { return dtype == DType::kBFloat16 ? 7 : 10; }
 
 // A code moved into the fields of a 16-bit float is such a float, subnormals included, that is too
-// small by a power of two. This takes two magnitudes that have been moved, and their signs.
-FEWBITS_INLINE u32 rebias_pair(u32 magnitudes, u32 signs, const Format& format, DType dtype) {
+// small by a power of two. This takes two magnitudes that have been moved, and their signs, and
+// multiplies by that power if asked to rebias.
+FEWBITS_INLINE u32 join_pair(u32 magnitudes, u32 signs, const Format& format, DType dtype,
+                             bool rebias) {
   const int mantissa = mantissa_bits_of(dtype), exponent = 15 - mantissa;
   if (int(format.exponent_bits) == exponent) return magnitudes | signs;
   if (format.max_code != format.nan_code) {
@@ -60,42 +62,43 @@ FEWBITS_INLINE u32 rebias_pair(u32 magnitudes, u32 signs, const Format& format, 
                                                                << (mantissa + format.exponent_bits);
     magnitudes += carries * ((1u << (exponent - format.exponent_bits)) - 1);
   }
+  if (!rebias) return magnitudes | signs;
   const u32 factor = ((1u << exponent) - 2 - format.bias) << mantissa;
   return multiply_pairs(magnitudes | signs, factor * kBothHalves, dtype);
 }
 
 // The exact values of two codes, each at the top of its half of a word.
-FEWBITS_INLINE u32 expand_pair(u32 codes, const Format& format, DType dtype) {
-  if (dtype == DType::kFloat16 && is_e4m3(format) && kConfig.arch >= 89) {
+FEWBITS_INLINE u32 expand_pair(u32 codes, const Format& format, DType dtype, bool rebias = true) {
+  if (rebias && dtype == DType::kFloat16 && is_e4m3(format) && kConfig.arch >= 89) {
     return hardware_halves(u16(__byte_perm(codes, 0, 0x4431)));
   }
   const int mantissa = mantissa_bits_of(dtype);
   const u32 fields = (format.nan_code << (mantissa - format.mantissa_bits)) * kBothHalves;
   const u32 magnitudes = codes >> (15 - mantissa - format.exponent_bits) & fields;
-  return rebias_pair(magnitudes, codes & kBothSigns, format, dtype);
+  return join_pair(magnitudes, codes & kBothSigns, format, dtype, rebias);
 }
 
 // N consecutive codes of a row, as they lie in memory.
 template <int N>
 struct Codes {
   // The exact values of two elements. Nibbles that are 16 bits apart are the cheapest two.
-  FEWBITS_INLINE u32 pair(int low, int high, DType dtype) const {
+  FEWBITS_INLINE u32 pair(int low, int high, DType dtype, bool rebias = true) const {
     const Format format = kConfig.scheme.element;
     const int bits = format.bits;
     if (bits == 4 && high == low + 4 && low % 8 < 4) {
-      if (dtype == DType::kFloat16) return expand_pair(on_top(high), format, dtype);
+      if (dtype == DType::kFloat16) return expand_pair(on_top(high), format, dtype, rebias);
       // One multiplication copies each nibble both to the sign and to the magnitude.
       const u32 word = words[low / 8] >> low % 4 / 2 * 8;
       const u32 copies = low % 2 ? (word & 0x00f000f0u) * 0x0104u : (word & 0x000f000fu) * 0x1040u;
-      return rebias_pair(copies & 0x01c001c0u, copies & kBothSigns, format, dtype);
+      return join_pair(copies & 0x01c001c0u, copies & kBothSigns, format, dtype, rebias);
     }
     if (8 % bits != 0) {
-      return expand_pair(__byte_perm(on_top(low), on_top(high), 0x7632), format, dtype);
+      return expand_pair(__byte_perm(on_top(low), on_top(high), 0x7632), format, dtype, rebias);
     }
     // One shift serves all the low nibbles of a word, and bytes need none.
     const auto word = [&](int i) { return words[i * bits / 32] << (i + 1) * bits % 8; };
     const u32 selector = low * bits / 8 % 4 << 4 | (high * bits / 8 % 4 + 4) << 12;
-    return expand_pair(__byte_perm(word(low), word(high), selector), format, dtype);
+    return expand_pair(__byte_perm(word(low), word(high), selector), format, dtype, rebias);
   }
 
   FEWBITS_INLINE u32 on_top(int i) const {

@@ -112,15 +112,23 @@ struct Values {
   u32 words[N];
 };
 
-// Rounds N values to the kernel's dtype, and stores the first count.
+// What is left of a value once its top 16 bits, which are a bf16, are taken away. Infinity has
+// none.
+FEWBITS_INLINE float rest_of(float value) {
+  const float top = as_float(bit_cast<u32>(value) & 0xffff0000u);
+  return value == top ? 0 : value - top;
+}
+
+// Rounds N values to a dtype, and stores the first count.
 template <int N>
-FEWBITS_INLINE void store_values(u8* base, i64 index, i64 count, const float* values) {
-  const int size = value_size();
+FEWBITS_INLINE void store_values(u8* base, i64 index, i64 count, const float* values,
+                                 DType dtype = kConfig.dtype) {
+  const int size = dtype == DType::kFloat32 ? 4 : 2;
   u32 words[N];
   FEWBITS_UNROLL
   for (int i = 0; i < N * size / 4; ++i) {
     words[i] = size == 4 ? bit_cast<u32>(values[i])
-                         : round_to_pair(values[2 * i], values[2 * i + 1], kConfig.dtype);
+                         : round_to_pair(values[2 * i], values[2 * i + 1], dtype);
   }
   store_bytes(base + index * size, N * size, count * size, size, words);
 }

@@ -103,6 +103,14 @@ FEWBITS_INLINE void start_copy(uint4* to, const uint4* from, bool present) {
                : "memory");
 }
 
+// A hint, which changes no value.
+FEWBITS_INLINE void fetch_to_cache(const u8* at) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(at)));
+}
+
+// A device-side assertion, which the driver prints.
+FEWBITS_INLINE void fail_assertion(const char* rule) { __assertfail(rule, "fewbits", 0, "", 1); }
+
 // Waits for this thread's own copies.
 FEWBITS_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

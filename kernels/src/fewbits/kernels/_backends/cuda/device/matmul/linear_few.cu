@@ -6,32 +6,36 @@
 namespace fewbits {
 
 FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
-  const Matrix matrix = open_matrix(codes, scales, global_scale, rows, cols);
   const int block_rows = kConfig.row_tiles * kTileRows;
   const int block_tokens = kConfig.token_tiles * kTileTokens;
-  const u32 token_groups = u32(ceil_div(tokens, block_tokens));
-  const i64 first_token = i64(blockIdx.x % token_groups) * block_tokens;
-  const i64 first_row = i64(blockIdx.x / token_groups) * block_rows;
-  const i64 steps = ceil_div(cols, kStep), stride = octets_in_token(cols);
+  const TokenTile tile(routes, tiles, tokens, block_tokens);
+  if (tile.count == 0) return;
+  const Matrix matrix = tile.open(codes, scales, global_scale, global_scale_stride, rows, cols);
+  const i64 first_row = tile.expert * rows + i64(blockIdx.x / u32(tiles)) * block_rows;
+  const int steps = int(ceil_div(cols, kStep)), stride = octets_in_token(cols);
+
+  const WeightRows weight_rows(matrix, first_row, int(cols));
+  StepWeights next = weight_rows.start(warp(), kWarps);
+  const uint4* inputs[kMaxTokenTiles];
+  FEWBITS_UNROLL
+  for (int t = 0; t < kConfig.token_tiles; ++t) {
+    inputs[t] =
+        reinterpret_cast<const uint4*>(x) + tile.input(t * kTileTokens + tile_line()) * stride;
+  }
+  // The row that this thread finishes. Loading for it now keeps the wait out of the kernel's tail.
+  const i64 row = first_row + threadIdx.x % block_rows;
+  const float factor = unfolded_factor(matrix, min(row, matrix.rows - 1));
+  const float offset = bias_of(bias, bias_dtype, min(row, matrix.rows - 1));
 
   TileSums sums;
-  StepWeights next;
-  next.load(matrix, first_row, warp());
-  // The row that this thread finishes. Loading for it now keeps the wait out of the kernel's tail.
-  const Output output{bias, bias_dtype, out, rows};
-  const i64 row = first_row + threadIdx.x % block_rows;
-  const float factor = row_factor(matrix, min(row, rows - 1));
-  const float offset = output.bias_of(min(row, rows - 1));
-  for (i64 step = warp(); step < steps; step += kWarps) {
+  for (int step = warp(); step < steps; step += kWarps) {
     const StepWeights weights = next;
-    next.load(matrix, first_row, step + kWarps);  // past the last step, zeros are loaded
-    const i64 run = (step * kStep + step_run() * kRun) / 8;
-    const auto input = [&](int tile, int octet) {
-      const i64 token = min(first_token + tile * kTileTokens + tile_line(), tokens - 1);
-      if (run >= stride) return uint4{0, 0, 0, 0};
-      return reinterpret_cast<const uint4*>(x)[token * stride + run + octet];
-    };
-    sums.add_step(weights, input, [] {});
+    next = weight_rows.load(step + kWarps, kWarps);
+    const int run = (step * kStep + step_run() * kRun) / 8;
+    sums.add_step(
+        weights,
+        [&](int t, int octet) { return run < stride ? inputs[t][run + octet] : uint4{0, 0, 0, 0}; },
+        [&](int place) { return factors[tile.input(place) * steps + step]; }, [] {});
   }
 
   // [warp][token][row], with four floats of padding so that a warp's stores meet in no bank.
@@ -43,14 +47,14 @@ FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   });
   __syncthreads();
 
-  if (row >= rows) return;
-  for (int t = threadIdx.x / block_rows; t < block_tokens; t += kThreads / block_rows) {
-    if (first_token + t >= tokens) return;
+  if (row >= matrix.rows) return;
+  for (int t = threadIdx.x / block_rows; t < tile.count; t += kThreads / block_rows) {
     const float* of_first_warp = of_warps + t * pitch + threadIdx.x % block_rows;
     float sum = 0;
     FEWBITS_UNROLL
     for (int w = 0; w < kWarps; ++w) sum += of_first_warp[w * size];
-    output.store(first_token + t, row, fmaf(sum, factor, offset));
+    if (has_token_factors()) sum *= factors[tile.input(t)];
+    store_output(out, (tile.output(t) - tile.expert) * rows + row, fmaf(sum, factor, offset));
   }
 }
 

@@ -6,23 +6,22 @@ namespace fewbits {
 
 FEWBITS_KERNEL linear_fp32(FEWBITS_LINEAR_PARAMETERS) {
   constexpr int kRows = 4, kMaxTokens = 4;
-  const Matrix matrix = open_matrix(codes, scales, global_scale, rows, cols);
-  const int held = kConfig.token_tiles;  // here a tile is one token
-  const u32 token_groups = u32(ceil_div(tokens, held));
-  const i64 first_token = blockIdx.x % token_groups * held;
-  const i64 first_row = (i64(blockIdx.x / token_groups) * kWarps + warp()) * kRows;
-  if (first_row >= rows) return;
+  const int held = kConfig.token_tiles;  // single tokens, here
+  const TokenTile tile(routes, tiles, tokens, held);
+  const Matrix matrix = tile.open(codes, scales, global_scale, global_scale_stride, rows, cols);
+  const i64 first_row =
+      tile.expert * rows + (i64(blockIdx.x / u32(tiles)) * kWarps + warp()) * kRows;
+  if (tile.count == 0 || first_row >= matrix.rows) return;
 
   float sums[kRows][kMaxTokens] = {};
   for (i64 col = 8 * lane(); col < cols; col += 8 * kWarp) {
     Octet octets[kRows];
     Values<8> inputs[kMaxTokens];
     FEWBITS_UNROLL
-    for (int r = 0; r < kRows; ++r) octets[r].load(matrix, min(first_row + r, rows - 1), col);
+    for (int r = 0; r < kRows; ++r)
+      octets[r].load(matrix, min(first_row + r, matrix.rows - 1), col);
     FEWBITS_UNROLL
-    for (int t = 0; t < held; ++t) {
-      inputs[t].load(x, min(first_token + t, tokens - 1) * cols + col, cols - col);
-    }
+    for (int t = 0; t < held; ++t) inputs[t].load(x, tile.input(t) * cols + col, cols - col);
     FEWBITS_UNROLL
     for (int r = 0; r < kRows; ++r) {
       float weights[8];
@@ -34,13 +33,13 @@ FEWBITS_KERNEL linear_fp32(FEWBITS_LINEAR_PARAMETERS) {
     }
   }
 
-  const Output output{bias, bias_dtype, out, rows};
   FEWBITS_UNROLL
   for (int i = 0; i < kRows * held; ++i) {
     const float sum = reduce_add(sums[i % kRows][i / kRows], kWarp);
-    const i64 row = first_row + i % kRows, token = first_token + i / kRows;
-    if (lane() == i && row < rows && token < tokens) {
-      output.store(token, row, sum + output.bias_of(row));
+    const i64 row = first_row + i % kRows;
+    if (lane() == i && row < matrix.rows && i / kRows < tile.count) {
+      store_output(out, (tile.output(i / kRows) - tile.expert) * rows + row,
+                   sum + bias_of(bias, bias_dtype, row));
     }
   }
 }

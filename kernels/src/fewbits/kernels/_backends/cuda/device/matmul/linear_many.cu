@@ -1,5 +1,6 @@
 // The matmul for many tokens, where the tensor cores are the cost. Each warp has weight rows of its
-// own, and all share the tokens, which are copied to shared memory one step ahead.
+// own, and all share the tokens, which are copied to shared memory one step ahead. The columns may
+// be split among several thread blocks; each then has an output of its own, for finish_sums.
 #include "warp_matmul.cuh"
 
 namespace fewbits {
@@ -16,65 +17,69 @@ FEWBITS_INLINE int staged_at(int token, int run, int octet) {
 }  // namespace
 
 FEWBITS_LARGE_KERNEL linear_many(FEWBITS_LINEAR_PARAMETERS) {
-  const Matrix matrix = open_matrix(codes, scales, global_scale, rows, cols);
   const int warp_rows = kConfig.row_tiles * kTileRows;
   const int block_tokens = kConfig.token_tiles * kTileTokens;
-  const u32 token_groups = u32(ceil_div(tokens, block_tokens));
-  const i64 first_token = i64(blockIdx.x % token_groups) * block_tokens;
-  const i64 first_row = (i64(blockIdx.x / token_groups) * kWarps + warp()) * warp_rows;
-  const i64 steps = ceil_div(cols, kStep), stride = octets_in_token(cols);
+  const TokenTile tile(routes, tiles, tokens, block_tokens);
+  if (tile.count == 0) return;
+  const Matrix matrix = tile.open(codes, scales, global_scale, global_scale_stride, rows, cols);
+  const u32 split = blockIdx.x / u32(tiles) % u32(splits);
+  const i64 row_block = blockIdx.x / u32(tiles) / u32(splits);
+  const i64 first_row = tile.expert * rows + (row_block * kWarps + warp()) * warp_rows;
+  const int steps = int(ceil_div(cols, kStep)), stride = octets_in_token(cols);
+  const int begin = split * steps / u32(splits), end = (split + 1) * steps / u32(splits);
 
-  const auto stage_of = [&](i64 step) {
+  const auto stage_of = [&](int step) {
     return reinterpret_cast<uint4*>(shared_memory()) + (step & 1) * block_tokens * kStepOctets;
   };
-  const auto start_step = [&](i64 step) {
-    const uint4* input = reinterpret_cast<const uint4*>(x);
-    const int octet = threadIdx.x % kStepOctets;
-    const i64 col = step * kStepOctets + octet;
+  const auto start_step = [&](int step) {
+    const int octet = threadIdx.x % kStepOctets, col = step * kStepOctets + octet;
+    const uint4* input = reinterpret_cast<const uint4*>(x) + min(col, stride - 1);
     FEWBITS_NO_UNROLL  // or every address would be kept in a register
         for (int i = 0; i < block_tokens; i += kThreads / kStepOctets) {
-      const int token = i + threadIdx.x / kStepOctets;
-      const bool present = first_token + token < tokens && col < stride;
-      start_copy(stage_of(step) + staged_at(token, octet / 4, octet % 4),
-                 present ? input + (first_token + token) * stride + col : input, present);
+      const int place = i + threadIdx.x / kStepOctets;
+      start_copy(stage_of(step) + staged_at(place, octet / 4, octet % 4),
+                 input + tile.input(place) * stride, place < tile.count && col < stride);
     }
   };
 
+  start_step(begin);
+  const WeightRows weight_rows(matrix, min(first_row, matrix.rows - 1),
+                               min(end * kStep, int(cols)));
+  StepWeights weights = weight_rows.start(begin, 1);
   TileSums sums;
-  StepWeights weights;
-  start_step(0);
-  weights.load(matrix, first_row, 0);
-  for (i64 step = 0; step < steps; ++step) {
+  for (int step = begin; step < end; ++step) {
     finish_copies();
     __syncthreads();  // this step's tokens have arrived, and the last step's have been read
-    if (step + 1 < steps) start_step(step + 1);
-    if (first_row >= rows) continue;
+    if (step + 1 < end) start_step(step + 1);
+    if (first_row >= matrix.rows) continue;
     const uint4* stage = stage_of(step);
-    const auto input = [&](int tile, int octet) {
-      return stage[tile * kTileTokens * kStepOctets + staged_at(tile_line(), step_run(), octet)];
+    const auto input = [&](int t, int octet) {
+      return stage[t * kTileTokens * kStepOctets + staged_at(tile_line(), step_run(), octet)];
     };
-    // Registers do not hold two steps' weights. Past the last step, zeros are loaded.
-    sums.add_step(weights, input, [&] { weights.load(matrix, first_row, step + 1); });
+    const auto factor = [&](int place) { return factors[tile.input(place) * steps + step]; };
+    // Registers do not hold two steps' weights.
+    sums.add_step(weights, input, factor, [&] { weights = weight_rows.load(step + 1, 1); });
   }
 
-  const Output output{bias, bias_dtype, out, rows};
-  float factors[2 * kMaxRowTiles], offsets[2 * kMaxRowTiles];
-  const i64 row = first_row + tile_line(), token = first_token + TileSums::token_of(0, 0);
+  float row_factors[2 * kMaxRowTiles], offsets[2 * kMaxRowTiles];
+  const i64 row = first_row + tile_line();
   FEWBITS_UNROLL
   for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
-    factors[i] = row_factor(matrix, min(row + 8 * i, rows - 1));
-    offsets[i] = output.bias_of(min(row + 8 * i, rows - 1));
+    row_factors[i] = unfolded_factor(matrix, min(row + 8 * i, matrix.rows - 1));
+    offsets[i] = bias_of(bias, bias_dtype, min(row + 8 * i, matrix.rows - 1));
   }
-  const int rows_left = int(min<i64>(rows - row, warp_rows));
-  const int tokens_left = int(min<i64>(tokens - token, block_tokens));
+  const int rows_left = int(min<i64>(matrix.rows - row, warp_rows));
   FEWBITS_UNROLL
   for (int t = 0; t < 2 * kConfig.token_tiles; ++t) {
-    const int ahead = t / 2 * kTileTokens + t % 2;
-    if (ahead >= tokens_left) return;
+    const int place = TileSums::token_of(t / 2, t % 2);
+    if (place >= tile.count) return;
+    const float factor = has_token_factors() ? factors[tile.input(place)] : 1;
+    const i64 first = (split * tokens + tile.output(place) - tile.expert) * rows + row;
     FEWBITS_UNROLL
     for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
-      const float sum = fmaf(sums.values[i / 2][t / 2][i % 2 * 2 + t % 2], factors[i], offsets[i]);
-      if (8 * i < rows_left) output.store(token + ahead, row + 8 * i, sum);
+      const float sum = sums.values[i / 2][t / 2][i % 2 * 2 + t % 2] * factor;
+      if (8 * i < rows_left)
+        store_output(out, first + 8 * i, fmaf(sum, row_factors[i], offsets[i]));
     }
   }
 }

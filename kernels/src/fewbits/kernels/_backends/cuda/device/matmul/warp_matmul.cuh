@@ -16,58 +16,146 @@ constexpr int kMaxRowTiles = 4, kMaxTokenTiles = 12;
 // Which of a tile's eight lines, and which of a step's four runs, this thread serves.
 FEWBITS_INLINE int tile_line() { return lane() / 4; }
 FEWBITS_INLINE int step_run() { return lane() % 4; }
-// The launcher pads the input's rows with zeros to whole runs.
-FEWBITS_INLINE i64 octets_in_token(i64 cols) { return ceil_div(cols, kRun) * (kRun / 8); }
+// The launcher pads the input's rows with zeros to whole runs, and keeps them short enough for
+// 32-bit offsets within a thread block's rows.
+FEWBITS_INLINE int octets_in_token(i64 cols) { return int(ceil_div(cols, kRun)) * (kRun / 8); }
 
 // Each eight columns make four pairs: neighbours, or else (0, 4) to (3, 7). Those are cheaper to
 // make from nibbles, but the input must be permuted to match, which pays only for a few tokens.
 FEWBITS_INLINE bool pairs_neighbours() { return code_bits() != 4 || kConfig.token_tiles > 2; }
 
-// This thread's codes and scales for one step. It has two rows of each tile, 8 apart.
-class StepWeights {
- public:
-  FEWBITS_INLINE void load(const Matrix& matrix, i64 first_row, i64 step) {
-    const i64 col = step * kStep + step_run() * kRun;
-    FEWBITS_UNROLL
-    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
-      const i64 row = min(first_row + 8 * i + tile_line(), matrix.rows - 1);
-      codes_[i] = matrix.codes_at<kRun>(row, col);
-      if (kConfig.scaling == Scaling::kEachRow) continue;
-      if (shares_scale(kRun)) {
-        scales_[i] = matrix.scale_code(row, col);
-      } else if (kConfig.aligned && kConfig.scheme.block_cols == kRun / 2) {
-        const i64 both = matrix.block_at(row, min(col, matrix.cols - kRun)) >> 1;
-        scales_[i] = reinterpret_cast<const u16*>(matrix.scales)[both];
-      } else {
-        scales_[i] = matrix.scale_code(row, col) | matrix.scale_code(row, col + kRun / 2) << 8;
-      }
-    }
-  }
+// A code in a 16-bit float's fields is too small by a power of two. An E4M3 or E5M2 scale has room
+// for most of that, which saves a multiplication for each pair; the row's factor takes the rest.
+FEWBITS_INLINE bool folds_rebias() {
+  return kConfig.scaling == Scaling::kOperand && has_global_scale() && code_bits() < 8;
+}
+FEWBITS_INLINE int operand_bias() { return kConfig.operand == DType::kBFloat16 ? 127 : 15; }
+FEWBITS_INLINE int top_scale_exponent() {
+  return int(bit_cast<u32>(kConfig.scheme.scale.max) >> 23) - 127;
+}
+FEWBITS_INLINE float unfolded_factor(const Matrix& matrix, i64 row) {
+  const int rest = top_scale_exponent() - int(kConfig.scheme.element.bias);
+  return row_factor(matrix, row) * (folds_rebias() ? as_float(power_of_two_bits(rest)) : 1);
+}
 
-  // A pair of weights from an octet of a row's run, exactly.
+// This thread's codes and scales for one step. It has two rows of each tile, 8 apart.
+struct StepWeights {
+  // A pair of weights from an octet of a row's run, exactly but for unfolded_factor.
   FEWBITS_INLINE u32 pair(int row, int octet, int which) const {
     const int low = 8 * octet + (pairs_neighbours() ? 2 * which : which);
-    const u32 values = codes_[row].pair(low, low + (pairs_neighbours() ? 1 : 4), kConfig.operand);
+    const int high = low + (pairs_neighbours() ? 1 : 4);
+    const u32 values = codes[row].pair(low, high, kConfig.operand, !folds_rebias());
     if (kConfig.scaling != Scaling::kOperand) return values;
     const int half = shares_scale(kRun) ? 0 : octet / 2;
-    const u32 both = scale_pair(scales_[row]);
+    const u32 both = scale_pair(scales[row]);
     return multiply_pairs(values, __byte_perm(both, 0, half ? 0x3232 : 0x1010), kConfig.operand);
   }
 
-  FEWBITS_INLINE float scale(int row) const { return scale_value(scales_[row], kConfig.scheme); }
+  FEWBITS_INLINE float scale(int row) const { return scale_value(scales[row], kConfig.scheme); }
 
- private:
   // Two scale codes, a byte apart, as a pair. E8M0 is used only with bf16.
   static FEWBITS_INLINE u32 scale_pair(u32 codes) {
+    const DType operand = kConfig.operand;
     if (has_global_scale()) {
-      return expand_pair(__byte_perm(codes, 0, 0x1404), kConfig.scheme.scale, kConfig.operand);
+      const u32 pair = expand_pair(__byte_perm(codes, 0, 0x1404), kConfig.scheme.scale, operand);
+      if (!folds_rebias()) return pair;
+      const u32 fold = (2 * operand_bias() - top_scale_exponent()) << mantissa_bits_of(operand);
+      return multiply_pairs(pair, fold * kBothHalves, operand);
     }
     const float low = decode_e8m0(codes & 0xff), high = decode_e8m0(codes >> 8);
     return __byte_perm(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
   }
 
-  Codes<kRun> codes_[2 * kMaxRowTiles];
-  u32 scales_[2 * kMaxRowTiles];
+  Codes<kRun> codes[2 * kMaxRowTiles];
+  u32 scales[2 * kMaxRowTiles];
+};
+
+// Where this thread's rows start, so that a step costs few instructions for addresses.
+class WeightRows {
+ public:
+  // Codes and scales from column end on are not read, and count as zeros.
+  FEWBITS_INLINE WeightRows(const Matrix& matrix, i64 first_row, int end)
+      : codes_(matrix.codes + first_row * matrix.row_bytes()),
+        scales_(matrix.scales + matrix.block_at(first_row, 0) * scale_size()),
+        row_bytes_(int(matrix.row_bytes())),
+        end_(end) {
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
+      const i64 row = min(first_row + 8 * i + tile_line(), matrix.rows - 1);
+      code_rows_[i] = u32(row - first_row) * row_bytes_;
+      scale_rows_[i] = u32(matrix.block_at(row, 0) - matrix.block_at(first_row, 0)) * scale_size();
+    }
+  }
+
+  // Registers hold one step in advance, which covers the cache's latency but not the memory's. So
+  // this also asks the cache for what the thread reads steps_ahead loads later, stride steps apart.
+  FEWBITS_INLINE StepWeights load(int step, int stride) const {
+    const int col = step * kStep + step_run() * kRun, ahead = kConfig.steps_ahead * stride * kStep;
+    StepWeights weights{};
+    if (kConfig.scaling == Scaling::kEachStep && step * kStep < end_) {
+      // A thread's sums hold the other threads' runs too, so it needs the scale even past the end.
+      FEWBITS_UNROLL
+      for (int i = 0; i < 2 * kConfig.row_tiles; ++i)
+        weights.scales[i] = scale_code(i, step * kStep);
+    }
+    if (col >= end_) return weights;
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
+      const int available = kConfig.aligned ? 1 : row_bytes_ - col / 8 * code_bits();
+      load_bytes(codes_at(i, col), kRun / 8 * code_bits(), available, 1, weights.codes[i].words);
+      if (kConfig.scaling != Scaling::kOperand) continue;
+      if (shares_scale(kRun)) {
+        weights.scales[i] = scale_code(i, col);
+      } else if (kConfig.aligned && kConfig.scheme.block_cols == kRun / 2) {
+        weights.scales[i] = *reinterpret_cast<const u16*>(scale_at(i, col));
+      } else {
+        weights.scales[i] = scale_code(i, col) | scale_code(i, min(col + kRun / 2, end_ - 1)) << 8;
+      }
+    }
+    if (ahead) prefetch(col, ahead);
+    return weights;
+  }
+
+  // The first load, which also asks for the steps that no later one will.
+  FEWBITS_INLINE StepWeights start(int step, int stride) const {
+    const StepWeights weights = load(step, stride);
+    FEWBITS_UNROLL
+    for (int i = 1; i < kConfig.steps_ahead; ++i) {
+      prefetch(step * kStep + step_run() * kRun, i * stride * kStep);
+    }
+    return weights;
+  }
+
+ private:
+  static FEWBITS_INLINE int scale_size() { return has_wide_scales() ? 4 : 1; }
+
+  FEWBITS_INLINE const u8* codes_at(int row, u32 col) const {
+    return codes_ + (code_rows_[row] + col / 8 * code_bits());
+  }
+  FEWBITS_INLINE const u8* scale_at(int row, u32 col) const {
+    return scales_ +
+           (scale_rows_[row] + u32(block_of(col, kConfig.scheme.block_cols)) * scale_size());
+  }
+
+  FEWBITS_INLINE u32 scale_code(int row, u32 col) const {
+    const u8* scale = scale_at(row, col);
+    return has_wide_scales() ? *reinterpret_cast<const u32*>(scale) : *scale;
+  }
+
+  // The addresses differ from a load's by constants, so they take no instructions.
+  FEWBITS_INLINE void prefetch(int col, int ahead) const {
+    if (col + ahead >= end_) return;
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) {
+      fetch_to_cache(codes_at(i, col) + ahead / 8 * code_bits());
+      if (kConfig.scaling != Scaling::kOperand) continue;
+      fetch_to_cache(scale_at(i, col) + ahead / kConfig.scheme.block_cols);
+    }
+  }
+
+  const u8 *codes_, *scales_;
+  int row_bytes_, end_;
+  u32 code_rows_[2 * kMaxRowTiles], scale_rows_[2 * kMaxRowTiles];
 };
 
 // Eight inputs as four pairs. An fp16 input that meets bf16 weights becomes the sum of two bf16
@@ -86,13 +174,8 @@ struct InputPairs {
       if (planes() == 1) continue;
       const float low = half_to_float(u16(pair)), high = half_to_float(u16(pair >> 16));
       pairs[0][i] = __byte_perm(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
-      pairs[1][i] = __byte_perm(rest_of(low), rest_of(high), 0x7632);
+      pairs[1][i] = __byte_perm(bit_cast<u32>(rest_of(low)), bit_cast<u32>(rest_of(high)), 0x7632);
     }
-  }
-
-  static FEWBITS_INLINE u32 rest_of(float value) {
-    const float top = as_float(bit_cast<u32>(value) & 0xffff0000u);
-    return value == top ? 0 : bit_cast<u32>(value - top);  // infinity has no rest
   }
 
   u32 pairs[2][4];
@@ -104,19 +187,26 @@ struct TileSums {
     for_each([&](int r, int t, int i) { values[r][t][i] = 0; });
   }
 
-  // input(token tile, octet) gives that octet of this thread's run of its token. release() is
-  // called once the weights have been read, while a quarter of the products is still to come.
-  template <class Input, class Release>
-  FEWBITS_INLINE void add_step(const StepWeights& weights, const Input& input,
+  // input(token tile, octet) gives that octet of this thread's run of its token, and factor(token)
+  // a rounded input's factor for this step. release() is called once the weights have been read,
+  // while a quarter of the products is still to come.
+  template <class Input, class Factor, class Release>
+  FEWBITS_INLINE void add_step(const StepWeights& weights, const Input& input, const Factor& factor,
                                const Release& release) {
-    if (kConfig.scaling != Scaling::kEachStep) return multiply(weights, input, release);
-    float scales[2 * kMaxRowTiles];
+    const bool has_scales = kConfig.scaling == Scaling::kEachStep;
+    if (!has_scales && !has_step_factors()) return multiply(weights, input, release);
+    float scales[2 * kMaxRowTiles], factors[2 * kMaxTokenTiles];
     FEWBITS_UNROLL
-    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) scales[i] = weights.scale(i);
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) scales[i] = has_scales ? weights.scale(i) : 1;
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.token_tiles; ++i) {
+      factors[i] = has_step_factors() ? factor(token_of(i / 2, i % 2)) : 1;
+    }
     TileSums step;
     step.multiply(weights, input, release);
     for_each([&](int r, int t, int i) {
-      values[r][t][i] = fmaf(step.values[r][t][i], scales[2 * r + i / 2], values[r][t][i]);
+      const float sum = step.values[r][t][i] * factors[2 * t + i % 2];
+      values[r][t][i] = fmaf(sum, scales[2 * r + i / 2], values[r][t][i]);
     });
   }
 
@@ -162,12 +252,6 @@ struct TileSums {
 
   float values[kMaxRowTiles][kMaxTokenTiles][4];
 };
-
-// What a row's accumulators still have to be multiplied by.
-FEWBITS_INLINE float row_factor(const Matrix& matrix, i64 row) {
-  if (kConfig.scaling != Scaling::kEachRow) return 1 / matrix.global_scale;
-  return multiplier(matrix.scale_code(row, 0), matrix.global_scale);
-}
 
 }  // namespace
 }  // namespace fewbits

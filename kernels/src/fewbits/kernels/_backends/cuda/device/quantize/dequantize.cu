@@ -1,4 +1,5 @@
-// Each store of a warp is one contiguous run, since writing is most of the traffic.
+// Each store of a warp is one contiguous run, since writing is most of the traffic. With
+// three planes, the output is three bf16 matrices whose sum is the fp32 one, exactly.
 #include "matrix.cuh"
 #include "threads.cuh"
 
@@ -21,7 +22,17 @@ FEWBITS_KERNEL dequantize_matrix(const u8* __restrict__ codes, const u8* __restr
       if (at.row >= rows) return;
       float values[8];
       octets[i].decode(matrix, values);
-      store_values<8>(out, at.row * cols + 8 * at.col, cols - 8 * at.col, values);
+      FEWBITS_UNROLL
+      for (int plane = 0; plane < kConfig.planes; ++plane) {
+        float tops[8];
+        FEWBITS_UNROLL
+        for (int j = 0; j < 8; ++j) {
+          tops[j] =
+              kConfig.planes == 1 ? values[j] : as_float(bit_cast<u32>(values[j]) & 0xffff0000u);
+          values[j] = rest_of(values[j]);
+        }
+        store_values<8>(out, (plane * rows + at.row) * cols + 8 * at.col, cols - 8 * at.col, tops);
+      }
     }
   }
 }
