@@ -1,4 +1,4 @@
-"""A language model as a short list of ops, which the CPU runs in one native call.
+"""A language model as a short list of ops, which runs as one native call or one CUDA graph.
 
 It is private to the fewbits packages, whose versions match.
 """

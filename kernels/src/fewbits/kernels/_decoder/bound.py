@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._backends import cpu
 from .._backends.cpu import extension
+from .._backends.cuda import driver
 from .._backends.dispatch import backend_for
 from .._backends.forced import forced_backend
 from .._backends.structs import DTYPE_IDS
-from . import reference
+from . import fixed_shapes, graph, reference
 from .changes import Pinned
 from .ops import Batch, Cache, Op
 from .pages import use_huge_pages
@@ -34,7 +35,7 @@ def obstacle() -> str | None:
     """Why this thread's calls would not run natively."""
     if (forced := forced_backend.get()) not in (None, "cpu"):
         return f"the {forced} back end is forced"
-    return library if isinstance(library := extension.load(), str) else None
+    return None
 
 
 class Geometry(NamedTuple):
@@ -43,6 +44,7 @@ class Geometry(NamedTuple):
     dtype: torch.dtype
     head_dim: int
     layers: tuple[tuple[int, int | None], ...]
+    device: torch.device
 
 
 class BoundCaches:
@@ -55,7 +57,7 @@ class BoundCaches:
         for (keys, values, origin), (heads, window) in zip(caches, geometry.layers, strict=True):
             form = geometry.dtype, (self._sequences, heads, keys.shape[-2], geometry.head_dim)
             for tensor in keys, values:
-                require_readable(tensor)
+                require_readable(tensor, geometry.device)
                 require((tensor.dtype, tensor.shape) == form, f"a cache must be {form}")
             require(origin == 0 or (origin > 0 and window), "only a window lets positions go")
             if origin and window:
@@ -63,6 +65,7 @@ class BoundCaches:
             self._end = min(self._end, origin + keys.shape[-2])
         self.pinned = Pinned(list(tensors_in(tuple(caches))))
         self.table = describe_caches(caches)
+        self.graph: graph.TokenGraph | None = None
 
     def holds(self, geometry: Geometry, sequences: int, past: int, length: int) -> bool:
         """Whether they have every position that such a call reads or writes."""
@@ -77,18 +80,28 @@ class Decoder:
 
     Before each ``run``, ask ``is_current`` and the caches' ``pinned.is_current``. If a tensor has
     moved or changed its form, make a new one. Tensors' values may change at any time between calls.
+
+    On a GPU it takes one token of each sequence, as a CUDA graph. ``obstacle`` says why it would
+    be slow, if it would.
     """
 
     def __init__(self, ops: Sequence[Op], dtype: torch.dtype) -> None:
         self._ops = ops = tuple(ops)
         require(dtype in DTYPE_IDS, f"the dtype must be fp32, bf16 or fp16, not {dtype}")
-        attentions, self._vocabulary = validate(ops)
+        attentions, self._vocabulary, device = validate(ops)
         layers = tuple((op.key.shape[0] // op.head_dim, op.window) for op in attentions)
-        self.geometry = Geometry(dtype, attentions[0].head_dim, layers)
+        self.geometry = Geometry(dtype, attentions[0].head_dim, layers, device)
         tensors = list({id(tensor): tensor for tensor in tensors_in(ops)}.values())
         # Through .data, a parameter can take another form at the same address.
         self._pinned = Pinned(tensors, [t for t in tensors if isinstance(t, torch.nn.Parameter)])
         self.is_current = self._pinned.is_current
+        self.is_graph = graph.serves(device)
+        if self.is_graph:
+            self.obstacle = fixed_shapes.obstacle(ops)
+            if device.type == "cuda" and (reason := driver.obstacle(device)):
+                self.obstacle = f"the cuda back end cannot run, because {reason}"
+            return
+        self.obstacle = library if isinstance(library := extension.load(), str) else None
         self._tables = describe_ops(ops)
         use_huge_pages(tensors)
 
@@ -99,8 +112,12 @@ class Decoder:
         """Appends to the caches, and returns logits of shape [sequences, keep, vocabulary]."""
         tokens, positions, mask, past, keep, frequencies, amplitude = batch
         geometry, (sequences, length) = self.geometry, tokens.shape
-        check_batch(batch, geometry.head_dim)
+        check_batch(batch, geometry.head_dim, geometry.device)
         require(caches.holds(geometry, sequences, past, length), "the caches do not suit the call")
+        if self.is_graph:
+            require(length == 1, "a graph takes one token of each sequence")
+            caches.graph = caches.graph or graph.TokenGraph(self._ops, caches.caches)
+            return caches.graph.run(batch)
         logits = tokens.new_empty((sequences, keep, self._vocabulary), dtype=geometry.dtype)
         if backend_for(tokens) is not cpu:
             reference.run(self._ops, batch, caches.caches, logits)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +19,14 @@ _LINE = 64
 def watch(dicts: list[dict[Any, Any]], objects: list[Any]) -> Callable[[], bool]:
     """A quick test that each dict has the very same items, and each object its class and dict."""
     library = extension.load()
-    assert not isinstance(library, str)
+    if isinstance(library, str):  # a GPU needs no extension
+
+        def read() -> list[object]:
+            items = (part for table in dicts for item in table.items() for part in item)
+            return [*items, *map(type, objects), *map(vars, objects)]
+
+        seen = read()
+        return lambda: len(now := read()) == len(seen) and all(map(is_, now, seen))
     is_unchanged: Callable[[], bool] = library.module.Watch(dicts, objects).is_unchanged
     return is_unchanged
 

@@ -28,11 +28,11 @@ def require(condition: object, requirement: str) -> None:
         raise ValueError(f"decoder: {requirement}.")
 
 
-def require_readable(tensor: Tensor) -> None:
+def require_readable(tensor: Tensor, device: torch.device) -> None:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
     require(
-        is_plain and tensor.is_cpu and has_memory(tensor),
-        "each tensor must be an ordinary contiguous one on the CPU, and not empty or freed",
+        is_plain and tensor.device == device and has_memory(tensor),
+        f"each tensor must be an ordinary contiguous one on {device}, and not empty or freed",
     )
 
 
@@ -45,7 +45,8 @@ def _require_floats(tensor: Tensor, *shape: int) -> None:
 
 
 def _rows_of(weight: Weight, cols: int, rows: int | None = None, experts: int | None = None) -> int:
-    input_rounding("decoder", weight.activations, weight.input_scale, torch.device("cpu"), experts)
+    device = next(tensors_in(weight)).device
+    input_rounding("decoder", weight.activations, weight.input_scale, device, experts)
     rows = weight.shape[0] if rows is None else rows
     if isinstance(weight.matrix, PackedMatrix):
         weight.matrix.validate()
@@ -81,13 +82,15 @@ def _check_experts(op: Experts, hidden: int) -> None:
     require(0 < op.top_k <= count, f"top_k must be from 1 to {count}, not {op.top_k}")
 
 
-def validate(ops: tuple[Op, ...]) -> tuple[list[Attention], int]:
-    """Returns the ops that need a cache, and the number of logits."""
+def validate(ops: tuple[Op, ...]) -> tuple[list[Attention], int, torch.device]:
+    """Returns the ops that need a cache, the number of logits, and where the tensors are."""
     first, last = ops[0], ops[-1]
     if not (isinstance(first, Embed) and isinstance(last, Logits)):
         raise ValueError("decoder: the ops must start with Embed and end with Logits.")
+    device = next(tensors_in(ops)).device
+    require(device.type in ("cpu", "cuda"), f"it cannot run on {device}")
     for tensor in tensors_in(ops):
-        require_readable(tensor)
+        require_readable(tensor, device)
     hidden = first.table.shape[-1]
     _rows_of(first.table, hidden)
     _rows_of(last.head, hidden)
@@ -107,21 +110,21 @@ def validate(ops: tuple[Op, ...]) -> tuple[list[Attention], int]:
         _check_norm(op.norm, hidden)
     attentions = [op for op in ops if isinstance(op, Attention)]
     require(len({op.head_dim for op in attentions}) == 1, "the ops must have just one head_dim")
-    return attentions, last.head.shape[0]
+    return attentions, last.head.shape[0], device
 
 
-def _is_array(tensor: Tensor, dtype: torch.dtype, *shapes: tuple[int, ...]) -> bool:
-    return tensor.dtype is dtype and tensor.shape in shapes and tensor.is_cpu and has_memory(tensor)
+def check_batch(batch: Batch, head_dim: int, device: torch.device) -> None:
+    def is_array(tensor: Tensor, dtype: torch.dtype, *shapes: tuple[int, ...]) -> bool:
+        is_suitable = tensor.dtype is dtype and tensor.shape in shapes and tensor.device == device
+        return is_suitable and has_memory(tensor)
 
-
-def check_batch(batch: Batch, head_dim: int) -> None:
     tokens, positions, mask, past, keep, frequencies, _ = batch
     shape = sequences, length = tokens.shape
     require(
-        _is_array(tokens, torch.int64, shape)
-        and _is_array(positions, torch.int64, shape, (1, length))
-        and (mask is None or _is_array(mask, torch.bool, (sequences, past + length)))
-        and _is_array(frequencies, torch.float32, (head_dim // 2,))
+        is_array(tokens, torch.int64, shape)
+        and is_array(positions, torch.int64, shape, (1, length))
+        and (mask is None or is_array(mask, torch.bool, (sequences, past + length)))
+        and is_array(frequencies, torch.float32, (head_dim // 2,))
         and 0 < keep <= length,
-        "the batch's tensors must be contiguous, on the CPU, and as Batch describes them",
+        "the batch's tensors must be contiguous, beside the weights, and as Batch describes them",
     )

@@ -57,6 +57,6 @@ def observer() -> str | None:
     """What in this thread expects to see, or to change, each module or op."""
     if torch.is_grad_enabled():
         return "gradients are enabled"
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "autocast is enabled"
     return "a tracer, a transform or a mode is active" if are_ops_intercepted() else global_change()

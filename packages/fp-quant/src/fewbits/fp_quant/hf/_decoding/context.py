@@ -18,7 +18,9 @@ from .plan import Plan, is_decoder
 
 _lock = threading.Lock()
 _P = TypeVar("_P")
-_NO_MODEL = "there is no Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE with an output layer on the CPU"
+_NO_MODEL = (
+    "there is no Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE with an output layer on a CPU or GPU"
+)
 
 
 class Served(int):
@@ -161,11 +163,12 @@ def _serve_natively(model: nn.Module, stack: contextlib.ExitStack) -> int:
 
 @contextlib.contextmanager
 def fast_decoding(model: nn.Module, *, exact: bool = True) -> Iterator[Served]:
-    """Speeds up ``model.generate`` on a CPU, for Llama, Mistral, Qwen2 and Qwen3.
+    """Speeds up ``model.generate``, for Llama, Mistral, Qwen2 and Qwen3.
 
-    By default it serves one sequence, and changes no bit of the logits. With ``exact=False``, each
-    token or prompt is one native call that keeps its intermediate results in fp32, and batches and
-    Qwen3-MoE are served too. Matmuls follow each weight's ``activations`` either way.
+    By default it serves one sequence on a CPU, and changes no bit of the logits. With
+    ``exact=False``, each token or prompt is one native call that keeps its intermediate results in
+    fp32, batches and Qwen3-MoE are served too, and on a GPU each token is one CUDA graph. Matmuls
+    follow each weight's ``activations`` either way.
 
     Yields the number of layers that can take a fast path, as an int whose ``reason`` says why the
     latest call was not native. Whatever is not served, such as a layer with hooks or adapters, runs
@@ -180,7 +183,7 @@ def fast_decoding(model: nn.Module, *, exact: bool = True) -> Iterator[Served]:
     known = [
         m
         for m in model.modules()
-        if (is_decoder(m) or is_causal_lm(m)) and any(p.is_cpu for p in m.parameters())
+        if (is_decoder(m) or is_causal_lm(m)) and any(p.is_cpu or p.is_cuda for p in m.parameters())
     ]
     block = _Block(known, exact)
     with contextlib.ExitStack() as stack:

@@ -88,8 +88,17 @@ def _zeros(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Iterator[Tensor
         slab = slab[size + _LINE :]
 
 
+def _zeros_on_gpu(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or only that mode could write to it
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+
 def _check_layer(
-    layer: Any, past: int, shape: tuple[int, int, int], dtype: torch.dtype, window: int | None
+    layer: Any,
+    past: int,
+    shape: tuple[int, int, int],
+    kind: tuple[torch.dtype, torch.device],
+    window: int | None,
 ) -> int:
     """Returns the number of positions that the layer holds."""
     if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
@@ -101,8 +110,8 @@ def _check_layer(
     if not past:
         return 0
     held: int = layer.keys.shape[-2]
-    form = Tensor, (*shape[:2], held, shape[2]), dtype, True
-    if any((type(t), t.shape, t.dtype, t.is_cpu) != form for t in _views_of(layer)):
+    form = Tensor, (*shape[:2], held, shape[2]), *kind
+    if any((type(t), t.shape, t.dtype, t.device) != form for t in _views_of(layer)):
         raise UnsupportedError("the cache's shape, dtype or device does not suit the call")
     if not (past if window is None else min(past, window - 1)) <= held <= past:
         raise UnsupportedError("the cache lacks some positions")
@@ -121,13 +130,15 @@ class Room:
         if len(layers) != len(geometry.layers):
             raise UnsupportedError("the cache has another number of layers than the model")
         self.past: int = cache.get_seq_length()
-        width, dtype = geometry.head_dim, geometry.dtype
+        width, kind = geometry.head_dim, (geometry.dtype, geometry.device)
         counts, shapes = [], list[tuple[int, ...]]()
         for layer, (heads, window) in zip(layers, geometry.layers, strict=True):
-            counts.append(_check_layer(layer, self.past, (sequences, heads, width), dtype, window))
+            counts.append(_check_layer(layer, self.past, (sequences, heads, width), kind, window))
             needed = counts[-1] + length
             shapes += [(sequences, heads, needed + max(128, needed // 4), width)] * 2
-        self._buffers, zeros = [], _zeros(shapes, dtype)
+        self._buffers, zeros = [], _zeros(shapes, geometry.dtype)
+        if decoder.is_graph:
+            zeros = (_zeros_on_gpu(shape, *kind) for shape in shapes)
         for layer, held in zip(layers, counts, strict=True):
             keys, values = next(zeros), next(zeros)
             if held:  # one layer at a time, so that a large cache never exists twice

@@ -73,7 +73,7 @@ class _Reader:
         table = self._stock(decoder.embed_tokens, nn.Embedding)
         if table.max_norm is not None:
             raise UnsupportedError("the embedding has a max_norm")
-        self._dtype = table.weight.dtype
+        self._dtype, self._device = table.weight.dtype, table.weight.device
         yield Embed(Weight(self._weight(table, "weight").matrix))
         for index, layer in enumerate(list(decoder.layers)[: self._config.num_hidden_layers]):
             self._stock(layer, "DecoderLayer")
@@ -116,10 +116,10 @@ class _Reader:
         tensor: Tensor = getattr(module, name)
         if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{self._names[module]}.{name} is a {type(tensor).__name__}")
-        if not tensor.is_cpu or tensor.dtype != self._dtype:
+        if tensor.device != self._device or tensor.dtype != self._dtype:
             raise UnsupportedError(
                 f"{self._names[module]}.{name} is {tensor.dtype} on {tensor.device}, not "
-                f"{self._dtype} on the CPU"
+                f"{self._dtype} on {self._device}"
             )
         return tensor
 

@@ -63,12 +63,14 @@ class NativePlan:
             self._watch, self._program, changes = None, "", _Watch(self._model)
             try:
                 program = Program(self._model)
+                program.require_speed()
                 require_agreement(self._model)
             except UnsupportedError as error:
                 program = str(error)
             self._watch, self._program = changes, program
         if isinstance(program, str):
             raise UnsupportedError(program)
+        program.require_speed()
         return program
 
     def close(self) -> None:
