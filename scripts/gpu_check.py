@@ -1,7 +1,7 @@
 """Runs the GPU tests, the benchmarks and compute-sanitizer from a checkout, and writes a report.
 
 It needs torch and pytest, and no network, build or install. Tests that import a library that is
-absent are skipped, and counted. It writes results.md and at most six logs.
+absent are skipped, and counted. It writes results.md, report.md and at most six logs.
 """
 
 from __future__ import annotations
@@ -35,22 +35,26 @@ LOGS = {"quick": "quick.log", "benchmark": "benchmark.log", "sanitizer": "saniti
 LOGS |= dict.fromkeys(SUITES, "packages.log")
 LOGS |= {"kernels": "kernels.log", "integration": "integration.log"}
 DEFAULT_STEPS = ["quick", *SUITES, "sanitizer"]
-# What `python -m fewbits.kernels --check` leaves out: large tiles, streams, graphs, FP8 matmuls.
+# What `python -m fewbits.kernels --check` leaves out: large tiles, streams, graphs, FP8 and FP4.
 QUICK_TESTS = {
     "kernels": (
         *("test_every_kernel_in_one_short_run", "test_no_op_synchronises"),
         *("test_launches_wait_their_turn", "test_a_captured_graph", "test_a_graph_can_capture"),
         *("test_the_bound_linear_gives", "test_the_reference_is_within_the_bound"),
+        *("test_codes_and_scales_are_laid_out", "test_tokens_follow_the_references_logits"),
     ),
     "scaling-meta": ("test_a_card_that_has_fp8", "test_all_three_matmuls_follow_the_recipe"),
 }
 # The checks end first, so that a kernel that hangs leaves time for the benchmarks.
 QUICK_SECONDS, QUICK_CHECK_SECONDS = 240, 135
+DESCRIBE, DESCRIBE_SECONDS = [sys.executable, "-m", "fewbits.kernels"], 25
 SANITIZERS = "memcheck", "racecheck", "synccheck"
 # A kernel that fell back to the reference would pass every test, and prove nothing.
 NO_FALLBACK = "error:fewbits is using its slow reference back end for each CUDA kernel"
 GRACE_SECONDS = 5  # for pytest to write its report once it is interrupted
 MOST_LOGGED_BYTES = 1 << 19  # of one command, from its end
+# The report quotes the ends of the first few commands that failed.
+QUOTED_FAILURES, QUOTED_LINES, QUOTED_WIDTH = 4, 20, 200
 HEADER = "| GPU | Count | Driver | Python | torch | Step | Result | Seconds |\n"
 HEADER += "| --- " * 8 + "|\n"
 NO_TESTS = 5  # pytest's status for an empty share
@@ -71,6 +75,11 @@ def run_until(deadline: float, command: Sequence[str], **options: object) -> int
     finally:
         process.kill()
         process.wait()
+
+
+def as_code(lines: Sequence[str]) -> str:
+    """Indented, so that nothing in the lines can end the block."""
+    return "\n".join(f"    {line[:QUOTED_WIDTH]}" for line in lines)
 
 
 def outcomes_in(reports: Sequence[Path]) -> collections.Counter[str]:
@@ -99,7 +108,9 @@ class Check:
         if not options.installed:
             self.environment["HF_HUB_OFFLINE"] = "1"
         self.environment.pop("CI", None)  # there, a missing C++ extension is a failure
-        for log in LOGS.values():
+        self.failures: list[str] = []
+        self.figures: list[str] = []
+        for log in *LOGS.values(), "report.md":
             (options.out / log).unlink(missing_ok=True)
         (options.out / "results.md").write_text(HEADER)
 
@@ -125,6 +136,30 @@ class Check:
             log.write(f"$ {' '.join(words)}\n{output}\n")
         return status, output
 
+    def quote(self, step: str, output: str) -> None:
+        if output.strip():
+            self.failures.append(f"### {step}\n\n{as_code(output.splitlines()[-QUOTED_LINES:])}")
+
+    def report(self) -> str:
+        """What a maintainer needs to know, in Markdown."""
+        with tempfile.TemporaryFile("w+", errors="replace") as file:
+            streams = {"stdout": file, "stderr": subprocess.STDOUT}
+            run_until(
+                time.monotonic() + DESCRIBE_SECONDS, DESCRIBE, env=self.environment, **streams
+            )
+            file.seek(0)
+            facts = [platform.platform(), f"CUDA: {torch.version.cuda}", *file.read().splitlines()]
+        sections = {
+            "Machine": [as_code(facts)],
+            "Steps": [(self.options.out / "results.md").read_text("utf-8").strip()],
+            "Failures": self.failures[:QUOTED_FAILURES],
+            "Benchmarks": self.figures,
+        }
+        parts = [
+            part for title, texts in sections.items() if texts for part in (f"## {title}", *texts)
+        ]
+        return "\n\n".join(parts) + "\n"
+
     def record(self, step: str, start: float, ok: bool, result: str, gpus: int = 1) -> None:
         gpu_name, *versions = self.machine
         result = result if ok else f"**failed**: {result}; see {self.log.name}"
@@ -140,12 +175,24 @@ class Check:
         status, output = self.run(command, **variables)
         result = {None: "out of time", 0: "passed"}.get(status, f"exit status {status}")
         self.record(step, start, status == 0, result)
+        if status != 0:
+            self.quote(step, output)
         return output
 
     def pytest(self, *arguments: object) -> list[object]:
         plugins = "-p", "device_tests", "-p", "no:cacheprovider"
         device = f"--device-type={'cpu' if self.options.rehearse else 'cuda'}"
-        return [sys.executable, "-m", "pytest", "-q", "--tb=short", *plugins, device, *arguments]
+        return [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-rsfE",
+            *plugins,
+            device,
+            *arguments,
+        ]
 
     def absent_dependency(self, suite: str) -> str | None:
         if suite not in PACKAGES:
@@ -173,7 +220,10 @@ class Check:
         def run_shard(index: int) -> int | None:
             share = f"--shard={index}/{shards}", f"--junitxml={reports[index]}"
             command = self.pytest(SUITES[suite], *share, f"-k={' or '.join(only)}")
-            return self.run([*command, "--continue-on-collection-errors"], **variables)[0]
+            status, output = self.run([*command, "--continue-on-collection-errors"], **variables)
+            if status not in (0, NO_TESTS):
+                self.quote(step, output)
+            return status
 
         with ThreadPoolExecutor(shards) as pool:
             statuses = set(pool.map(run_shard, range(shards)))
@@ -190,9 +240,9 @@ class Check:
 
     def quick(self) -> None:
         """Every kernel and option once, and then, with the GPU to themselves, the benchmarks."""
-        step, check = "quick: every op", [sys.executable, "-m", "fewbits.kernels", "--check"]
+        step, check = "quick: every op", [*DESCRIBE, "--check"]
         if self.options.rehearse:  # a checkout may have no compiled kernels to compare
-            step, check = "quick: list the back ends", check[:-1]
+            step, check = "quick: list the back ends", DESCRIBE
         with self.at_most(QUICK_SECONDS - GRACE_SECONDS):
             with self.at_most(QUICK_CHECK_SECONDS), ThreadPoolExecutor() as pool:
                 jobs = [pool.submit(self.command, step, check)]
@@ -213,7 +263,9 @@ class Check:
         if "benchmark" not in self.options.steps:  # torch.compile would take the quick step's time
             training.append("--no-torchao")
         for step, script in ("benchmark", kernels), ("training benchmark", training):
-            print(self.command(step, [sys.executable, *script]), flush=True)
+            rows = self.command(step, [sys.executable, *script]).splitlines()
+            if table := "\n".join(row for row in rows if row.startswith("|")):
+                self.figures.append(table)
 
     def sanitizer(self) -> None:
         tests = self.pytest(SUITES["kernels"] / "backends/test_devices.py", "-k", "one_short_run")
@@ -296,8 +348,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(HEADER, end="")
         for name in dict.fromkeys(options.steps):
             check.step(name, gpu_counts)
-    # Again, because a long output may be cut to its end.
-    print(f"\n{(options.out / 'results.md').read_text('utf-8')}", end="")
+        report = check.report()
+    (options.out / "report.md").write_text(report, "utf-8")
+    print(f"\nFor a bug report, paste this, which is also {options.out / 'report.md'}:\n\n{report}")
     sys.exit(f"Some steps failed. Their logs are in {options.out}." if check.failed else 0)
 
 

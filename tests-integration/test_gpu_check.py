@@ -67,7 +67,7 @@ def test_every_step_together_writes_at_most_eight_files(script, commands, tmp_pa
 def test_the_first_step_checks_and_then_times_within_four_minutes(script, commands, tmp_path):
     assert script.make_parser().parse_args([]).steps[0] == "quick"
     run(script, tmp_path, "--steps", "quick")
-    *checks, kernels, training = commands
+    *checks, kernels, training, _ = commands
     assert any(line.endswith("fewbits.kernels --check") for line, _, _ in checks)
     assert kernels[0].endswith("gpu.py")
     assert "run.py --device=cuda" in training[0]
@@ -126,8 +126,12 @@ def test_a_real_run_is_reported_as_it_ended(body, result, script, tmp_path, monk
     (tmp_path / "test_suite.py").write_text(SUITE.format(body))
     monkeypatch.setitem(script.SUITES, "integration", tmp_path)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(script, "DESCRIBE", ["echo"])
     ok, rows = run(script, tmp_path / "out", "--rehearse", "--steps", "integration")
     assert (ok, rows) == (body == "pass", [("integration", result)])
+    report = (tmp_path / "out/report.md").read_text()
+    assert f"| integration | {result} |" in report
+    assert ("\n    FAILED " in report) == (body == "assert False")
 
 
 def test_a_command_that_ignores_the_deadline_is_killed(script, monkeypatch):
@@ -136,10 +140,14 @@ def test_a_command_that_ignores_the_deadline_is_killed(script, monkeypatch):
     assert script.run_until(time.monotonic() + 0.2, deaf) is None
 
 
-def test_steps_after_the_deadline_fail(script, tmp_path):
+def test_steps_after_the_deadline_fail_and_the_report_still_names_the_machine(
+    script, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(script, "DESCRIBE_SECONDS", 600)  # for a busy machine
     ok, rows = run(script, tmp_path, "--rehearse", "--minutes=0")
     assert not ok
     assert all("out of time" in result for _, result in rows)
+    assert f"\n    torch: {torch.__version__}\n" in (tmp_path / "report.md").read_text()
 
 
 def list_gpu_tests(listing, path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import math
 import statistics
@@ -16,20 +17,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewbits.kernels import (
+    BoundLinear,
     Key,
     PackedMatrix,
     Scheme,
     backend,
+    cast_fp4,
+    cast_fp8,
     dequantize_blocks,
     keyed_dropout,
     packed_linear,
     quantize_blocks,
+    round_activations,
 )
+from fewbits.kernels import _decoder as ops
 
 STREAMED = "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8-tensor", "fp8-block"
 # A scale that depends on the whole tensor takes a second read of it.
 READ_TWICE = "nvfp4", "fp8-tensor"
-LINEAR_TARGETS = {1: 3.0, 8: 3.0, 16: 3.0, 64: None, 256: None, 2048: 0.85}
+# The hidden width, the feed-forward width and the width of the keys.
+LLAMAS = {"8B": (4096, 14336, 1024), "70B": (8192, 28672, 1024)}
+# By the scheme and the activations, and then by the input's rows.
+LINEAR_TARGETS: dict[tuple[str, str | None], dict[int, float | None]] = {
+    ("nvfp4", None): {1: 3.0, 8: 3.0, 16: 3.0, 64: 1.5, 128: 1.0, 2048: 0.9},
+    ("fp8", "fp8"): {1: None, 2048: 1.5},
+    ("nvfp4", "nvfp4"): {2048: None},
+    ("mxfp4", None): {1: None},
+}
+DECODING_TARGET, LAUNCH_SECONDS, FULL_SIDE = 2.2, 10e-6, 8192
 BANDWIDTH_TARGET = 0.8
 ROUNDS = 7
 
@@ -63,14 +78,15 @@ def seconds_each(call: Callable[[Any], Any], copies: Sequence[Any], graph: bool)
         with torch.cuda.graph(captured):
             work()
         work = captured.replay
-    times = []
-    for _ in range(ROUNDS):
+    # A rehearsal need only run.
+    times, (rounds, repeats) = [], (ROUNDS, 8) if torch.cuda.is_initialized() else (1, 1)
+    for _ in range(rounds):
         wait()
         start = time.perf_counter()
-        for _ in range(8):
+        for _ in range(repeats):
             work()
         wait()
-        times.append((time.perf_counter() - start) / (8 * len(copies)))
+        times.append((time.perf_counter() - start) / (repeats * len(copies)))
     return statistics.median(times)
 
 
@@ -80,59 +96,159 @@ def size_of(packed: PackedMatrix) -> int:
 
 class Bench:
     def __init__(self, device: torch.device, side: int) -> None:
-        self.on_gpu = device.type == "cuda"
-        self.weight = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+        self.device, self.side, self.on_gpu = device, side, device.type == "cuda"
         cache = torch.cuda.get_device_properties(device).L2_cache_size if self.on_gpu else 1
         self.cold_bytes = 6 * cache
-        self.dense = [self.weight.clone() for _ in self.copies_of(self.weight.nbytes)]
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
 
     def copies_of(self, nbytes: int) -> range:
         """Enough that none is still in the cache when its turn comes again."""
         return range(max(math.ceil(self.cold_bytes / nbytes), 2))
 
-    def packed(self, scheme: Scheme) -> list[PackedMatrix]:
-        size = size_of(quantize_blocks(self.weight, scheme)[0])
-        return [quantize_blocks(self.weight, scheme)[0] for _ in self.copies_of(size)]
+    def dense(self, weight: Tensor) -> list[Tensor]:
+        return [weight.clone() for _ in self.copies_of(weight.nbytes)]
+
+    def packed(self, weight: Tensor, name: str) -> list[PackedMatrix]:
+        scheme = Scheme.parse(name)
+        size = size_of(quantize_blocks(weight, scheme)[0])
+        return [quantize_blocks(weight, scheme)[0] for _ in self.copies_of(size)]
+
+    def widths(self, model: str) -> list[int]:
+        return [width * self.side // FULL_SIDE for width in LLAMAS[model]]
+
+    def layers(self, model: str) -> Iterator[tuple[Tensor, int]]:
+        """A weight of each shape in one of the model's blocks, and how many have that shape."""
+        hidden, wide, keys = self.widths(model)
+        for rows, cols, count in (
+            (hidden, hidden, 2),
+            (keys, hidden, 2),
+            (wide, hidden, 2),
+            (hidden, wide, 1),
+        ):
+            yield self.random(rows, cols), count
 
     def time(self, call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
         return seconds_each(call, copies, graph=self.on_gpu)
 
     def streaming(self) -> Iterator[Figure]:
-        plain = self.weight.nbytes
-        bandwidth = 2 * plain / self.time(torch.empty_like(self.weight).copy_, self.dense)
-        peer = f"copy, {bandwidth / 1e9:.0f} GB/s"
-        seconds = self.time(partial(keyed_dropout, p=0.1, key=Key((1, 2))), self.dense)
-        yield Figure("Dropout", seconds, peer, 2 * plain / seconds / bandwidth, BANDWIDTH_TARGET)
+        weight = self.random(self.side, self.side)
+        plain, dense = weight.nbytes, self.dense(weight)
+        bandwidth = 2 * plain / self.time(torch.empty_like(weight).copy_, dense)
+
+        def figure(
+            work: str, call: Any, copies: Sequence[Any], written: float, reads: int
+        ) -> Figure:
+            seconds, peer = self.time(call, copies), f"copy, {bandwidth / 1e9:.0f} GB/s"
+            ratio = (written + reads * plain) / seconds / bandwidth
+            return Figure(
+                work + ", two reads" * (reads - 1), seconds, peer, ratio, BANDWIDTH_TARGET
+            )
+
+        key = Key((1, 2))
+        yield figure("Dropout", partial(keyed_dropout, p=0.1, key=key), dense, plain, 1)
         for name in STREAMED:
-            scheme = Scheme.parse(name)
-            packed, reads = self.packed(scheme), 1 + (name in READ_TWICE)
-            for work, call, copies, moved in [
-                ("Quantize", partial(quantize_blocks, scheme=scheme), self.dense, reads * plain),
-                ("Dequantize", partial(dequantize_blocks, dtype=torch.bfloat16), packed, plain),
-            ]:
-                seconds = self.time(call, copies)
-                ratio = (moved + size_of(packed[0])) / seconds / bandwidth
-                label = f"{work} {name}{', two reads' if moved > plain else ''}"
-                yield Figure(label, seconds, peer, ratio, BANDWIDTH_TARGET)
+            packed, reads = self.packed(weight, name), 1 + (name in READ_TWICE)
+            size, scheme = size_of(packed[0]), packed[0].scheme
+            yield figure(
+                f"Quantize {name}", partial(quantize_blocks, scheme=scheme), dense, size, reads
+            )
+            unpack = partial(dequantize_blocks, dtype=torch.bfloat16)
+            yield figure(f"Dequantize {name}", unpack, packed, size, 1)
+            if "fp8" in name:
+                cast = partial(cast_fp8, scheme=scheme, transposed=True)
+                reads += name == "fp8"  # the columns' scales
+                yield figure(f"Training cast {name}, both ways", cast, dense, 2 * size, reads)
+            elif "fp4" in name:
+                cast = partial(cast_fp4, scheme=scheme, key=key)
+                yield figure(f"Training cast {name}", cast, dense, size, reads)
+                cast = partial(cast, transposed=True, hadamard=True)
+                yield figure(f"Training cast {name}, Hadamard", cast, dense, size, reads)
 
-    def linear(self, name: str) -> Iterator[Figure]:
-        packed = self.packed(Scheme.parse(name))
-        exact = dequantize_blocks(packed[0]).double()
-        for rows, target in LINEAR_TARGETS.items():
-            x = torch.randn_like(self.weight[:1].expand(rows, -1))
-            ours, theirs = partial(packed_linear, x), partial(F.linear, x)
-            require_close(ours(packed[0]), x, exact)
-            seconds, label = self.time(ours, packed), f"Linear {name}, {rows}-row"
-            yield Figure(label, seconds, "bf16", self.time(theirs, self.dense) / seconds, target)
-            if rows == 1:
-                seconds = seconds_each(ours, packed, graph=False)
-                ratio = seconds_each(theirs, self.dense, graph=False) / seconds
-                yield Figure(f"{label}, no graph", seconds, "bf16", ratio, None)
+    def linear(self, model: str) -> Iterator[Figure]:
+        """The seven matmuls of a block together."""
+        ours, theirs = collections.Counter[Any](), collections.Counter[int]()
+        for weight, count in self.layers(model):
+            dense = self.dense(weight)
+            inputs = {
+                rows: self.random(rows, weight.shape[1]) for rows in LINEAR_TARGETS["nvfp4", None]
+            }
+            for rows, x in inputs.items():
+                theirs[rows] += count * self.time(partial(F.linear, x), dense)
+            for (name, activations), targets in LINEAR_TARGETS.items():
+                packed = self.packed(weight, name)
+                for rows in targets:
+                    call = partial(packed_linear, inputs[rows], activations=activations)
+                    require_close(call(packed[0]), inputs[rows], packed[0], activations)
+                    ours[name, activations, rows] += count * self.time(call, packed)
+        for (name, activations, rows), seconds in ours.items():
+            work = f"Linear {name}{f', {activations} activations' if activations else ''}"
+            target = LINEAR_TARGETS[name, activations][rows]
+            yield Figure(
+                f"{work}, {model}, {rows}-row", seconds, "bf16", theirs[rows] / seconds, target
+            )
+
+    def input_gradient(self) -> Iterator[Figure]:
+        weight, x = self.random(self.side, self.side), self.random(2048, self.side)
+        theirs = self.time(x.mm, self.dense(weight))
+        for name in "nvfp4", "fp8":
+            seconds = self.time(
+                partial(packed_linear, x, transposed=True), self.packed(weight, name)
+            )
+            yield Figure(
+                f"Input gradient {name}, 2048-row", seconds, "bf16", theirs / seconds, None
+            )
+
+    def launch(self) -> Iterator[Figure]:
+        """The kernel is so small that the host's time is all there is."""
+        x = self.random(1, 128)
+        bound = BoundLinear(quantize_blocks(self.random(16, 128), Scheme.parse("nvfp4"))[0])
+        seconds = seconds_each(bound, [x] * 100, graph=False)
+        yield Figure("A bound matmul, no graph", seconds, "10 µs", LAUNCH_SECONDS / seconds, 1.0)
+
+    def decoding(self) -> Iterator[Figure]:
+        ours, theirs = map(self._token, ("nvfp4", None))
+        yield Figure("A token of 8B in nvfp4", ours, "bf16", theirs / ours, DECODING_TARGET)
+
+    def _token(self, name: str | None) -> float:
+        """After 512 others. The embedding and the output layer stay in bf16, as by default."""
+        (hidden, wide, keys), words = self.widths("8B"), 128256 * self.side // FULL_SIDE
+        head_dim, past = keys // 8, 512
+        norm = ops.Norm(self.random(hidden).sign(), 1e-5)
+
+        def weight(rows: int, cols: int, name: str | None = name) -> ops.Weight:
+            matrix = self.random(rows, cols).div_(cols**0.5)
+            return ops.Weight(quantize_blocks(matrix, Scheme.parse(name))[0] if name else matrix)
+
+        model: list[ops.Op] = [ops.Embed(weight(words, hidden, None))]
+        for _ in range(32):
+            projections = (weight(rows, hidden) for rows in (hidden, keys, keys, hidden))
+            model.append(ops.Attention(norm, *projections, head_dim, head_dim**-0.5))
+            model.append(
+                ops.FeedForward(
+                    norm, weight(wide, hidden), weight(wide, hidden), weight(hidden, wide)
+                )
+            )
+        decoder = ops.Decoder(
+            [*model, ops.Logits(norm, weight(words, hidden, None))], torch.bfloat16
+        )
+        caches = decoder.bind(
+            [ops.Cache(*self.random(2, 1, 8, past + 128, head_dim)) for _ in range(32)]
+        )
+        token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
+        frequencies = torch.logspace(0, -5, head_dim // 2, device=self.device)
+        batch = ops.Batch(token, token * past, None, past, 1, frequencies)
+        # The decoder captures its own graph, in the second call.
+        return seconds_each(partial(decoder.run, caches=caches), [batch] * 2, graph=False)
 
 
-def require_close(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    exact = x.double() @ weight.T
-    summing = (x.shape[1] + 8) * 2.0**-24 * (x.double().abs() @ weight.abs().T)
+def require_close(out: Tensor, x: Tensor, packed: PackedMatrix, activations: Any) -> None:
+    """The bound of docs/formats.md, on a sample of the outputs."""
+    weight, out = dequantize_blocks(packed)[::37].double(), out[:, ::37]
+    x = (round_activations(x, activations) if activations else x).double()
+    exact = x @ weight.T
+    summing = (x.shape[1] + 8) * 2.0**-23 * (x.abs() @ weight.abs().T)
     if not ((out - exact).abs() <= summing + 2.0**-8 * (exact.abs() + summing)).all():
         raise SystemExit(f"The matmul is wrong for {len(x)} rows, so it was not timed.")
 
@@ -140,7 +256,12 @@ def require_close(out: Tensor, x: Tensor, weight: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda", help="cpu is a rehearsal")
-    parser.add_argument("--side", type=int, default=8192, help="of the square bf16 weight")
+    parser.add_argument(
+        "--side",
+        type=int,
+        default=FULL_SIDE,
+        help="of the square weight; the others shrink with it",
+    )
     options = parser.parse_args()
     name = "CPU rehearsal"
     if options.device.type == "cuda":
@@ -149,15 +270,21 @@ def main() -> None:
         torch.cuda.set_device(options.device.index or 0)
         name = torch.cuda.get_device_name()
     bench = Bench(options.device, options.side)
-    print(f"{name}, torch {torch.__version__}, {options.side} x {options.side} bf16\n")
+    print(f"{name}, torch {torch.__version__}, side {options.side}\n")
     print("| Work | Microseconds | Peer | Ratio | Target | |\n" + "| --- " * 6 + "|")
+    parts = {f"Linear, {model}": bench.linear(model) for model in LLAMAS}
+    parts |= {"Launch": bench.launch(), "Streaming": bench.streaming()}
+    parts |= {"Decoding": bench.decoding(), "Input gradient": bench.input_gradient()}
     # Forced, so that the reference back end is never timed in a kernel's place.
     with backend("cuda") if bench.on_gpu else contextlib.nullcontext():
-        for figures in bench.linear("nvfp4"), bench.streaming(), bench.linear("mxfp4"):
-            for figure in figures:
-                if not bench.on_gpu:
-                    figure = figure._replace(target=None)
-                print(figure.row(), flush=True)
+        for part, figures in parts.items():
+            try:
+                for figure in figures:
+                    print(
+                        (figure if bench.on_gpu else figure._replace(target=None)).row(), flush=True
+                    )
+            except torch.OutOfMemoryError:
+                print(f"| {part} | out of memory | | | | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,10 @@ HERE = Path(__file__).parent / "emulator"
 ALWAYS_FUSED = Tuning(fused_tokens=1 << 30)
 EMULATED_GPUS = {"sm_80": Gpu(80, 1, ALWAYS_FUSED), "sm_120": Gpu(120, 170)}
 FLAGS = (
-    *("-std=c++17", "-g1", "-ffp-contract=off", "-fno-strict-aliasing"),
-    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    *("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-DFEWBITS_INLINE=inline"),
     *("-Wall", "-Wextra", "-Werror", "-Wno-parentheses", "-Wno-maybe-uninitialized"),
-    "-DFEWBITS_INLINE=inline",
 )
+SANITIZE = "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 def missing():
@@ -42,10 +41,24 @@ class Emulator(Program):
         lines.append(f"#define FEWBITS_EACH_KERNEL(each) {names}\n")
         (folder / "kernels.inc").write_text("\n".join(lines))
         includes = "-I", folder, "-I", HERE, "-isystem", toolkit_file("include/cuda_fp4.h").parent
-        build_with("g++", optimize, *FLAGS, *includes, HERE / "main.cpp", "-o", folder / "emulator")
+        arithmetic, program = folder / "arithmetic.o", folder / "emulator"
+        build_with(
+            "g++", optimize, *FLAGS, *includes, "-c", HERE / "arithmetic.cpp", "-o", arithmetic
+        )
+        build_with(
+            "g++",
+            optimize,
+            *FLAGS,
+            *SANITIZE,
+            *includes,
+            HERE / "main.cpp",
+            arithmetic,
+            "-o",
+            program,
+        )
         # AddressSanitizer's stand-in stacks do not follow the emulator's threads.
         options = "ASAN_OPTIONS=detect_stack_use_after_return=0:detect_leaks=0"
-        super().__init__(["env", options, folder / "emulator"], folder / "stderr")
+        super().__init__(["env", options, program], folder / "stderr")
 
     def run(self, launch, device, *arguments, tail=None):
         """With ``tail``, only the last thread block runs, and only so many last bytes travel."""

@@ -34,6 +34,7 @@ def bind(request):
         return dataclasses.replace(binding, call=None, gpu=binding.call and packed.codes.device)
 
     monkeypatch.setattr(cuda, "linear", cpu.linear)
+    monkeypatch.setattr(cuda, "prepare_linear", lambda *_: None)  # test_cuda_driver.py has those
     monkeypatch.setattr(_bound_linear, "_bind", on_gpu)
     return BoundLinear
 

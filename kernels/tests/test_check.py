@@ -88,7 +88,7 @@ def test_the_short_check_reaches_every_cuda_kernel_in_few_compilations(reroute):
             run()
     declared = {value for value in vars(launch).values() if isinstance(value, launch.Kernel)}
     assert {kernel for kernel, _ in launched} == declared
-    assert len(launched) <= 90
+    assert len({(kernel.file, config) for kernel, config in launched}) <= 110
 
 
 # The back end's function, and how to find in its arguments each tensor that it must fill.

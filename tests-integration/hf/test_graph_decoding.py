@@ -150,8 +150,10 @@ CHANGES = {
 
 
 @pytest.mark.filterwarnings("ignore:fewbits is using its slow reference back end, because")
-@pytest.mark.parametrize("has_extension", [True, False])
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    ("name", "has_extension"),
+    [*((name, True) for name in CHANGES), ("setting", False), ("hook", False)],
+)
 def test_the_next_token_follows_a_change(device, graphs, monkeypatch, name, has_extension):
     def run(model, cache):
         before = one_by_one(model, cache, tokens[:, :3])

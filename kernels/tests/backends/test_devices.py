@@ -15,6 +15,7 @@ from samples import (
     weights,
 )
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from fewbits.kernels import (
     E2M1,
@@ -34,14 +35,19 @@ from fewbits.kernels import (
     decode,
     dequantize_blocks,
     encode,
+    grouped_linear,
     keyed_dropout,
     keyed_normal_,
     keyed_uniform_,
     packed_linear,
     philox4x32,
     quantize_blocks,
+    round_activations,
 )
 from fewbits.kernels._backends import cpu, cuda
+from fewbits.kernels._check.decoder import RandomParts, empty_caches
+from fewbits.kernels._decoder import Batch, Cache, Decoder
+from fewbits.kernels._decoder.validation import tensors_in
 
 
 def on_cpu(packed):
@@ -55,8 +61,12 @@ def every_op(x):
     for name in "nvfp4", "fp8-tensor":
         packed, amax = quantize_blocks(x, Scheme.parse(name), scales="search")
         results += amax, dequantize_blocks(packed), packed_linear(x, packed, transposed=True)
-        for rows in x[:1], x[:1].float(), x.repeat(16, 1), x.float():
+        for rows in x[:1], x[:1].float(), x[:64], x.repeat(16, 1), x.float():
             results.append(packed_linear(rows, packed))
+        experts = (x[:, :2] > 0).long() + (x[:, 2:4] > 0)
+        for rows in 3, 512:
+            results.append(packed_linear(x[:rows], packed, activations=name.split("-")[0]))
+            results.append(grouped_linear(x[:rows], packed, experts[:rows], num_experts=2))
     return results
 
 
@@ -80,7 +90,7 @@ def test_a_layer_sized_weight_matches_the_reference_on_the_cpu(device, scheme):
     packed, _ = quantize_blocks(weight.to(device), scheme, scales="search")
     assert_same_packed(on_cpu(packed), expected)
     assert_same_bits(dequantize_blocks(packed).cpu(), exact)
-    for tokens in 1, 16, 30, 700:
+    for tokens in 1, 16, 30, 190, 700:
         for dtype in torch.bfloat16, torch.float16:
             x = weights(tokens, 544, dtype=dtype)
             assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
@@ -129,8 +139,13 @@ def test_every_kernel_in_one_short_run(device, cols):
         packed, _ = quantize_blocks(there, Scheme.parse(name), scales="search")
         exact = dequantize_blocks(packed).cpu()
         assert (exact - weight).abs().max() <= weight.abs().max() / 4
-        for x in weight[:1], weight[:19], weight[:500], weight[:3].float():
+        for x in weight[:1], weight[:19], weight[:90], weight[:500], weight[:3].float():
             assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
+        for x, name in (weight[:3], "nvfp4"), (weight[:60], "fp8-block"):
+            experts = torch.ones(len(x), dtype=torch.int64, device=device)
+            out = grouped_linear(x.to(device), packed, experts, num_experts=2, activations=name)
+            second = exact[len(exact) // 2 :]
+            assert_within_bound(out.cpu(), round_activations(x, name), second, dtype=x.dtype)
 
 
 @pytest.mark.parametrize("scheme", NAMED, ids=str)
@@ -246,10 +261,66 @@ def test_a_new_thread_and_another_current_device_change_nothing(gpu):
         assert torch.cuda.current_device() == other
 
 
+def test_an_operand_on_another_device_is_named(device):
+    x = weights(2, 32).to(device)
+    packed, _ = quantize_blocks(x, NAMED[0])
+    expected, away = packed_linear(x, packed), x.to("meta" if x.is_cpu else "cpu")
+    for call in (
+        lambda: packed_linear(away, packed),
+        lambda: packed_linear(x, packed, away[:, 0]),
+        lambda: packed_linear(x, packed, activations="fp8", input_scale=away[0, 0]),
+        lambda: grouped_linear(x, packed, away[:, 0].long(), num_experts=2),
+    ):
+        with pytest.raises(ValueError, match=f"on {device}.* on {away.device}"):
+            call()
+    assert BoundLinear(packed)(away) is BoundLinear(packed)(x, away[:, 0]) is None
+    assert_all_same([packed_linear(x, packed)], [expected])
+
+
+def test_after_running_out_of_memory_a_weight_still_works(gpu):
+    x = square(gpu)
+    packed, _ = quantize_blocks(x.repeat(128, 1), NAMED[0])
+    expected = packed_linear(x, packed).cpu()
+    torch.cuda.empty_cache()
+    # Room for the output, and not for the workspace.
+    room = torch.cuda.memory_reserved(gpu) + expected.nbytes + (8 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(gpu)[1], gpu)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            [packed_linear(x, packed) for _ in range(1000)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, gpu)
+    assert_all_same([packed_linear(x, packed)], [expected])
+
+
+def test_tokens_follow_the_references_logits_as_a_graph_or_natively(device):
+    def logits(ops):
+        decoder, there = Decoder(ops, torch.float32), next(tensors_in(tuple(ops))).device
+        caches = [
+            Cache(*(t.nan_to_num().to(there) for t in c[:2])) for c in empty_caches(decoder, 2, 30)
+        ]
+        caches, frequencies = decoder.bind(caches), torch.logspace(0, -3, 32, device=there)
+        steps = torch.arange(50, device=there).view(25, 2, 1)
+        batches = (Batch(each, each, None, past, 1, frequencies) for past, each in enumerate(steps))
+        return torch.cat([decoder.run(batch, caches).cpu() for batch in batches])
+
+    ops = RandomParts(torch.float32, ["nvfp4"], None).model(64, 96, 64, 2, 3)
+    with backend("reference"):
+        expected = logits(ops)
+    actual = logits(tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), ops))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize(
-    "call", ["encode(x * torch.nan, E2M1)", "decode((x * 16).to(torch.uint8), E2M1)"]
+    "call",
+    [
+        "encode(x * torch.nan, E2M1)",
+        "decode((x * 16).to(torch.uint8), E2M1)",
+        "grouped_linear(x.diag(), quantize_blocks(x[None], Scheme.parse('fp8'))[0], "
+        "2 * x.long(), num_experts=1)",
+    ],
 )
-def test_what_a_format_cannot_hold_is_a_device_side_assertion(gpu, call):
+def test_a_value_out_of_range_is_a_device_side_assertion(gpu, call):
     script = f"import torch; from fewbits.kernels import *; x = torch.ones(3, device='{gpu}'); "
     done = subprocess.run([sys.executable, "-c", f"{script}{call}.cpu()"], capture_output=True)
     assert b"device-side assert" in done.stderr

@@ -1,14 +1,12 @@
-// Portable twins of CUDA's built-ins and of ptx.cuh. The conversions are NVIDIA's own host code.
+// Portable twins of CUDA's built-ins and of ptx.cuh.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp4.h>
-#include <cuda_fp6.h>
-#include <cuda_fp8.h>
+#include <vector_types.h>
 
 #include <cmath>
 #include <vector>
 
+#include "arithmetic.h"
 #include "fibers.h"
 
 #define FEWBITS_KERNEL void
@@ -56,68 +54,39 @@ inline void require_arch(int arch) {
   if (kConfig.arch < arch) fibers::fail("an instruction that this architecture lacks");
 }
 
-inline float half_to_float(u16 half) { return __half2float(__half_raw{half}); }
-
-inline float widen(u16 bits, DType dtype) {
-  return dtype == DType::kBFloat16 ? as_float(u32(bits) << 16) : half_to_float(bits);
-}
+inline float half_to_float(u16 half) { return arithmetic::widen(half, false); }
 
 inline u32 round_to_pair(float low, float high, DType dtype) {
-  const auto round = [&](float value) -> u32 {
-    if (dtype == DType::kBFloat16) return __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
-    return __half_raw(__float2half_rn(value)).x;
-  };
-  return round(low) | round(high) << 16;
+  return arithmetic::round_to_pair(low, high, dtype == DType::kBFloat16);
 }
 
 inline u32 multiply_pairs(u32 a, u32 b, DType dtype) {
-  return round_to_pair(widen(u16(a), dtype) * widen(u16(b), dtype),
-                       widen(a >> 16, dtype) * widen(b >> 16, dtype), dtype);
+  return arithmetic::multiply_pairs(a, b, dtype == DType::kBFloat16);
 }
 
 inline u32 hardware_codes(float low, float high, u32 exponent, u32 /*mantissa*/) {
   require_arch(exponent >= 4 ? 89 : 100);
-  const float2 two{low, high};
-  if (exponent >= 4) {
-    return __nv_cvt_float2_to_fp8x2(two, __NV_SATFINITE, exponent == 4 ? __NV_E4M3 : __NV_E5M2);
-  }
-  return __nv_cvt_float2_to_fp6x2(two, exponent == 2 ? __NV_E2M3 : __NV_E3M2, cudaRoundNearest);
+  return arithmetic::byte_codes(low, high, exponent);
 }
 
 inline u32 hardware_nibbles(float low, float high) {
   require_arch(100);
-  return __nv_cvt_float2_to_fp4x2({low, high}, __NV_E2M1, cudaRoundNearest);
+  return arithmetic::nibble_codes(low, high);
 }
 
 inline u32 hardware_halves(u16 codes) {
   require_arch(89);
-  const __half2_raw two = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
-  return two.x | u32(two.y) << 16;
+  return arithmetic::e4m3_to_halves(codes);
 }
 
-// The places are the strides that CUTLASS publishes for this instruction: a is 16 x 16 and sums is
-// 16 x 8, both column-major, and b is 8 x 16, column-major. Tensor cores truncate their sums.
 inline void multiply_tiles(float* sums, const u32* a, const u32* b, DType dtype) {
-  static struct {
-    float a[16 * 16], b[8 * 16];
-  } tiles[2][kWarps];
-  auto& tile = tiles[next_slot()][threadIdx.x / kWarp];
-  const int t = threadIdx.x % 4, g = threadIdx.x % kWarp / 4;
-  for (int v = 0; v < 8; ++v) {
-    tile.a[32 * t + g + 16 * (v & 1) + 8 * (v >> 1 & 1) + 128 * (v >> 2)] =
-        widen(u16(a[v / 2] >> v % 2 * 16), dtype);
-  }
-  for (int v = 0; v < 4; ++v) {
-    tile.b[16 * t + g + 8 * (v & 1) + 64 * (v >> 1)] = widen(u16(b[v / 2] >> v % 2 * 16), dtype);
-  }
+  static arithmetic::Tiles of_warps[2][kWarps];
+  arithmetic::Tiles& tiles = of_warps[next_slot()][threadIdx.x / kWarp];
+  const int lane = threadIdx.x % kWarp;
+  tiles.put(lane, a[0], a[1], a[2], a[3], b[0], b[1], dtype == DType::kBFloat16);
   fibers::wait(fibers::State::kAtProduct);
-  for (int v = 0; v < 4; ++v) {
-    const int place = 32 * t + g + 16 * (v & 1) + 8 * (v >> 1);
-    double sum = sums[v];
-    for (int k = 0; k < 16; ++k)
-      sum += double(tile.a[place % 16 + 16 * k]) * tile.b[place / 16 + 8 * k];
-    sums[v] = float(bit_cast<double>(bit_cast<u64>(sum) >> 29 << 29));
-  }
+  const auto [values] = tiles.add_product(lane, {sums[0], sums[1], sums[2], sums[3]});
+  for (int i = 0; i < 4; ++i) sums[i] = values[i];
 }
 
 // A copy lands as early as it may in one direction, and as late as it may in the other.

@@ -322,6 +322,7 @@ CHECKS = {
         [
             (_SCHEMES[0], torch.bfloat16, 1, (37, 576), None, False, None),
             (_SCHEMES[0], torch.bfloat16, 4300, (37, 64), torch.bfloat16, False, None),
+            (_SCHEMES[0], torch.bfloat16, 40, (37, 576), torch.bfloat16, False, None),
             (_SCHEMES[0], torch.bfloat16, 3, (37, 576), torch.float32, True, None),
             *((_SCHEMES[0], torch.bfloat16, 3, (37, 576), None, False, r) for r in _INPUTS),
         ],
@@ -341,7 +342,10 @@ CHECKS = {
             "rounding": (None, "int8", "nvfp4 static"),
             "num_experts": [3],
         },
-        [(_SCHEMES[0], torch.float32, 5, (36, 64), None, True, None, 2)],
+        [
+            (_SCHEMES[0], torch.float32, 5, (36, 64), None, True, None, 2),
+            (_SCHEMES[0], torch.bfloat16, 5, (36, 64), None, False, None, 2),
+        ],
     ),
     "round_activations": Check(
         _round_activations, {"rounding": _INPUTS}, {"dtype": KERNEL_DTYPES, "finite": _BOTH}

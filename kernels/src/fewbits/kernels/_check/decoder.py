@@ -82,7 +82,7 @@ class RandomParts:
 
 def empty_caches(decoder: Decoder, sequences: int, capacity: int) -> list[Cache]:
     """They hold NaN, so that reading an unwritten position shows."""
-    dtype, head_dim, layers = decoder.geometry
+    dtype, head_dim, layers, _ = decoder.geometry
     shapes = [(sequences, heads, capacity, head_dim) for heads, _ in layers]
     buffers = [torch.full(shape, torch.nan, dtype=dtype) for shape in shapes]
     return [Cache(buffer, buffer.clone()) for buffer in buffers]

@@ -36,7 +36,7 @@ def grouped_linear(
     int64 in any order. It has the shape of ``x`` without its last dimension, or one dimension
     more if each row goes to several experts. The result has its shape, and then the output
     features. The index ``num_experts`` stands for no expert and gives zeros; others out of range
-    raise IndexError.
+    raise IndexError, which on a GPU is a device-side assertion.
     """
     options = num_experts, transposed, *to_arguments(weight), activations, input_scale
     return _differentiable_grouped(x, experts, bias, *options)

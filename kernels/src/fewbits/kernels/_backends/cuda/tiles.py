@@ -126,10 +126,12 @@ def plan_for(gpu: Gpu, problem: Problem) -> Plan:
         grid = ceil_div(problem.rows, 4 * WARPS) * problem.tiles(held)
         launch = Launch(LINEAR_FP32, config._replace(token_tiles=held), grid)
         return Plan(launch, held, problem.tiles(held))
+    # All other rounded inputs look like fp8 to the kernel: values, and a factor for each token.
+    form = problem.activations if problem.activations in (None, "fp8-block") else "fp8"
     config = config._replace(
         operand=problem.operands.dtype,
         scaling=problem.operands.scaling,
-        activations=ACTIVATION_IDS[problem.activations],
+        activations=ACTIVATION_IDS[form],
         steps_ahead=gpu.tuning.steps_ahead,
     )
     plan = _plan_few if tokens <= gpu.tuning.few_tokens else _plan_many
