@@ -99,6 +99,21 @@ def test_parameters_that_are_stepped_together_get_the_bits_of_format_1(device):
         assert step == steps[param]
 
 
+def test_groups_that_differ_in_any_option_keep_it():
+    changes = [{"lr": 0.1}, {"betas": (0.5, 0.9)}, {"eps": 1.0}, {"weight_decay": 0.5}, {"seed": 1}]
+    changes += {"maximize": True}, {"decoupled_weight_decay": False}, {"bias_correction": False}
+    for change in changes:
+        results = []
+        for other in change, {}:
+            params = [torch.ones(99), torch.ones(99)]
+            optimizer = AdamW([{"params": params[:1], **other}, {"params": params[1:], **change}])
+            for scale in 1, 3:
+                params[0].grad = params[1].grad = torch.linspace(-1, 2, 99) * scale
+                optimizer.step()
+            results.append(params[1])
+        assert_bitwise(*results)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_carries_on_bitwise(clone):
     model = mlp().half()

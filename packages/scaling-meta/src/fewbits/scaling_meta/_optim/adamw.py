@@ -19,6 +19,10 @@ from fewbits.kernels._shared.protocol import is_dtensor, local_part
 from .. import _internals
 from .state import FORMAT_VERSION, Uncast, adopt, check_group, check_structure, fresh_state
 
+_OTHER_OPTIONS = (
+    *("eps", "weight_decay", "seed"),
+    *("decoupled_weight_decay", "maximize", "bias_correction"),
+)
 _NO_CORRECTION = 1 << 62  # a step at which every power of a beta is zero
 
 
@@ -80,13 +84,18 @@ class AdamW(torch.optim.Optimizer):
         grads = [param.grad for group in self.param_groups for param in group["params"]]
         if {grad.layout for grad in grads if grad is not None} - {torch.strided}:
             raise RuntimeError("AdamW: a gradient is sparse. Use torch.optim.SparseAdam for it.")
+        # Some trainers make a group of each parameter, so groups with equal options go together.
+        alike: dict[Any, tuple[dict[str, Any], dict[int, Any]]] = {}
         first = 0
         for group in self.param_groups:
+            options = *map(float, (group["lr"], *group["betas"])), *map(group.get, _OTHER_OPTIONS)
             members = enumerate(group["params"], first)
             if active := {i: param for i, param in members if grads[i] is not None}:
-                with torch.no_grad():
-                    self._update(group, active)
+                alike.setdefault(options, (group, active))[1].update(active)
             first += len(group["params"])
+        with torch.no_grad():
+            for group, active in alike.values():
+                self._update(group, active)
         return loss
 
     # Compiled, it would be reused for the next group with this one's gradients.
