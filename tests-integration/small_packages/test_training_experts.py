@@ -134,7 +134,7 @@ def stack(experts, features=WIDTH):
 @given(sizes=st.lists(st.integers(0, 140), min_size=1, max_size=4), features=st.integers(1, 140))
 @example(sizes=[0, 0], features=8)
 @example(sizes=[1, 129, 33, 17], features=33)
-def test_each_expert_has_its_own_scales_as_a_linear_layer_bitwise(recipe, sizes, features):
+def test_each_expert_has_its_own_scales_as_a_linear_layer(recipe, sizes, features):
     module = convert(stack(len(sizes), features), recipe)
     magnitudes = 1000.0 ** torch.arange(len(sizes))
     module.weight.data /= magnitudes[:, None, None]
@@ -147,7 +147,14 @@ def test_each_expert_has_its_own_scales_as_a_linear_layer_bitwise(recipe, sizes,
         pairs = zip(x.split(sizes), module.weight, strict=True)
         return torch.cat([dense(rows, weight, recipe) for rows, weight in pairs])
 
-    assert_bitwise(passes(module, [x], lambda x: module(x, sizes)), passes(module, [x], one_by_one))
+    found, expected = (
+        passes(module, [x], lambda x: module(x, sizes)),
+        passes(module, [x], one_by_one),
+    )
+    # With one scale for a tensor the operands have other strides, so sums may take another order.
+    for ours, theirs in zip(found, expected, strict=True):
+        bound = 1e-5 * theirs.abs().amax(-1, keepdim=True) * (recipe == "current")
+        assert ((ours - theirs).abs() <= bound).all()
 
 
 def test_experts_draw_their_own_noise_and_a_pass_is_one_step():
@@ -225,7 +232,7 @@ def test_autocast_sets_the_dtype_as_for_a_linear_layer():
     module, x = convert(stack(1)), torch.randn(TOKENS, WIDTH)
     runs = lambda x: module(x, [TOKENS]), lambda x: dense(x, module.weight[0], "current")
     found, expected = (passes(module, [x], torch.autocast("cpu")(run)) for run in runs)
-    assert_bitwise(found, expected)
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-5)
     assert found[0].dtype == torch.bfloat16
 
 

@@ -40,6 +40,13 @@ def race(contenders: dict[str, Work], rounds: int, device: torch.device) -> dict
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
+def keep_freed_memory() -> None:
+    """Otherwise page faults on fresh tensors would dominate every contender."""
+    if sys.platform == "linux":
+        for parameter, value in (-1, 2**31 - 1), (-4, 0):  # M_TRIM_THRESHOLD, M_MMAP_MAX
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def show(work: str, value: str, ratio: str = "", target: str = "", met: bool | None = None) -> None:
     verdict = "" if met is None else "met" if met else "**missed**"
     print(f"| {work} | {value} | {ratio} | {target} | {verdict} |", flush=True)
@@ -208,9 +215,7 @@ def main() -> None:
         parser.error("torch sees no GPU.")
     options.width = options.width or (8192 if on_gpu else 1024)
     options.torchao &= importlib.util.find_spec("torchao") is not None
-    if sys.platform == "linux":  # or page faults on fresh tensors would dominate every contender
-        for parameter, value in (-1, 2**31 - 1), (-4, 0):  # M_TRIM_THRESHOLD, M_MMAP_MAX
-            ctypes.CDLL(None).mallopt(parameter, value)
+    keep_freed_memory()
     name = (
         torch.cuda.get_device_name(options.device)
         if on_gpu
