@@ -87,10 +87,10 @@ def use_every_kernel():
 def use_every_named_scheme():
     for name, dtype, cols in itertools.product(NAMES, DTYPES, [SIDE, SIDE + 8]):
         tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 64, 192, 256, 2048]
-        packed = use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 120])
+        packed = use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 250])
         cublas.transposed(torch.empty(1, SIDE, dtype=dtype), packed)
         own = {"fp8-tensor": "fp8"}.get(name, name if name in ACTIVATION_IDS else "int8")
-        use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 120], activations=own)
+        use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 250], activations=own)
         if own != "int8":
             activations.as_codes(torch.empty(1, cols, dtype=dtype), InputRounding(own), 1)
         if "fp8" in name:

@@ -36,10 +36,10 @@ struct BlockScale {
 }  // namespace
 
 // Output row n is input row n / outputs_per_input. With experts, it takes that one's input scale.
-FEWBITS_KERNEL round_rows(const u8* __restrict__ x, const float* __restrict__ input_scale,
-                          const i64* __restrict__ experts, u8* __restrict__ out,
-                          u8* __restrict__ scales, float* __restrict__ factors, i64 rows, i64 cols,
-                          i64 out_cols, i64 outputs_per_input, i64 input_scales) {
+FEWBITS_LARGE_KERNEL round_rows(const u8* __restrict__ x, const float* __restrict__ input_scale,
+                                const i64* __restrict__ experts, u8* __restrict__ out,
+                                u8* __restrict__ scales, float* __restrict__ factors, i64 rows,
+                                i64 cols, i64 out_cols, i64 outputs_per_input, i64 input_scales) {
   const Format format = kConfig.scheme.element;
   const Layout layout{rows, cols};
   const i64 width = kConfig.scheme.block_cols;
