@@ -138,6 +138,10 @@ def plan_for(gpu: Gpu, problem: Problem) -> Plan:
     return plan(gpu, problem, config, tokens)
 
 
+def _scales_each_step(config: Config) -> bool:
+    return config.scaling == Scaling.EACH_STEP or config.activations == ACTIVATION_IDS["fp8-block"]
+
+
 def _plan_many(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
     # These are the largest tiles that spill no registers. Scaling each step takes a second set of
     # accumulators, an input that is split in two takes a second set of operands, and 6-bit codes
@@ -145,7 +149,7 @@ def _plan_many(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
     bits = parse_scheme(problem.spec)._bits
     row_tiles = 2 if bits <= 8 and config.aligned else 1
     choices: tuple[int, ...] = (12, 8) if config.dtype == config.operand and bits != 6 else (8,)
-    if config.scaling == Scaling.EACH_STEP or problem.activations == "fp8-block":
+    if _scales_each_step(config):
         choices = (6,)
     row_blocks = ceil_div(problem.rows, WARPS * row_tiles * _TILE_ROWS)
     steps = ceil_div(problem.cols, _STEP)
@@ -174,6 +178,8 @@ def _plan_few(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
     size, bits = token_tiles * _TILE_TOKENS, parse_scheme(problem.spec)._bits
     tiles = problem.tiles(size)
     most = min(16 // bits, 2 * token_tiles, 8 // token_tiles) if config.aligned else 1
+    if token_tiles == 4 and _scales_each_step(config):
+        most = 1  # or the second set of accumulators would spill
     for row_tiles in 4, 2, 1:
         grid = ceil_div(problem.rows, row_tiles * _TILE_ROWS) * tiles
         if row_tiles <= most and grid >= 0.9 * gpu.multiprocessors:
