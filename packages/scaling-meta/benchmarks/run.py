@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewbits.scaling_meta import AdamW, ModelState, convert, report
@@ -109,6 +110,37 @@ def cpu_training(options: argparse.Namespace) -> None:
             )
 
 
+class LlamaBlock(nn.Module):
+    """Proportioned as a 70B Llama's, without the rotary embedding."""
+
+    def __init__(self, width: int, **place: Any) -> None:
+        super().__init__()
+        wide, keys = 7 * width // 2, width // 8
+        sizes = [(width, n) for n in (width, keys, keys, width, wide, wide)] + [(wide, width)]
+        self.layers = nn.ModuleList(nn.Linear(*size, bias=False, **place) for size in sizes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        *projections, output, gate, up, down = self.layers
+        y, head_dim = F.rms_norm(x, x.shape[-1:]), x.shape[-1] // 64
+        heads = (layer(y).unflatten(-1, (-1, head_dim)).transpose(1, 2) for layer in projections)
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        x = x + output(mixed.transpose(1, 2).flatten(2))
+        y = F.rms_norm(x, x.shape[-1:])
+        return x + down(F.silu(gate(y)) * up(y))
+
+
+def gpu_block(options: argparse.Namespace, place: dict[str, Any]) -> None:
+    """Each recipe races bf16 by itself, so that only two blocks are in memory."""
+    block = LlamaBlock(options.width, **place)
+    x = torch.randn(4, options.width // 4, options.width, **place)
+    for name in RECIPES:
+        steps = {"bf16": step_of(block, x), name: step_of(convert(copy.deepcopy(block), name), x)}
+        times = race(steps, 1, options.device)
+        ratio = times["bf16"] / times[name]
+        speed, met = f"{ratio:.2f}x as fast as bf16", ratio >= 1.3 if x.is_cuda else None
+        show(f"Llama block, {name}", f"{times[name]:.1f} ms", speed, "1.3x", met)
+
+
 def gpu_training(options: argparse.Namespace) -> None:
     place = {"device": options.device, "dtype": torch.bfloat16}
     layer = nn.Sequential(nn.Linear(options.width, options.width, bias=False, **place))
@@ -142,6 +174,7 @@ def gpu_training(options: argparse.Namespace) -> None:
             )
         else:
             show(f"Layer, {peer}", "not measured: needs torchao and FP8 tensor cores")
+    gpu_block(options, place)
 
 
 def optimizer_step(options: argparse.Namespace) -> None:

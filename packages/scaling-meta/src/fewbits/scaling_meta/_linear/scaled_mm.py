@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewbits.kernels import E8M0, PackedMatrix
+from fewbits.kernels._shared.swizzle import swizzled
 
 from .. import _internals
 from .._scales.dtypes import QTYPES
@@ -33,16 +34,9 @@ def _padded(packed: PackedMatrix, row_multiple: int, col_multiple: int) -> tuple
     return codes.view(QTYPES[scheme.element].value), scales
 
 
-def _swizzled(scales: Tensor) -> Tensor:
-    """Tiles of 128 rows by 4 scales, in which rows 32 apart are neighbours."""
-    rows, cols = scales.shape
-    tiles = scales.view(rows // 128, 4, 32, cols // 4, 4).permute(0, 3, 2, 1, 4)
-    return tiles.flatten().view(torch.float8_e8m0fnu)
-
-
 def _laid_out(packed: PackedMatrix, scales: Tensor, second: bool) -> Tensor:
     if packed.scheme.scale == E8M0:
-        return _swizzled(scales)
+        return swizzled(scales).view(torch.float8_e8m0fnu)
     if packed.scheme.block == WHOLE:
         return scales.view(())
     if packed.scheme.block == EACH_ROW:
