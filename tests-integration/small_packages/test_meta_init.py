@@ -148,14 +148,17 @@ class Lit(lightning.LightningModule):
         self.save_hyperparameters()
         self.layer = nn.Sequential(*(nn.Linear(4, 4) for _ in range(self.hparams.depth)))
 
-    def configure_model(self):
-        materialize_module(self)
-
     def training_step(self, batch, _):
         return self.layer(batch).square().sum()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class LitThatMaterializes(Lit):
+    def configure_model(self):
+        self.was_deferred = is_on_meta_device(self)
+        materialize_module(self)
 
 
 def test_lightnings_interface():
@@ -170,8 +173,9 @@ def test_lightnings_interface():
     assert not is_on_meta_device(Lit(3))
 
 
-def test_a_trainer_fits_a_deferred_model_bitwise_as_the_eager_one(tmp_path):
-    models = eager_and_deferred(lambda: Lit(2))
+@pytest.mark.parametrize("kind", [Lit, LitThatMaterializes])
+def test_a_trainer_fits_a_deferred_model_bitwise_as_the_eager_one(tmp_path, kind):
+    models = eager_and_deferred(lambda: kind(2))
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     for model in models:
         trainer = lightning.Trainer(
@@ -179,6 +183,7 @@ def test_a_trainer_fits_a_deferred_model_bitwise_as_the_eager_one(tmp_path):
         )
         trainer.fit(model, torch.utils.data.DataLoader(torch.eye(4), batch_size=2))
     assert differences(*models) == []
+    assert kind is Lit or models[1].was_deferred
 
 
 def test_the_example_runs(capsys):

@@ -1,8 +1,11 @@
 """meta-init with FSDP2 and DTensor on real gloo processes. Every match is bitwise."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from ranks import mesh_of, run_scenarios
 from safetensors.torch import save_model
 from torch import nn
@@ -96,6 +99,30 @@ def a_checkpoint(mesh, folder):
     assert_holds_slices(model, Net(seed=1))
 
 
+def mixtral():
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 16, "intermediate_size": 6, "num_hidden_layers": 1, "vocab_size": 11}
+    config = transformers.MixtralConfig(num_attention_heads=8, num_local_experts=3, **sizes)
+    return transformers.MixtralModel(config)
+
+
+def a_checkpoint_that_transformers_converts(mesh, folder):
+    with init_meta_context():
+        model = mixtral().apply(lambda module: [p.detach().zero_() for p in module.parameters()])
+    fully_shard(model.layers[0], mesh=mesh)
+    kind = type(fully_shard(model, mesh=mesh))
+    assert type(materialize_module(model, checkpoint=folder / "mixtral")) is kind
+    for part, full in zip(model.parameters(), mixtral().parameters(), strict=True):
+        assert torch.equal(part.full_tensor(), full)
+
+
+def ddp_is_refused_even_when_the_heap_is_frozen(mesh, folder):
+    wrapper = nn.parallel.DistributedDataParallel(deferred())
+    gc.freeze()
+    with pytest.raises(RuntimeError, match="DistributedDataParallel holds"):
+        materialize_module(wrapper.module)
+
+
 def a_transform_that_shards(mesh, folder):
     def shard(name, tensor):
         return distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
@@ -125,6 +152,8 @@ SCENARIOS = [
     one_block_at_a_time,
     a_cast_after_sharding,
     a_checkpoint,
+    a_checkpoint_that_transformers_converts,
+    ddp_is_refused_even_when_the_heap_is_frozen,
     a_transform_that_shards,
     tensor_parallelism,
     a_broadcast_in_a_constructor,
@@ -139,6 +168,7 @@ def call(scenario, rank, folder):
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     save_model(Net(seed=1), folder / "net.safetensors")
+    mixtral().save_pretrained(folder / "mixtral")
     return run_scenarios(SCENARIOS, RANKS, folder, call)
 
 

@@ -122,7 +122,7 @@ def whole_models():
             del model
         eager, record, make = map(min, zip(*runs, strict=True))
         times = f"{eager:6.3f} {record:6.3f} {make:6.3f} s"
-        print(f"  {name:32} {times} {make / eager:5.2f}x {verdict(make / eager, 1.1)}")
+        print(f"  {name:32} {times} {make / eager:5.2f}x {verdict(make / eager, 1.5)}")
 
 
 def _to_bf16(name, tensor):

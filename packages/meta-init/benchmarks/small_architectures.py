@@ -73,15 +73,25 @@ def _shrink(config, limits, open_sizes):
     return config
 
 
-def builder(model_type, auto_class=transformers.AutoModel, most_parameters=400_000_000):
-    """A function that builds the smallest working model of this type, or None if there is none."""
+def skeleton(model_type, auto_class=transformers.AutoModel, most_parameters=400_000_000):
+    """The smallest working model of this type, on the meta device, and its configuration."""
     for open_sizes, limits in itertools.product([{}, _OPEN_SIZES], CUTS):
         try:
             config = _shrink(CONFIG_MAPPING[model_type](), limits, open_sizes)
             with torch.device("meta"):
-                size = auto_class.from_config(copy.deepcopy(config)).num_parameters()
+                model = auto_class.from_config(copy.deepcopy(config))
+        except ImportError:
+            break
         except Exception:  # a default configuration can be incomplete in any way
             continue
-        if size <= most_parameters:
-            return lambda config=config: auto_class.from_config(copy.deepcopy(config))
-    return None
+        if model.num_parameters() <= most_parameters:
+            return model, config
+        if limits.keys() >= _SHALLOW.keys():  # the later cuts leave more
+            break
+    raise LookupError(f"{model_type} has no small configuration")
+
+
+def builder(model_type):
+    """A function that builds that model."""
+    _, config = skeleton(model_type)
+    return lambda: transformers.AutoModel.from_config(copy.deepcopy(config))

@@ -1,7 +1,9 @@
 """The oracle is an eager build followed by load_state_dict."""
 
 import json
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,6 +170,47 @@ def test_tied_names_with_different_values(state, tmp_path):
 def test_a_checkpoint_of_another_model(state, tmp_path):
     prefixed = {f"model.{name}": tensor for name, tensor in state.items()}
     assert_refused(saved(prefixed, tmp_path), "none of the module's tensors. It has model.")
+
+
+@pytest.mark.parametrize("width", [4, 400], ids=["by-size", "by-count"])
+def test_a_checkpoint_that_mostly_does_not_fit(tmp_path, width):
+    def build(name):
+        layers = mlp(1, 50) if width == 4 else mlp(3, 2)
+        return nn.ModuleDict({"shared": nn.Linear(width, width), name: layers})
+
+    path, model = saved(build("old").state_dict(), tmp_path), deferred(build, "new")
+    with pytest.raises(ValueError, match=r"does not fit.* 'old\.0\.bias'.* 'new\.0\.weight'"):
+        materialize_module(model, checkpoint=path)
+    assert differences(eager(build, "new"), materialize_module(model)) == []
+
+
+@pytest.mark.parametrize(("stored", "built"), [(1, 9), (9, 1)])
+def test_much_may_be_left_over_on_one_side(tmp_path, stored, built):
+    def build(depth, head):
+        return nn.ModuleDict({"body": mlp(depth), head: nn.Linear(20, 2)})
+
+    trained, model = build(stored, "old"), deferred(build, built, "new")
+    with pytest.warns(UserWarning, match=r"new\.weight.*old\.weight"):
+        materialize_module(model, checkpoint=saved(trained.state_dict(), tmp_path))
+    assert differences(trained.body[0], model.body[0]) == []
+
+
+def test_a_name_that_is_a_folder_is_not_downloaded(state, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.chdir(tmp_path)
+    assert_refused("our/model", "no file or folder .* install huggingface_hub", FileNotFoundError)
+    for path in "our/model.safetensors", "./model", "our/own/model", Path("our/model"):
+        assert_refused(path, "is missing", FileNotFoundError)
+    Path("our/model").mkdir(parents=True)
+    saved(state, Path("our/model"))
+    assert_loads("our/model", state)
+
+
+def test_beside_a_configuration_variants_are_passed_over(state, tmp_path):
+    saved(state, tmp_path)
+    save_file({"other": torch.ones(1)}, tmp_path / "model.fp16.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    assert_loads(tmp_path, state)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from eager_comparison import differences, eager_and_deferred
@@ -107,9 +109,10 @@ def test_a_state_saved_in_one_context_resumes_exactly_in_another(any_size):
     assert differences(eager(lambda: (mlp(), mlp()))[1], materialize_module(model)) == []
 
 
-def test_a_state_saved_inside_resumes_exactly_outside(any_size):
+@pytest.mark.parametrize("then", [tuple, gc.freeze])
+def test_a_state_saved_inside_resumes_exactly_outside(any_size, then):
     def build():
-        return torch.rand(50), torch.get_rng_state(), torch.rand(50)
+        return torch.rand(50), torch.get_rng_state(), torch.rand(50), then()
 
     torch.set_rng_state(deferred(build)[1])
     assert torch.equal(torch.rand(50), eager(build)[2])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ._internals import BareKernels, DisableTorchFunctionSubclass, DispatchMode, Op
+from ._lightning import extend_trainers
 from ._record import callers
 from ._record.recorder import Recorder
 from ._record.session import active, is_open
@@ -53,6 +54,7 @@ def _recording(opener: FrameType) -> Iterator[None]:
         callers.thread.opener = opener
         if active.recorder is None:
             install_guards()
+            stack.callback(extend_trainers)
             recorder = active.recorder = Recorder(as_deferred, in_context=True)
             stack.callback(recorder.settle)
             stack.callback(setattr, active, "recorder", None)

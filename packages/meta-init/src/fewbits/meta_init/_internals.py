@@ -1,4 +1,4 @@
-"""Every private name of torch and Python that this package uses. A test checks each of them."""
+"""Every private name of Python, torch and other libraries that is used here. Tests check each."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 IS_PARAM = "_is_param"
 DTENSOR_SHARD = "_local_tensor"
 IMPORTLIB_FRAME = "_call_with_frames_removed"
+TRAINER_CALL_MODULES = "lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call"
+CONFIGURE_MODEL = "_call_configure_model"
 # These copy Tensor's methods into tables that last as long as the process.
 METHOD_TABLE_MODULES = "torch._dynamo", "torch.overrides"
 # ``target.data = source`` calls this op first.
@@ -55,6 +57,16 @@ FLATBUFFER_WRITERS = [
     (getattr(_C, "ScriptModule", None), "_save_for_mobile"),
     (getattr(_C, "ScriptModule", None), "_save_to_buffer_for_mobile"),
 ]
+
+
+def dtype_plan_of(model: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
+    """The patterns of a transformers model's tensors that stay in float32."""
+    return dict(model._get_dtype_plan(dtype))
+
+
+def drop_ignorable_keys(model: Any, keys: Any) -> None:
+    """Filters ``keys.missing_keys`` and ``keys.unexpected_keys`` as ``from_pretrained`` does."""
+    model._adjust_missing_and_unexpected_keys(keys)
 
 
 def has_kernel(op: Op, key: str) -> bool:
@@ -89,9 +101,12 @@ class BareKernels:
         self._keys.__exit__(*error)
 
 
+_IS_BEFORE_2_11 = torch.__version__ < "2.11"
+
+
 def allowing_dynamo_import() -> Any:
     """A meta kernel may import Dynamo. Before torch 2.11, that fails with torch functions off."""
-    is_at_risk = "torch._dynamo" not in sys.modules and torch.__version__ < "2.11"
+    is_at_risk = _IS_BEFORE_2_11 and "torch._dynamo" not in sys.modules
     return _C._EnableTorchFunction() if is_at_risk else contextlib.nullcontext()
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -80,6 +81,16 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks under 32 MiB, yet seldom reuses them for aligned tensors."""
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)
+
+
+def instances_of(*kinds: type, since: object) -> list[Any]:
+    """Searches the heap for objects of exactly these classes that are younger than ``since``."""
+    found = gc.get_referrers(*kinds, type(since))
+    if not any(each is since for each in found):  # gc.freeze() hid it, and perhaps them
+        gc.unfreeze()
+        found = gc.get_referrers(*kinds)
+        gc.freeze()
+    return [each for each in found if type(each) in kinds]
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

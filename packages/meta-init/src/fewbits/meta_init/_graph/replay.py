@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import cast
 
@@ -34,13 +33,13 @@ class Replay:
     def __init__(self, targets: Iterable[Version], recent: RecentValues | None = None) -> None:
         self._recent = recent
         self._values: dict[Version, UntypedStorage] = {}
-        self._uses: Counter[Version] = Counter()
+        self._uses: dict[Version, int] = {}
         self._wanted: dict[Step, list[int]] = {}
         pending = list(targets)
         while pending:
             version = pending.pop()
-            self._uses[version] += 1
-            if self._uses[version] > 1:
+            uses = self._uses[version] = self._uses.get(version, 0) + 1
+            if uses > 1:
                 continue
             if recent is not None and version in recent:
                 self._values[version] = recent[version]
@@ -51,6 +50,10 @@ class Replay:
 
     def take(self, version: Version) -> UntypedStorage:
         """Returns memory that the caller owns."""
+        step = version.step
+        is_source = not (step.edits or step.reads) and self._recent is None
+        if is_source and self._uses[version] == 1 and self._wanted.get(step) == [version.output]:
+            return step.run([], [], self._wanted.pop(step))[version.output]  # most weights
         self._compute([version])
         return self._use(version, to_edit=True)
 

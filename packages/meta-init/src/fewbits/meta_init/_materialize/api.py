@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import warnings
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
-from .._graph.memory import META, device_of
-from .._internals import BareKernels, DisableTorchFunction
+from .._graph.memory import META
+from .._internals import BareKernels
 from .._record.meta_kernels import result_device
 from .._record.session import suspended
 from .._rng import reservations
-from .._tensor.deferred import reattach_cell
 from .building import Builder, Transform
-from .checkpoint import open_checkpoint
-from .discovery import HeldTensor, Inventory, leaves_of
+from .checkpoint import Checkpoint, open_checkpoint
+from .discovery import HeldTensor, Inventory
+from .hub import locate
 from .installing import SUCCESSOR, install, replace, require_swappable
 from .loading import Loading, listed
 
 M = TypeVar("M", bound=nn.Module)
+
+_OLDEST_TRANSFORMERS = "5.17"  # whose rules of conversion are known to work here
 
 
 def is_on_meta_device(module: nn.Module) -> bool:
     """Whether any tensor of the module is deferred, or any parameter or buffer is a meta tensor."""
     _require_module("is_on_meta_device", module)
     holdings = Inventory(module).holdings
-    return any(holding.cells or _has_no_record(holding) for holding in holdings)
+    return any(holding.cells or holding.has_no_record for holding in holdings)
 
 
 def materialize_module(
@@ -46,8 +50,10 @@ def materialize_module(
     buffer.
 
     ``device`` receives the tensors, with their values unchanged; by default each goes where the
-    eager one would be. ``checkpoint`` is a safetensors file, an index, or a folder with either. It
-    acts as ``load_state_dict(strict=False)``, and a warning names what did not match.
+    eager one would be. ``checkpoint`` is a safetensors file, an index, a folder with either, or a
+    name on the Hugging Face hub. A transformers model gets the tensors that ``from_pretrained``
+    gives it, and any other those of ``load_state_dict(strict=False)``. A warning names what did not
+    match, and it is a ValueError if that is most of the checkpoint and most of the module.
     ``transform(name, tensor)`` gets each parameter once, as soon as it is made, and returns the
     tensor to keep in its place.
     """
@@ -62,10 +68,9 @@ def materialize_module(
         )
     with suspended(), torch.inference_mode(False), contextlib.ExitStack() as stack:
         target = _target_device(device)
+        stored = None if checkpoint is None else _open(checkpoint, module, stack)
         inventory = Inventory(module)
         _reject_plain_meta(inventory.holdings)
-        for holding in inventory.holdings:
-            reattach_cell(holding.tensor)  # in case its class's own ``data`` setter bypassed ours
         deferred = [holding for holding in inventory.holdings if holding.cells]
         replaced = [holding for holding in deferred if SUCCESSOR in vars(holding.tensor)]
         deferred = [holding for holding in deferred if SUCCESSOR not in vars(holding.tensor)]
@@ -73,13 +78,14 @@ def materialize_module(
             _check_mesh_device(deferred, target)
         require_swappable(deferred)
         # All warnings come before the module changes, since a filter may turn them into errors.
-        if checkpoint is not None:
-            loading = Loading(module, deferred, open_checkpoint(checkpoint, stack))
+        if stored is not None:
+            loading = Loading(module, deferred, stored)
             stack.enter_context(loading.applied())
             _warn(loading.report)
         _warn(_report_unwritten(deferred))
         built = Builder(deferred, target, transform)
-        _warn(_report_cast_guarded(built.results))
+        if transform is not None:
+            _warn(_report_cast_guarded(built.results))
 
         for cell, storage in built.kept.items():
             cell.contents = storage
@@ -90,6 +96,28 @@ def materialize_module(
             for generator in inventory.generators:  # one may have been set to a stand-in
                 reservations.settle(generator)
     return module
+
+
+def _open(
+    source: str | os.PathLike[str], module: nn.Module, stack: contextlib.ExitStack
+) -> Checkpoint:
+    if not _is_pretrained(module):
+        return open_checkpoint(locate(source, ()), (), stack)
+    from .pretrained import as_pretrained
+
+    extra_files = getattr(type(module.config), "extra_files", ())
+    checkpoint = open_checkpoint(locate(source, extra_files), extra_files, stack)
+    return stack.enter_context(as_pretrained(module, checkpoint))
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    """Avoids the import of transformers: if it is not imported, it has no models."""
+    models = sys.modules.get("transformers.modeling_utils")
+    return (
+        models is not None
+        and isinstance(module, models.PreTrainedModel)
+        and TorchVersion(sys.modules["transformers"].__version__) >= _OLDEST_TRANSFORMERS
+    )
 
 
 def _warn(note: str) -> None:
@@ -116,13 +144,8 @@ def _target_device(device: torch.device | str | int | None) -> torch.device | No
     return target
 
 
-def _has_no_record(holding: HeldTensor) -> bool:
-    with DisableTorchFunction():
-        return bool(holding.places) and META in map(device_of, leaves_of(holding.tensor))
-
-
 def _reject_plain_meta(holdings: list[HeldTensor]) -> None:
-    if names := [holding.name for holding in holdings if _has_no_record(holding)]:
+    if names := [holding.name for holding in holdings if holding.has_no_record]:
         raise ValueError(
             f"materialize_module: nothing is known of the values of {listed(names, 3)}, made on "
             "the plain meta device. Build the module in init_meta_context(), without naming 'meta'."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +24,14 @@ _TRIM_AFTER_BYTES = 1 << 20
 
 def _replay_order(holding: HeldTensor) -> tuple[int, int]:
     """Tensors with a common source come together, so that it is computed once and freed soon."""
-    steps = [cell.step for cell in holding.cells if cell.step]
-    return min(((step.origin, step.serial) for step in steps), default=(-1, -1))
+    orders = [(step.origin, step.serial) for cell in holding.cells if (step := cell.step)]
+    return min(orders) if orders else (-1, -1)
 
 
 def _needs_temporaries(cell: Cell) -> bool:
     """Whether computing it allocates more than the result, as a cast or a load does."""
-    return cell.step is not None and (bool(cell.step.reads) or type(cell.step) is FunctionStep)
+    step = cell.step
+    return step is not None and (bool(step.reads) or type(step) is FunctionStep)
 
 
 class Builder:
@@ -47,13 +49,23 @@ class Builder:
         self.kept: dict[Cell, UntypedStorage] = {}
         self.results: list[tuple[HeldTensor, Tensor]] = []
         freed = 0
-        for holding in sorted(holdings, key=_replay_order):
-            self.results.append((holding, self._build(holding)))
-            if transform or device or any(map(_needs_temporaries, holding.cells)):
-                freed += sum(cell.nbytes for cell in holding.cells)
-            if freed >= _TRIM_AFTER_BYTES:
-                return_freed_memory()
-                freed = 0
+        # Without a transform or a wrapper, no code of the user's runs, and one guard serves all.
+        is_bare = not (transform or any(holding.is_wrapper for holding in holdings))
+        build = self._build_bare if is_bare else self._build
+        with BareKernels() if is_bare else contextlib.nullcontext():
+            for holding in sorted(holdings, key=_replay_order):
+                self.results.append((holding, build(holding)))
+                for cell in holding.cells:
+                    if transform or device or _needs_temporaries(cell):
+                        freed += cell.nbytes
+                if freed >= _TRIM_AFTER_BYTES:
+                    return_freed_memory()
+                    freed = 0
+
+    def _build_bare(self, holding: HeldTensor) -> Tensor:
+        (cell,) = holding.cells
+        storage = self.kept[cell] = self._storage(cell)
+        return _over(storage, holding.tensor)
 
     def _build(self, holding: HeldTensor) -> Tensor:
         cells = holding.cells
@@ -94,8 +106,7 @@ class Builder:
         if cell is None:
             return tensor if self._device is None else tensor.to(self._device)  # type: ignore[no-any-return]
         with BareKernels():
-            real = Layout.of(tensor).over(self._storage(cell))
-            return leaf_like(tensor, real, tensor.requires_grad and tensor.is_leaf)
+            return _over(self._storage(cell), tensor)
 
     def _transformed_once(self, transform: Transform, holding: HeldTensor, real: Tensor) -> Tensor:
         """Two parameters over the same bytes are one tensor: a write must not hit it twice."""
@@ -108,6 +119,11 @@ class Builder:
             return _as_parameter(real, self._transformed[key].detach())
         result = self._transformed[key] = _as_parameter(real, _call(transform, holding.name, real))
         return result
+
+
+def _over(storage: UntypedStorage, deferred: Tensor) -> Tensor:
+    values = Layout.of(deferred).over(storage)
+    return leaf_like(deferred, values, deferred.requires_grad and deferred.is_leaf)
 
 
 def leaf_like(template: Tensor, values: Tensor, requires_grad: bool) -> Tensor:

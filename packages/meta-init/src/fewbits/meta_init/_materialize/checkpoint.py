@@ -3,34 +3,60 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
-import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .._internals import BareKernels
+
+WHOLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _INDEX_SUFFIX = ".safetensors.index.json"
 _MAX_INDEX_BYTES = 100 << 20
 _MAX_NAME_BYTES = 255
 
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHERS = {
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+DTYPES = FLOATS | _OTHERS
+
 
 class Entry(NamedTuple):
-    """One stored tensor."""
+    """One stored tensor, or one that is made from several."""
 
     name: str
     path: Path
-    file: Any
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
+    read: Callable[[], Tensor]
 
-    def read(self) -> Tensor:
-        try:
-            tensor: Tensor = self.file.get_tensor(self.name)
-        except (SafetensorError, OSError) as error:
-            raise _damaged(self.path, f"{self.name!r} cannot be read ({error})") from error
-        return tensor
+
+class Checkpoint(NamedTuple):
+    entries: dict[str, Entry]
+    has_config: bool  # as the output of ``save_pretrained`` has
+    optional: Collection[str] = ()  # the module's names that it is expected to lack
+    notes: Mapping[str, list[str]] = {}  # for the warning
+
+
+def have_same_bits(first: Entry, second: Entry) -> bool:
+    with BareKernels():
+        return first.dtype == second.dtype and torch.equal(
+            *(entry.read().reshape(-1).view(torch.uint8) for entry in (first, second))
+        )
 
 
 def _damaged(path: Path, problem: str) -> ValueError:
@@ -38,19 +64,28 @@ def _damaged(path: Path, problem: str) -> ValueError:
 
 
 def open_checkpoint(
-    checkpoint: str | os.PathLike[str], files: contextlib.ExitStack
-) -> dict[str, Entry]:
+    path: Path, extra_files: Sequence[str], files: contextlib.ExitStack
+) -> Checkpoint:
     """The files stay open, until ``files`` closes, so that what was checked is what is read."""
-    path = Path(checkpoint)
     if path.is_dir():
         path = _only_candidate(path)
-    if path.suffix.lower() != ".json":
-        return _open_file(path, files)
+    entries = (_open_shards if path.suffix.lower() == ".json" else _open_file)(path, files)
+    for extra in filter(Path.is_file, map(path.with_name, extra_files)):
+        entries |= _open_file(extra, files)
+    return Checkpoint(entries, path.with_name(CONFIG).is_file())
+
+
+def shards_of(index: Path) -> dict[str, Path]:
+    return _shard_paths(index, _read_index(index))
+
+
+def _shard_paths(index: Path, weight_map: dict[str, str]) -> dict[str, Path]:
+    return {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+
+
+def _open_shards(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
     weight_map = _read_index(path)
-    shards = {
-        shard: _open_file(_shard_path(path, shard), files)
-        for shard in dict.fromkeys(weight_map.values())
-    }
+    shards = {name: _open_file(at, files) for name, at in _shard_paths(path, weight_map).items()}
     for name, shard in weight_map.items():
         if name not in shards[shard]:
             raise _damaged(path, f"it places {name!r} in {shard!r}, which does not hold it")
@@ -63,6 +98,8 @@ def open_checkpoint(
 def _only_candidate(folder: Path) -> Path:
     # macOS leaves a hidden "._" twin beside each file that it copies.
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    if CONFIG in names:  # from_pretrained reads these two, and passes over any variants
+        names = [name for name in names if name in (WHOLE, INDEX)] or names
     indexes = [name for name in names if name.lower().endswith(_INDEX_SUFFIX)]
     files = [name for name in names if name.lower().endswith(".safetensors")]
     # An index beside a whole file of the same name: either may be left from an earlier save.
@@ -91,9 +128,19 @@ def _open_file(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise _damaged(path, f"it is damaged, or not a safetensors file ({error})") from error
+
+    def read(name: str) -> Tensor:
+        try:
+            tensor: Tensor = file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, f"{name!r} cannot be read ({error})") from error
+        return tensor
+
     return {
-        name: Entry(name, path, file, tuple(header.get_shape()), header.get_dtype())
-        for name, header in headers.items()
+        name: Entry(
+            name, path, tuple(it.get_shape()), it.get_dtype(), functools.partial(read, name)
+        )
+        for name, it in headers.items()
     }
 
 

@@ -7,12 +7,12 @@ import gc
 import sys
 import types
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._graph.memory import META, device_of
 from .._graph.placeholders import cell_of
 from .._graph.steps import Cell, Unwritten
 from .._internals import (
@@ -24,6 +24,7 @@ from .._internals import (
     parameters_of,
 )
 from .._tensor.base import has_own_dispatch
+from .._tensor.deferred import reattach_cell
 
 # How many objects that are neither modules nor containers may lie between a module and a tensor.
 # Without a limit, a logger or a trainer would lead to every model in the process.
@@ -32,24 +33,35 @@ _MAX_OBJECTS = 3
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType, functools.partial)
 _DEAD_ENDS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FrameType)
 _EMPTIABLE = {OrderedDict, dict, set, list, tuple}
+_SCALARS = {str, int, float, bool, type(None)}
 
 
-@dataclass
 class HeldTensor:
     """One tensor, under the first name that leads to it."""
 
-    name: str
-    tensor: Tensor
-    # Where it is a parameter or buffer, as (module, attribute).
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    __slots__ = ("cells", "is_wrapper", "name", "places", "tensor")
 
-    @functools.cached_property
-    def cells(self) -> list[Cell]:
-        return cells_of(self.tensor)
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name, self.tensor = name, tensor
+        # Where it is a parameter or buffer, as (module, attribute).
+        self.places: list[tuple[nn.Module, str]] = []
+        self.is_wrapper = has_own_dispatch(type(tensor))
+        cell = None if self.is_wrapper else cell_of(tensor)
+        if cell is None:
+            reattach_cell(tensor)  # in case its class's own ``data`` setter bypassed ours
+        self.cells = cells_of(tensor) if cell is None else [cell]
+
+    @property
+    def has_no_record(self) -> bool:
+        """Whether it is a parameter or buffer on the plain meta device."""
+        if not self.places or (self.cells and not self.is_wrapper):
+            return False
+        with DisableTorchFunction():
+            return META in map(device_of, leaves_of(self.tensor))
 
     @property
     def is_unwritten(self) -> bool:
-        return any(cell.nbytes and type(cell.step) is Unwritten for cell in self.cells)
+        return Unwritten in [type(cell.step) for cell in self.cells if cell.nbytes]
 
     @property
     def is_parameter(self) -> bool:
@@ -101,9 +113,10 @@ class Inventory:
         self._seen: dict[int, tuple[object, int]] = {}
         self._pending: deque[tuple[str, Any, int]] = deque()
         self.generators: list[torch.Generator] = []
-        self._add_module("", root)
-        while self._pending:
-            self._visit(*self._pending.popleft())
+        with DisableTorchFunction():
+            self._add_module("", root)
+            while self._pending:
+                self._visit(*self._pending.popleft())
         self.holdings = list(self._holdings.values())
 
     def _add_module(self, prefix: str, root: nn.Module) -> None:
@@ -114,22 +127,24 @@ class Inventory:
             for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
                 if tensor is not None:
                     self._add_tensor(path + name, tensor).places.append((module, name))
-            self._pending.extend(
-                (path + name, value, 0)
-                for name, value in vars(module).items()
-                if name not in MODULE_REGISTRIES and not _is_dead_end(value)
-            )
+            for name, value in vars(module).items():
+                # Most are settings or empty tables of hooks. A call for each would be slow.
+                kind = type(value)
+                is_empty = not value if kind in _EMPTIABLE else kind in _SCALARS
+                if not is_empty and name not in MODULE_REGISTRIES:
+                    self._pending.append((path + name, value, 0))
 
     def _add_tensor(self, name: str, tensor: Tensor) -> HeldTensor:
-        if id(tensor) not in self._holdings:
-            self._holdings[id(tensor)] = HeldTensor(name, tensor)
-            inner = inner_names(tensor)
-            with DisableTorchFunction():
-                attached = {**vars(tensor), "grad": tensor.grad if tensor.is_leaf else None}
-            self._pending.extend(
-                (f"{name}.{key}", value, 1) for key, value in attached.items() if key not in inner
-            )
-        return self._holdings[id(tensor)]
+        holding = self._holdings.get(id(tensor))
+        if holding is None:
+            holding = self._holdings[id(tensor)] = HeldTensor(name, tensor)
+            inner = inner_names(tensor) if holding.is_wrapper else ()
+            for key, value in vars(tensor).items():
+                if key not in inner and type(value) not in _SCALARS:
+                    self._pending.append((f"{name}.{key}", value, 1))
+            if tensor.is_leaf and tensor.grad is not None:
+                self._pending.append((f"{name}.grad", tensor.grad, 1))
+        return holding
 
     def _is_new(self, value: object, distance: int) -> bool:
         if id(value) in self._seen and self._seen[id(value)][1] <= distance:

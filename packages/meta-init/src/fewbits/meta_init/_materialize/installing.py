@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._graph.memory import Layout, storage_of
+from .._graph.memory import Layout, instances_of, storage_of
 from .._internals import (
     TENSOR_HOOKS,
     BareKernels,
@@ -73,10 +73,8 @@ def _held_by_ddp(holdings: list[HeldTensor]) -> list[str]:
         return []
     with DisableTorchFunction():
         held = [it for it in holdings if it.tensor.requires_grad and use_count(it.tensor) > 1]
-    kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
-    wrappers = [
-        found for found in (gc.get_referrers(*kinds) if held else ()) if type(found) in kinds
-    ]
+    kinds = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
+    wrappers = instances_of(*kinds, since=held[0].tensor) if held else []
     reduced = {id(p) for ddp in wrappers if "reducer" in vars(ddp) for p in ddp.parameters()}
     return [holding.name for holding in held if id(holding.tensor) in reduced]
 
@@ -86,13 +84,13 @@ def install(results: list[tuple[HeldTensor, Tensor]]) -> None:
         leaves = [pair for pair in results if pair[0].tensor.is_leaf]
         derived = [pair for pair in results if not pair[0].tensor.is_leaf]
         bases = {id(holding): _parameter_behind(holding.tensor) for holding, _ in derived}
-        gradients = [(holding.tensor, holding.tensor.grad) for holding, _ in leaves]
+        gradients = [(it.tensor, it.tensor.grad) for it, _ in leaves if it.tensor.grad is not None]
         for holding, real in leaves:
             _swap_in(holding, real)
         for holding, real in derived:
             _swap_in(holding, _with_graph(holding.name, real, bases[id(holding)]))
         for tensor, gradient in gradients:
-            if gradient is not None and tensor.requires_grad and gradient.shape == tensor.shape:
+            if tensor.requires_grad and gradient.shape == tensor.shape:
                 tensor.grad = gradient.to(tensor)
     for module in {module for holding, _ in results for module, _ in holding.places}:
         if isinstance(module, nn.RNNBase):

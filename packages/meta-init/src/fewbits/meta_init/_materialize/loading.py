@@ -6,6 +6,7 @@ A copy over a whole storage drops the steps before it, which is how initialisati
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,22 +18,8 @@ from .._graph.placeholders import cell_of, placeholder
 from .._graph.steps import Cell, FunctionStep, Version
 from .._internals import BareKernels
 from .._tensor.deferred import as_deferred
-from .checkpoint import Entry
+from .checkpoint import DTYPES, FLOATS, Checkpoint, Entry, have_same_bits
 from .discovery import HeldTensor, cells_of, is_dtensor
-
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_OTHERS = {
-    "BOOL": torch.bool,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
-_DTYPES = _FLOATS | _OTHERS
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:
@@ -44,8 +31,8 @@ def listed(names: Iterable[str], most: int = 20) -> str:
 class Loading:
     """Matches a checkpoint to a module. Nothing changes until ``applied`` is entered."""
 
-    def __init__(self, module: nn.Module, deferred: list[HeldTensor], entries: dict[str, Entry]):
-        state = module.state_dict(keep_vars=True)
+    def __init__(self, module: nn.Module, deferred: list[HeldTensor], checkpoint: Checkpoint):
+        state, entries = module.state_dict(keep_vars=True), checkpoint.entries
         loadable = {id(holding.tensor) for holding in deferred}
         matched = [name for name in state if name in entries]
         if not matched:
@@ -66,14 +53,18 @@ class Loading:
                 for tensor, _ in self._pairs.values()
                 if (cell := cell_of(tensor)) and Layout.of(tensor).covers(cell.nbytes)
             }
+        missing = {
+            holding.name: holding.tensor
+            for holding in deferred
+            if holding.is_persistent
+            and id(holding.tensor) not in self._pairs
+            and holding.name not in checkpoint.optional
+            and cell_of(holding.tensor) not in filled
+        }
+        unused = sorted(entries.keys() - set(matched))
+        _check_fit([entries[n] for n in matched], [entries[n] for n in unused], missing)
         self._notes = {
-            "Not in the checkpoint, and so initialised": [
-                holding.name
-                for holding in deferred
-                if holding.is_persistent
-                and id(holding.tensor) not in self._pairs
-                and cell_of(holding.tensor) not in filled
-            ],
+            "Not in the checkpoint, and so initialised": list(missing),
             "Not loaded, because they are made by a hook or are real already": [
                 name for name in matched if id(state[name]) not in self._pairs
             ],
@@ -84,7 +75,8 @@ class Loading:
                 and holding.is_guarded
                 and _has_lower_precision(*self._pairs[id(holding.tensor)])
             ],
-            "In the checkpoint, but not in the module": sorted(entries.keys() - set(matched)),
+            "In the checkpoint, but not in the module": unused,
+            **checkpoint.notes,
         }
 
     @property
@@ -110,6 +102,23 @@ def _back_up(cell: Cell, undo: contextlib.ExitStack) -> None:
             undo.callback(as_bytes(cell.contents).copy_, as_bytes(cell.contents).clone())
 
 
+def _check_fit(used: list[Entry], unused: list[Entry], missing: dict[str, Tensor]) -> None:
+    """A new head or a part of a model leaves tensors over on one side, or a few on each."""
+    if not (unused and missing):
+        return
+    sizes = [[math.prod(entry.shape) for entry in side] for side in (used, unused)]
+    sizes.append([tensor.size().numel() for tensor in missing.values()])
+    # Both measures count, since one embedding can outweigh all the layers.
+    for loaded, *left_over in [len(side) for side in sizes], [sum(side) for side in sizes]:
+        if min(left_over) > loaded:
+            raise ValueError(
+                f"materialize_module: the checkpoint does not fit the module. Only {len(used)} "
+                f"tensors match. It has {len(unused)} others, such as {unused[0].name!r}, and "
+                f"lacks {len(missing)} of the module's, such as {next(iter(missing))!r}. To load "
+                "the matching ones anyway, save them in a file of their own."
+            )
+
+
 def _check(tensor: Tensor, entry: Entry) -> None:
     subject = f"materialize_module: {entry.name!r}"
     if nn.parameter.is_lazy(tensor):
@@ -120,8 +129,8 @@ def _check(tensor: Tensor, entry: Entry) -> None:
             "the module."
         )
     # Integers and 8-bit floats in a checkpoint are usually codes, which mean nothing unscaled.
-    is_plain_cast = entry.dtype in _FLOATS and tensor.dtype in _FLOATS.values()
-    if not is_plain_cast and _DTYPES.get(entry.dtype) != tensor.dtype:
+    is_plain_cast = entry.dtype in FLOATS and tensor.dtype in FLOATS.values()
+    if not is_plain_cast and DTYPES.get(entry.dtype) != tensor.dtype:
         raise ValueError(
             f"{subject} is {entry.dtype} in '{entry.path}', but {tensor.dtype} in the module. "
             "Only float64, float32, float16 and bfloat16 are cast to one another."
@@ -129,16 +138,12 @@ def _check(tensor: Tensor, entry: Entry) -> None:
 
 
 def _has_lower_precision(tensor: Tensor, entry: Entry) -> bool:
-    stored = _FLOATS.get(entry.dtype)
+    stored = FLOATS.get(entry.dtype)
     return stored is not None and torch.finfo(stored).eps > torch.finfo(tensor.dtype).eps
 
 
 def _check_tie(first: Entry, second: Entry) -> None:
-    with BareKernels():
-        is_same = first.dtype == second.dtype and torch.equal(
-            *(as_bytes(storage_of(entry.read())) for entry in (first, second))
-        )
-    if not is_same:
+    if not have_same_bits(first, second):
         raise ValueError(
             f"materialize_module: {first.name!r} and {second.name!r} are tied in the module, but "
             "differ in the checkpoint. Build the module without the tie."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._graph.memory import CPU, Layout, allocate
+from .._graph.memory import CPU, Layout, storage_of
 from .._graph.placeholders import cell_of
 from .._graph.steps import Cell, Outputs, Step, UnavailableError, Version
 from .._internals import Op
@@ -25,25 +25,33 @@ _VECTOR = 16
 
 
 class Fill(Step):
-    __slots__ = ("_layout", "_nbytes", "_numbers", "_op", "_parameters")
+    __slots__ = ("_layout", "_numbers", "_op", "_parameters")
 
     def __init__(self, op: Op, args: Any, cell: Cell, numbers: Reservation) -> None:
         self._op, self._layout, self._parameters = op, Layout.of(args[0]), args[1:]
-        self._nbytes, self._numbers = cell.nbytes, numbers
-        super().__init__(edits=() if self._layout.covers(cell.nbytes) else [cell.version])
-        if op is _NORMAL and not (self.edits or self._layout.negated):
-            self.bounds = bounds_of_normal(self._layout.dtype, *self._parameters)
+        self._numbers, layout = numbers, self._layout
+        is_whole = layout.covers(cell.nbytes) and not (layout.conjugated or layout.negated)
+        super().__init__(edits=() if is_whole else [cell.version])
+        if op is _NORMAL and is_whole:
+            self.bounds = bounds_of_normal(layout.dtype, *self._parameters)
 
     def run(self, edits: list[UntypedStorage], reads: object, wanted: object) -> Outputs:
-        storage = edits[0] if edits else allocate(self._nbytes, CPU)
-        generator = self._numbers.generator()
-        self._op(self._layout.over(storage), *self._parameters, generator=generator)
+        layout, generator = self._layout, self._numbers.generator()
+        if edits:
+            tensor = layout.over(edits[0])
+        else:
+            tensor = torch.empty_strided(
+                layout.shape, layout.strides, dtype=layout.dtype, device=CPU
+            )
+        # The methods cost a quarter of what the operators do.
+        draw = tensor.uniform_ if self._op is _UNIFORM else tensor.normal_
+        draw(*self._parameters, generator=generator)
         if not self._numbers.was_used_up(generator):
             raise UnavailableError(
                 f"init_meta_context: {self._op} drew more or fewer random numbers than were set "
                 f"aside for it. This release does not know how torch {torch.__version__} draws."
             )
-        return {0: storage}
+        return {0: storage_of(tensor)}
 
 
 def record_fill(reserver: RngReserver, op: Op, args: Any, kwargs: Kwargs) -> bool:
@@ -78,4 +86,4 @@ def _measure(op: Op, dtype: torch.dtype, count: int, *parameters: float) -> int 
     after = mersenne.state_of(generator)
     if len(after) != STATE_BYTES or after[WORDS.stop :] != before[WORDS.stop :]:
         return None
-    return mersenne.index_in_block(after)
+    return mersenne.index_in_block(generator)

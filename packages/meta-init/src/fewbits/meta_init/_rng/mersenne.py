@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ _DEGREE = 32 * BLOCK - _LOW_BITS
 # get_state() gives: seed, countdown, seeded, index, 624 words of 64 bits, then spare normals.
 STATE_BYTES = 5056
 WORDS = slice(24, 24 + 8 * BLOCK)
-_COUNTDOWN = struct.Struct("=8xi")
+_COUNTDOWN_OFFSET = 8
 
 # Below this many words, drawing them is faster than a jump.
 _SHORTEST_JUMP = 1 << 21
@@ -45,9 +44,10 @@ def generator_in(state: bytes) -> torch.Generator:
     return torch.Generator(CPU).set_state(tensor_of(state))
 
 
-def index_in_block(state: bytes) -> int:
+def index_in_block(generator: torch.Generator) -> int:
     """The words drawn since seeding, modulo the block."""
-    countdown: int = _COUNTDOWN.unpack_from(state)[0]
+    state = generator.get_state()
+    countdown = ctypes.c_int32.from_address(state.data_ptr() + _COUNTDOWN_OFFSET).value
     return (1 - countdown) % BLOCK
 
 

@@ -8,17 +8,15 @@ To settle a generator is to replace its stand-in with the state that it stands f
 
 from __future__ import annotations
 
-import gc
+import array
 import hashlib
-import random
-import struct
 import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._graph.memory import CPU, device_of, storage_of
+from .._graph.memory import CPU, device_of, instances_of, storage_of
 from .._internals import generator_id, has_storage
 from . import mersenne
 from .mersenne import BLOCK, STATE_BYTES, WORDS
@@ -30,20 +28,21 @@ EXACT_WORDS = 1 << 22
 class Stream:
     """The numbers that follow one real state of a CPU generator."""
 
-    __slots__ = ("latest", "start")
+    __slots__ = ("index", "latest", "start")
 
-    def __init__(self, start: bytes) -> None:
-        self.start = start
-        self.latest = 0, start  # the last known offset and its state
+    def __init__(self, generator: torch.Generator, state: bytes) -> None:
+        self.start, self.index = state, mersenne.index_in_block(generator)
+        self.latest = 0, generator.clone_state()  # the last known offset; nothing draws from it
 
-    def state_at(self, offset: int) -> bytes:
-        known, state = self.latest
+    def generator_at(self, offset: int) -> torch.Generator:
+        known, generator = self.latest
         if known > offset:
-            known, state = 0, self.start
+            known, generator = 0, mersenne.generator_in(self.start)
         if known < offset:
-            state = mersenne.advanced(state, offset - known)
-            self.latest = offset, state
-        return state
+            state = mersenne.advanced(mersenne.state_of(generator), offset - known)
+            generator = mersenne.generator_in(state)
+            self.latest = offset, generator
+        return generator.clone_state()
 
 
 class Reservation(NamedTuple):
@@ -54,14 +53,14 @@ class Reservation(NamedTuple):
     words: int
 
     def generator(self) -> torch.Generator:
-        return mersenne.generator_in(self.stream.state_at(self.offset))
+        return self.stream.generator_at(self.offset)
 
     def was_used_up(self, generator: torch.Generator) -> bool:
-        state, end = mersenne.state_of(generator), self.offset + self.words
-        moved = mersenne.index_in_block(state) - mersenne.index_in_block(self.stream.start)
-        if (moved - end) % BLOCK:
+        """If so, the stream keeps the generator for the next draw."""
+        end = self.offset + self.words
+        if (mersenne.index_in_block(generator) - self.stream.index - end) % BLOCK:
             return False
-        self.stream.latest = end, state
+        self.stream.latest = end, generator
         return True
 
 
@@ -75,15 +74,15 @@ def _fingerprint(state: bytes) -> bytes:
 
 
 def _stand_in(stream: Stream, offset: int) -> bytes:
-    words = random.Random(stream.start + b"%d" % offset).getstate()[1][:BLOCK]
-    state = stream.start[: WORDS.start] + struct.pack(f"={BLOCK}Q", *words)
+    noise = hashlib.shake_128(stream.start + b"%d" % offset).digest(4 * BLOCK)
+    state = stream.start[: WORDS.start] + array.array("Q", array.array("I", noise)).tobytes()
     _STAND_INS.setdefault(_fingerprint(state), (stream, offset))
     return state.ljust(STATE_BYTES, b"\0")
 
 
 def _real_state(state: bytes) -> Tensor | None:
     place = _STAND_INS.get(_fingerprint(state))
-    return place and mersenne.tensor_of(place[0].state_at(place[1]))
+    return place and place[0].generator_at(place[1]).get_state()
 
 
 def settle(generator: torch.Generator) -> None:
@@ -116,7 +115,7 @@ class RngReserver:
     def reserve(self, generator: torch.Generator, words: int) -> Reservation:
         with _LOCK:
             state = mersenne.state_of(generator)
-            stream, offset = _STAND_INS.get(_fingerprint(state)) or (Stream(state), 0)
+            stream, offset = _STAND_INS.get(_fingerprint(state)) or (Stream(generator, state), 0)
             if offset == 0 and words <= self._exact_words:
                 self._exact_words -= words
                 mersenne.discard(generator, words)
@@ -132,9 +131,8 @@ class RngReserver:
 
     def settle_saved_states(self) -> None:
         """Settles the states that an RNG tracker saved. ``get_state()`` has no hook, so search."""
-        for found in gc.get_referrers(Tensor) if self._with_stand_in else ():
-            if type(found) is Tensor:
-                settle_saved_state(found)
+        for found in instances_of(Tensor, since=self) if self._with_stand_in else ():
+            settle_saved_state(found)
 
 
 def copy_generator(generator: torch.Generator) -> torch.Generator:
