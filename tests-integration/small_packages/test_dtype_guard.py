@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from fewbits.dtype_guard import (
     DTypeInvariantTensor,
@@ -15,6 +16,7 @@ from fewbits.dtype_guard import (
     init_on_device_and_dtype,
 )
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize_model, save
+from fewbits.fp_quant.hf import fast_decoding
 from fewbits.meta_init import init_meta_context, materialize_module
 
 BF16 = torch.bfloat16
@@ -62,6 +64,31 @@ def test_guarded_smollm_cast_to_bf16_is_bitwise_the_model_loaded_in_bf16():
     assert ("model.rotary_emb.inv_freq", "changed") in [(f.name, f.problem) for f in audit(model)]
 
 
+@pytest.mark.parametrize("norms", ["*norm", LlamaRMSNorm])
+def test_a_llama_with_guarded_norms_needs_cast_outputs_and_audit_says_so(norms):
+    exact = small_llama()
+    for name, parameter in exact.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    model = guard(copy.deepcopy(exact), norms, "*inv_freq").to(BF16)
+    findings = audit(model)
+    assert [finding.problem for finding in findings] == ["mixed"] * 3
+    assert "cast_outputs=True" in str(findings)
+    with pytest.raises(RuntimeError, match="dtype"):
+        logits(model)
+
+    guard(model, norms, cast_outputs=True)
+    assert audit(model) == []
+    assert torch.equal(model.model.norm.weight, exact.model.norm.weight)
+    assert logits(model).dtype == BF16
+    torch.testing.assert_close(logits(model).float(), logits(exact), rtol=0, atol=2**-7)
+    prompt = {"inputs": TOKENS, "max_new_tokens": 3, "do_sample": False}
+    quantize_model(model, "nvfp4", progress=False)
+    expected = model.generate(**prompt)
+    with fast_decoding(model):
+        assert torch.equal(model.generate(**prompt), expected)
+
+
 def test_dynamic_rope_may_replace_its_guarded_buffer():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10_000.0}
     exact, model = (small_llama(rope_parameters=dict(rope)) for _ in range(2))
@@ -75,7 +102,7 @@ def test_dynamic_rope_may_replace_its_guarded_buffer():
 
 
 def test_a_guarded_llama_compiles_as_one_graph_bitwise():
-    model = guard(small_llama(), "*inv_freq").to(BF16)
+    model = guard(small_llama(), "*inv_freq", "*norm", cast_outputs=True).to(BF16)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert torch.equal(logits(compiled), logits(model))
 

@@ -8,7 +8,12 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as torch_module
 
-from fewbits.dtype_guard import DTypeInvariantTensor, guard, init_on_device_and_dtype
+from fewbits.dtype_guard import (
+    DTypeInvariantTensor,
+    guard,
+    ignore_init_on_device_and_dtype,
+    init_on_device_and_dtype,
+)
 
 BF16 = torch.bfloat16
 
@@ -190,3 +195,11 @@ def test_a_source_that_nobody_else_holds_is_not_copied_for_comparison(monkeypatc
     monkeypatch.delattr("fewbits.dtype_guard._late_writes._Pair")
     with init_on_device_and_dtype("cpu", torch.bfloat16):
         assert nn.Linear(2, 2).weight.dtype == torch.bfloat16
+
+
+def test_a_part_of_a_constructor_can_opt_out():
+    with init_on_device_and_dtype(dtype=BF16):
+        with ignore_init_on_device_and_dtype():
+            router = nn.Linear(2, 2)
+        model = nn.Sequential(router, nn.Linear(2, 2))
+    assert [layer.weight.dtype for layer in model] == [torch.float32, BF16]

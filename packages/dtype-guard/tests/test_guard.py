@@ -362,3 +362,32 @@ def test_a_bad_name_is_explained_and_nothing_is_guarded(name, error, message):
 def test_only_modules_are_taken(function):
     with pytest.raises(TypeError, match=r"takes an nn\.Module, not Tensor"):
         function(torch.ones(1))
+
+
+def test_a_class_names_all_tensors_in_and_below_its_instances():
+    class Block(nn.Sequential):
+        pass
+
+    class Norm(nn.BatchNorm1d):
+        pass
+
+    model = nn.ModuleList([Block(nn.Linear(1, 1)), Norm(1), nn.Linear(1, 1), nn.Linear(1, 1)])
+    guard(model, Block, nn.BatchNorm1d, "3.bias").half()
+    narrow = [name for name, it in model.state_dict().items() if it.dtype == torch.float16]
+    assert narrow == ["2.weight", "2.bias", "3.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        (nn.LayerNorm, ValueError, "no LayerNorm that holds .* classes: Linear"),
+        (nn.ReLU, ValueError, "no ReLU that holds"),
+        (torch.Tensor, TypeError, "not the class Tensor"),
+        (nn.ReLU(), TypeError, "not ReLU"),
+    ],
+)
+def test_a_class_that_names_nothing_is_an_error_and_nothing_is_guarded(name, error, message):
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
+    with pytest.raises(error, match=message):
+        guard(model, "bias", name, cast_outputs=True)
+    assert model.half()[0].bias.dtype == torch.float16

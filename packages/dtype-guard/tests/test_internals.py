@@ -27,6 +27,15 @@ def test_casts_and_loads_go_where_we_intercept_them():
     assert calls == ["cast", *internals.LOAD_HOOKS]
 
 
+def test_forward_hooks_are_called_from_the_tables_that_we_fill():
+    module, calls = nn.Identity(), []
+    for hooks, with_kwargs in internals.FORWARD_PRE_HOOKS, internals.FORWARD_HOOKS:
+        getattr(module, hooks)[internals.HOOK_KEY] = lambda _, *rest: calls.append(rest)
+        getattr(module, with_kwargs)[internals.HOOK_KEY] = True
+    module(input=1)
+    assert calls == [((), {"input": 1}), ((), {"input": 1}, 1)]
+
+
 def test_the_attributes_that_make_parameters_and_buffers():
     class Subclass(torch.Tensor):
         pass

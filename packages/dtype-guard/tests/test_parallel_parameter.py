@@ -12,6 +12,7 @@ from fewbits.dtype_guard import (
     ParallelParameter,
     guard,
     init_on_device_and_dtype,
+    sanity_check,
 )
 
 PAIRS = (((slice(0, 32),), (slice(32, 64),)),)
@@ -150,3 +151,11 @@ def test_bad_input_is_named_and_marks_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(weight)
     assert (weight.is_tied, weight.is_sharded) == (False, False)
+
+
+def test_sanity_check_names_a_plain_parameter():
+    model = build()
+    sanity_check(model)
+    model[1].bias = nn.Parameter(torch.ones(1))
+    with pytest.raises(ValueError, match=r"1\.bias is a Parameter"):
+        sanity_check(model)

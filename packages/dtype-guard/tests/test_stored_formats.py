@@ -14,7 +14,9 @@ from torch import nn
 from fewbits.dtype_guard import (
     DTypeInvariantTensor,
     ParallelParameter,
+    SlicesPair,
     _module_guard,
+    _output_cast,
     _subclass,
     audit,
     guard,
@@ -51,11 +53,21 @@ def test_a_version_1_model_opens_and_is_still_guarded():
     assert audit(model) == []
 
 
+def test_a_version_1_model_still_casts_its_outputs_and_knows_its_slices():
+    model = torch.load(FIXTURES / "cast-outputs-v1.pt", weights_only=False)
+    model[0].register_forward_hook(lambda *_: None)
+    assert [layer.weight.dtype for layer in model] == [torch.float32, torch.bfloat16]
+    assert model(torch.tensor([1])).dtype == torch.bfloat16
+    pairs = model[1].weight.get_sharded_info().local_global_slices_pairs
+    assert pairs == (SlicesPair((slice(None),), (slice(2, 4),)),)
+
+
 @pytest.mark.parametrize(
     ("module", "constant", "build"),
     [
         (_subclass, "PICKLE_VERSION", lambda: DTypeInvariantTensor(VALUES)),
         (_module_guard, "STATE_VERSION", lambda: guard(nn.Linear(1, 1), "bias")),
+        (_output_cast, "STATE_VERSION", lambda: guard(nn.Linear(1, 1), "*", cast_outputs=True)),
     ],
 )
 def test_a_file_from_a_later_release_asks_for_an_upgrade(module, constant, build, monkeypatch):

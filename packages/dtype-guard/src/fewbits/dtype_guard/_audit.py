@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ._damage import NARROW_DTYPES, Damage, range_damage, rotary_damage
 from ._internals import fsdp_dtypes
 from ._invariant import castable
+from ._mixing import predicted_errors
 from ._module_guard import guard_of, guarded_slots
 from ._slots import Slot, check_module, modules_of, slots_behind, slots_of
 
@@ -41,6 +42,7 @@ class _Findings(list[Finding]):
 def audit(module: nn.Module) -> list[Finding]:
     """Finds guarded tensors that changed dtype, and others that bf16 or fp16 would damage.
 
+    It also predicts the dtype errors that guarded modules would cause in the model as it is now.
     The list prints as a table. A tied tensor's values are judged once, under its first name, and a
     sharded one's by this rank's shard. Values that cannot be read are reported as unchecked.
     """
@@ -71,6 +73,8 @@ def audit(module: nn.Module) -> list[Finding]:
             findings += [
                 Finding(slot.name, *each) for each in _value_findings(slot, tensor, is_guarded)
             ]
+    for name, dtype, detail in predicted_errors(module, guarded, gathered_dtypes):
+        findings.append(Finding(name, "mixed", dtype, detail))
     return findings
 
 

@@ -46,6 +46,16 @@ def init_on_device_and_dtype(
     placement.late_writes.settle()
 
 
+@contextmanager
+def ignore_init_on_device_and_dtype() -> Iterator[None]:
+    """Inside, parameters and buffers are registered as they are, in this thread."""
+    outer, _thread.placement = _thread.placement, None
+    try:
+        yield
+    finally:
+        _thread.placement = outer
+
+
 class _Placement:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self._dtype = device, dtype

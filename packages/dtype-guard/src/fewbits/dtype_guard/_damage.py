@@ -50,6 +50,10 @@ def _was_rounded_to(series: Tensor, dtype: torch.dtype) -> bool:
     return not always_exact.all() and torch.equal(series.to(dtype).double(), series)
 
 
+def is_frequency_name(attribute: str) -> bool:
+    return "freq" in attribute.lower()
+
+
 def rotary_damage(attribute: str, values: Tensor, *, is_guarded: bool) -> Iterator[Damage]:
     """Frequencies that have been through a 16-bit dtype, and unguarded ones that one would round.
 
@@ -58,7 +62,7 @@ def rotary_damage(attribute: str, values: Tensor, *, is_guarded: bool) -> Iterat
     if not 2 <= values.numel() <= _MAX_FREQUENCIES or values.squeeze().ndim != 1:
         return
     series = values.flatten().cpu().double()
-    is_named = "freq" in attribute.lower()
+    is_named = is_frequency_name(attribute)
     if not series.isfinite().all() or not (is_named or _falls_geometrically(series)):
         return
     for dtype in NARROW_DTYPES:

@@ -9,17 +9,26 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
+GatheredDtypes = dict[tuple[int, str], torch.dtype | None]
 
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
 children_of = attrgetter("_modules")
 version_of = attrgetter("_version")
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 
 APPLY = "_apply"  # the method of nn.Module through which every cast and move goes
 LOAD_HOOKS = "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+# Each is a table of hooks, and the table of those among them that take keyword arguments.
+FORWARD_PRE_HOOKS = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
+FORWARD_HOOKS = "_forward_hooks", "_forward_hooks_with_kwargs"
+# Our key in those tables. torch's numbered keys restart in each process, so after unpickling a new
+# hook could take the place of ours.
+HOOK_KEY = "_dtype_guard"
 IS_PARAM = "_is_param"
 # What nn.Module looks at to tell parameters and buffers from other attributes.
 ROLE_ATTRIBUTES = IS_PARAM, "_is_buffer", "persistent"
@@ -41,7 +50,7 @@ def is_storage_shared(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
-def fsdp_dtypes(root: nn.Module) -> dict[tuple[int, str], torch.dtype | None]:
+def fsdp_dtypes(root: nn.Module) -> GatheredDtypes:
     """The dtype in which ``fully_shard`` gathers each parameter, by its module's id and name."""
     # Importing FSDP takes most of a second, and a model that uses it has done so.
     fsdp = sys.modules.get("torch.distributed.fsdp")

@@ -12,18 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ._conversion import Conversion, convert_keeping_dtype
-from ._internals import APPLY, LOAD_HOOKS, is_built
+from ._internals import APPLY, FORWARD_HOOKS, FORWARD_PRE_HOOKS, HOOK_KEY, LOAD_HOOKS, is_built
 from ._invariant import DTypeInvariantTensor, castable
+from ._output_cast import output_cast_of
 from ._parallel_parameter import ParallelParameter
 from ._slots import Slot, modules_of, own_slots, slots_behind
 from ._snapshot import Snapshot, take_snapshots
 from ._subclass import check_version
 
 STATE_VERSION = 1
-
-# The key in the module's __dict__ and among its hooks. torch's numbered hook keys restart in each
-# process, so after unpickling a new hook could take the place of ours.
-_KEY = "_dtype_guard"
+_ATTRIBUTE = "_dtype_guard"
 
 _live_guards: weakref.WeakSet[ModuleGuard] = weakref.WeakSet()
 _live_guards_lock = threading.Lock()
@@ -47,7 +45,9 @@ class ModuleGuard:
         # Weak, so that dropping a model frees its memory at once.
         self.module = weakref.ref(module)
         self._loading: list[Snapshot] = []
-        vars(module).update({_KEY: self, APPLY: self.apply, "__fewbits__": {"guarded": dtypes}})
+        vars(module).update(
+            {_ATTRIBUTE: self, APPLY: self.apply, "__fewbits__": {"guarded": dtypes}}
+        )
         with _live_guards_lock:
             _live_guards.add(self)
 
@@ -82,11 +82,15 @@ class ModuleGuard:
         conversion = _GuardedConversion(module, fn)
         try:
             if self._earlier_apply is not None:
-                return self._earlier_apply(conversion, *args, **kwargs)
-            return getattr(type(module), APPLY)(module, conversion, *args, **kwargs)
+                result = self._earlier_apply(conversion, *args, **kwargs)
+            else:
+                result = getattr(type(module), APPLY)(module, conversion, *args, **kwargs)
         finally:
             for snapshot in conversion.snapshots:
                 snapshot.restore(after_load=False)
+        if output_cast := output_cast_of(module):
+            output_cast.follow(fn)
+        return result
 
     def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         module = self._living_module()
@@ -144,7 +148,7 @@ def _has_lower_precision(dtype: torch.dtype, than: torch.dtype) -> bool:
 
 
 def guard_of(module: nn.Module) -> ModuleGuard | None:
-    found: ModuleGuard | None = vars(module).get(_KEY)
+    found: ModuleGuard | None = vars(module).get(_ATTRIBUTE)
     return found
 
 
@@ -156,10 +160,10 @@ def install_guard(module: nn.Module) -> ModuleGuard:
         return found
     else:  # A shallow copy, which shares its original's guard and tables of hooks.
         installed = ModuleGuard(module, dict(found.dtypes), None)
-        for table in LOAD_HOOKS:
+        for table in *LOAD_HOOKS, *FORWARD_PRE_HOOKS, *FORWARD_HOOKS:
             vars(module)[table] = vars(module)[table].copy()
     pre_hooks, post_hooks = (getattr(module, table) for table in LOAD_HOOKS)
-    pre_hooks[_KEY], post_hooks[_KEY] = installed.before_load, installed.after_load
+    pre_hooks[HOOK_KEY], post_hooks[HOOK_KEY] = installed.before_load, installed.after_load
     return installed
 
 

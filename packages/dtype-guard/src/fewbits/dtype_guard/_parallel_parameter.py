@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._invariant import DTypeInvariantTensor
+from ._slots import check_module
 from ._subclass import StoredSubclass, has_own_dispatch
 
 
@@ -36,6 +37,19 @@ class ShardedInfo:
     global_ranks: tuple[int, ...]
     local_global_slices_pairs: tuple[Any, ...]
     unsharded_shape: tuple[int, ...]
+
+    def is_tp_sharded(self, parallel_context: Any) -> bool:
+        """Whether each rank of ``parallel_context.tp_pg`` holds a shard, as a lone rank does."""
+        return self._spans(parallel_context.tp_pg)
+
+    def is_expert_sharded(self, parallel_context: Any) -> bool:
+        return self._spans(parallel_context.ep_pg)
+
+    def is_dp_sharded(self, parallel_context: Any) -> bool:
+        return self._spans(parallel_context.dp_pg)
+
+    def _spans(self, group: Any) -> bool:
+        return set(self.global_ranks).issuperset(torch.distributed.get_process_group_ranks(group))
 
 
 def _whole_numbers(values: Iterable[int], what: str) -> tuple[int, ...]:
@@ -135,5 +149,17 @@ class InvariantParallelParameter(ParallelParameter, DTypeInvariantTensor):
 
 
 NanotronParameter = ParallelParameter
+
+
+def sanity_check(root_module: nn.Module) -> None:
+    """Raises ValueError unless every parameter is a ``ParallelParameter``."""
+    check_module(root_module, "sanity_check")
+    for name, parameter in root_module.named_parameters():
+        if not isinstance(parameter, ParallelParameter):
+            raise ValueError(
+                f"sanity_check: every parameter must be a NanotronParameter, but {name} is a "
+                f"{type(parameter).__name__}. Wrap it: NanotronParameter(parameter)."
+            )
+
 
 torch.serialization.add_safe_globals([ParallelParameter, InvariantParallelParameter])

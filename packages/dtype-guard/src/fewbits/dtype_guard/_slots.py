@@ -66,6 +66,11 @@ def unparametrized(name: str) -> str:
     return re.sub(r"\bparametrizations\.([^.]+)\.original\d*$", r"\1", name)
 
 
+def user_of(slot: Slot) -> str:
+    """The prefix of the module whose forward pass uses the tensor."""
+    return "".join(unparametrized(slot.name).rpartition(".")[:2])
+
+
 def slots_behind(root: nn.Module, name: str, prefix: str = "") -> list[Slot]:
     """Where a dotted name's values are stored, also after it was pruned or parametrized."""
     *path, attribute = name.split(".")
