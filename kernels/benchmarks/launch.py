@@ -6,6 +6,7 @@ tensors take longer to allocate than these on the CPU.
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import tempfile
 import time
@@ -30,6 +31,7 @@ def main() -> None:
         mock_driver.load(mock_driver.build(Path(folder)))("printed_arguments").value = 0
     bound, dispatch.cpu = mock_driver.bound_as_on_a_gpu(packed), cuda
     launch, address = cuda.prepare_linear(packed, 1, x.dtype, None), x.data_ptr()
+    ctypes.CDLL(None).fflush(None)  # what the mock has printed
     print("| Call | Microseconds |\n| --- | --- |")
     for name, call in {
         "A prepared launch": lambda: launch(address, 0, address),

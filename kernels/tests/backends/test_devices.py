@@ -282,8 +282,7 @@ def test_after_running_out_of_memory_a_weight_still_works(gpu):
     packed, _ = quantize_blocks(x.repeat(128, 1), NAMED[0])
     expected = packed_linear(x, packed).cpu()
     torch.cuda.empty_cache()
-    # Room for the output, and not for the workspace.
-    room = torch.cuda.memory_reserved(gpu) + expected.nbytes + (8 << 20)
+    room = torch.cuda.memory_reserved(gpu) + 4 * expected.nbytes
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(gpu)[1], gpu)
     try:
         with pytest.raises(torch.OutOfMemoryError):

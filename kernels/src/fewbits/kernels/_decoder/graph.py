@@ -24,7 +24,7 @@ def serves(device: torch.device) -> bool:
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, because cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def capture(
