@@ -21,7 +21,7 @@ from fewbits.kernels._backends import cuda, dispatch
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import mock_driver
 
-CALLS = 2000
+CALLS, ROUNDS = 100, 100
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         "`BoundLinear`, with its checks and its output": lambda: bound(x),
         "`packed_linear`": lambda: packed_linear(x, packed),
     }.items():
-        seconds = min(timeit.repeat(call, timer=time.process_time, number=CALLS, repeat=7))
+        seconds = min(timeit.repeat(call, timer=time.process_time, number=CALLS, repeat=ROUNDS))
         print(f"| {name} | {seconds / CALLS * 1e6:.1f} |")
 
 

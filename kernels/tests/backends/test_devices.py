@@ -15,6 +15,7 @@ from samples import (
     weights,
 )
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from fewbits.kernels import (
@@ -44,7 +45,7 @@ from fewbits.kernels import (
     quantize_blocks,
     round_activations,
 )
-from fewbits.kernels._backends import cpu, cuda
+from fewbits.kernels._backends import cpu, cuda, dispatch
 from fewbits.kernels._check.decoder import RandomParts, empty_caches
 from fewbits.kernels._decoder import Batch, Cache, Decoder
 from fewbits.kernels._decoder.validation import tensors_in
@@ -181,6 +182,39 @@ def test_no_op_synchronises(gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_all_same(results, expected)
+
+
+class WithoutReading(TorchFunctionMode):
+    """The cuda back end, under a ban on the calls for which a host must wait."""
+
+    WAITS = (
+        "item tolist numpy cpu __bool__ __int__ __index__ __float__ nonzero unique equal allclose"
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.WAITS.split():
+            pytest.fail(f"{function.__name__} would wait")
+        return function(*args, **kwargs or {})
+
+    def __getattr__(self, op):
+        def banned(*arguments):
+            with self:
+                return getattr(cuda, op)(*arguments)
+
+        return banned
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "scaled_mm"), reason="needs torch 2.10")
+def test_the_launcher_never_reads_a_value(reroute, monkeypatch):
+    reroute(cuda.launch.Gpu(120, 170), lambda *_: None)
+    monkeypatch.setattr(dispatch, "cpu", WithoutReading())
+    monkeypatch.setattr(cuda.launch, "words_of", lambda _: (1, 2))  # a key stays on the host
+    monkeypatch.setattr(cuda.scaled, "_passed", {})
+    x = square("cpu")[:128, :128]
+    with pytest.raises(pytest.fail.Exception, match="allclose would wait"):  # a trial does
+        every_op(x)
+    monkeypatch.setattr(cuda.scaled, "_trial_failure", lambda *_: None)
+    every_op(x)
 
 
 def test_launches_wait_their_turn_on_the_current_stream(gpu):
