@@ -73,7 +73,7 @@ def _held_by_ddp(holdings: list[HeldTensor]) -> list[str]:
         return []
     with DisableTorchFunction():
         held = [it for it in holdings if it.tensor.requires_grad and use_count(it.tensor) > 1]
-    kinds = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
+    kinds: list[Any] = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
     wrappers = instances_of(*kinds, since=held[0].tensor) if held else []
     reduced = {id(p) for ddp in wrappers if "reducer" in vars(ddp) for p in ddp.parameters()}
     return [holding.name for holding in held if id(holding.tensor) in reduced]
