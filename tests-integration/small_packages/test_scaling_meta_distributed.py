@@ -1,5 +1,6 @@
 """scaling-meta on four processes, against one. The ranks start once and run every scenario."""
 
+import contextlib
 import itertools
 import math
 from functools import partial
@@ -360,6 +361,35 @@ def msamp_without_ddp_shares_weights_gradients_and_scales(folder):
         assert tensor.float() == 15
 
 
+def scaling_parameters_stay_equal_under_ddp_and_by_hand_and_are_not_sharded(folder):
+    rank, half = dist.get_rank(), msamp.Dtypes.kfloat16
+    for options in None, {}, {"gradient_as_bucket_view": True}:
+        layer = nn.Linear(2, 1, bias=False)
+        nn.init.constant_(layer.weight, 1 + rank)
+        model = layer = msamp.LinearReplacer.replace(layer, half, group=dist.group.WORLD)
+        optimizer, weight = msamp.LBAdamW(layer.parameters(), 0.25, weight_decay=0), layer.weight
+        if options is not None:
+            weight.data.add_(rank)  # DDP's own broadcast must undo this
+            model = DistributedDataParallel(layer, **options)
+        with contextlib.nullcontext() if options is None else model.no_sync():
+            model(torch.full((1, 2), 1.0 + rank)).backward()
+        model(torch.full((1, 2), 1.0)).backward()
+        optimizer.all_reduce_grads(model)
+        optimizer.step()
+        assert (weight.float().tolist(), weight.grad.float().tolist()) == (
+            [[0.75] * 2],
+            [[3.5] * 2],
+        )
+        assert_same_on_every_rank(scales_of(layer).values())
+    layer = fully_shard(msamp.FP8Linear(2, 4, weight_qtype=half), mesh=mesh_of(RANKS))
+    with pytest.raises(RuntimeError, match="no longer a ScalingParameter"):
+        layer(torch.ones(1, 2))
+    layer = msamp.FP8Linear(1, 1, weight_qtype=half)
+    layer(torch.tensor([[1.0 + rank]])).backward()
+    dist.all_reduce(layer.weight.grad)
+    assert layer.weight.grad.float() == 10
+
+
 def msamps_o1_shards_as_torchs_adamw_bitwise_and_scaled_moments_are_refused(folder):
     results = []
     for start in msamp.initialize, initialize:
@@ -388,6 +418,7 @@ SCENARIOS = [
     a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts,
     msamps_order_of_calls_trains_as_ddp_with_the_hook_bitwise,
     msamp_without_ddp_shares_weights_gradients_and_scales,
+    scaling_parameters_stay_equal_under_ddp_and_by_hand_and_are_not_sharded,
     msamps_o1_shards_as_torchs_adamw_bitwise_and_scaled_moments_are_refused,
 ]
 

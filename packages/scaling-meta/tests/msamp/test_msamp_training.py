@@ -9,7 +9,7 @@ import torch
 from support import assert_bitwise, gradients, loss_of, mlp, train
 from torch import nn
 
-from fewbits.scaling_meta import AdamW, convert, msamp, report, revert
+from fewbits.scaling_meta import AdamW, convert, msamp, report
 from fewbits.scaling_meta.msamp import (
     DSAdam,
     Dtypes,
@@ -62,7 +62,7 @@ def test_moments_are_stored_in_the_dtype_that_is_named(dtype, rounding, tensor_s
     param.grad = torch.linspace(-2, 1.3, 99)
     optimizer = LBAdamW([param], betas=(0.5, 0.5), exp_avg_dtype=dtype, tensor_scale=tensor_scale)
     optimizer.step()
-    state = optimizer.state[param]
+    state = through_a_file(optimizer.state_dict())["state"][0]
     scale = 2 ** int(torch.tensor(torch.finfo(rounding).max).log2()) if tensor_scale else 1
     assert state["exp_avg_scale_inv"] == 1 / scale
     assert_bitwise(state["exp_avg_value"], (param.grad / 2 * scale).to(rounding).view(dtype))
@@ -73,11 +73,14 @@ def through_a_file(state):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("kind", [LBAdam, LBAdamWBase, functools.partial(DSAdam, **FP32)])
-def test_a_state_dict_a_copy_and_a_pickle_carry_on_bitwise(kind):
-    model = LinearReplacer.replace(mlp(), Dtypes.kbfloat16)
+@pytest.mark.parametrize(
+    ("kind", "qtype"),
+    [(LBAdam, None), (LBAdamWBase, Dtypes.kfloat16), (functools.partial(DSAdam, **FP32), None)],
+)
+def test_a_state_dict_a_copy_and_a_pickle_carry_on_bitwise(kind, qtype):
+    model = LinearReplacer.replace(mlp(), qtype)
     train(model, optimizer := kind(model.parameters(), weight_decay=0.3), range(2))
-    loaded = LinearReplacer.replace(mlp(1), Dtypes.kbfloat16)
+    loaded = LinearReplacer.replace(mlp(1), qtype)
     loaded.load_state_dict(through_a_file(model.state_dict()))
     pairs = [(loaded, kind(loaded.parameters())), copy.deepcopy((model, optimizer))]
     pairs[0][1].load_state_dict(through_a_file(optimizer.state_dict()))
@@ -154,15 +157,9 @@ def test_layers_are_replaced_unless_marked_and_a_lone_one_is_copied():
     assert msamp.model_state.flattened_scaling_metas["input"]["amaxs"].shape == (1, 16)
 
 
-def test_weights_hold_only_values_of_their_qtype_until_they_are_reverted():
+def test_a_layer_takes_the_types_of_its_weight_and_bias():
     layer = FP8Linear(20, 20, weight_qtype=Dtypes.kbfloat16, bias_type=torch.float16)
-    optimizer, start = LBAdamW(layer.parameters(), 0.01), layer.weight.clone()
-    train(layer, optimizer, range(2))
-    assert not torch.equal(layer.weight, start)
-    assert all(torch.equal(w, w.bfloat16().float()) for w in (start, layer.weight))
-    assert layer.bias.dtype == torch.float16
-    train(revert(layer).float(), optimizer, [2])
-    assert not torch.equal(layer.weight, layer.weight.bfloat16().float())
+    assert (layer.weight.value.dtype, layer.bias.dtype) == (torch.bfloat16, torch.float16)
 
 
 def test_a_limit_of_zero_measures_gradients_and_zero_grad_keeps_them():
@@ -201,7 +198,7 @@ def test_a_compiled_model_has_one_graph_and_the_eager_bits():
         (lambda m: msamp.initialize(m, torch.optim.Adam(m.parameters(), amsgrad=True)), "amsgrad"),
         (lambda m: msamp.initialize(m, None, "O3"), "'O1' or 'O2'"),
         (lambda m: msamp.initialize(m, use_te=True), "use_te"),
-        (lambda m: LinearReplacer.replace(m.half(), Dtypes.kfloat32), "cannot hold"),
+        (lambda m: LinearReplacer.replace(m.to("meta"), Dtypes.kfloat32), "meta device"),
         (lambda m: LinearReplacer.replace(m, Dtypes.kint32), "qtype must be"),
         (lambda m: LBAdamW(m.parameters(), amsgrad=True), "amsgrad"),
         (lambda m: LBAdam(m.parameters(), exp_avg_sq_dtype=torch.int32), "exp_avg_sq_dtype"),

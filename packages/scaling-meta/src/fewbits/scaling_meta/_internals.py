@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 # The attribute of a model that lists the buffers that DDP must not broadcast.
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 # Attributes of a transformers model: the keys that save_pretrained leaves out, and the changes of
 # layout that it undoes. None stands for those of the model's family.
 UNSAVED_KEYS, WEIGHT_CONVERSIONS = "_keys_to_ignore_on_save", "_weight_conversions"
+# The attribute that makes an instance of a tensor subclass count as an nn.Parameter.
+IS_PARAMETER = "_is_param"
 
 # Unlike torch.compiler.disable, it does not import Dynamo until it is called.
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
@@ -27,6 +30,27 @@ foreach_copy_ = torch._foreach_copy_
 active_ddp_module: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
 unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
+
+
+def wrapper_like(kind: Any, model: Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass with no memory, and with the other's layout and device."""
+    layout = model.shape, model.stride(), model.storage_offset()
+    return kind._make_wrapper_subclass(kind, *layout, dtype=dtype, device=model.device)
+
+
+def attach_hooks_again(tensor: Any) -> None:
+    """swap_tensors leaves a tensor its lists of hooks, but autograd stops calling them."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        setattr(tensor, name, getattr(tensor, name))
+
+
+def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    declared = func._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [a.name for a in declared if a.alias_info is not None and a.alias_info.is_write]
+    return _pytree.tree_leaves([given.get(name) for name in written])
 
 
 @functools.cache

@@ -31,6 +31,11 @@ def new_handle(layer: LayerState) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
+def converted_layers() -> list[LayerState]:
+    """All that are alive, oldest first."""
+    return [layer for layer in _layers.values() if hasattr(layer, "recipe")]
+
+
 def layer_of(handle: Tensor, recipe: str) -> LayerState:
     layer = _layers.get(int(handle))
     if layer is None or getattr(layer, "recipe", None) != recipe:

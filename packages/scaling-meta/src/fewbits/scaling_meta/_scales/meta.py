@@ -97,6 +97,8 @@ class ScaleTable:
     ``to()``, copies and loads replace a module's buffers. ``sync`` makes them views again.
     """
 
+    _shown: frozenset[ScalingMeta] = frozenset()  # their newest amax is provisional
+
     def __init__(self, metas: dict[str, list[ScalingMeta]], group: Any = None) -> None:
         self._metas, self.replicas = metas, Replicas(group)
         self._places: dict[ScalingMeta, _Place] = {}
@@ -176,8 +178,22 @@ class ScaleTable:
         seen = self._places[meta].seen
         torch.maximum(seen, amax.to(seen).reshape(()), out=seen)
 
+    def show(self, meta: ScalingMeta, amax: Tensor) -> None:
+        """Observes, and advances the window at once, even by a zero. Scales wait for the update."""
+        self.observe(meta, amax)
+        if meta not in self._shown:
+            self._shown |= {meta}
+            meta.amax.copy_(meta.amax.roll(1))
+        meta.amax[0] = self._places[meta].seen.nan_to_num(0, 0)
+
     def update(self) -> None:
         seen = maximum_over(self._seen, self.replicas.groups())
+        for meta in (meta for meta in self._shown if meta._table is self):
+            # The amax of all ranks takes the place of this rank's.
+            meta.amax[0] = 0
+            is_replaced = is_usable(seen[self._places[meta].index])
+            meta.amax.copy_(torch.where(is_replaced, meta.amax.roll(-1), meta.amax))
+        self._shown = frozenset()
         parts = seen.split([len(rows.scales) for rows in self._rows])
         for rows, part in zip(self._rows, parts, strict=True):
             rows.record(part)
@@ -201,6 +217,7 @@ class ScaleTable:
         self.invalidate_history_cache()
         if forget_observations:
             self._places[meta].seen.zero_()
+            self._shown -= {meta}
 
 
 class _Field:

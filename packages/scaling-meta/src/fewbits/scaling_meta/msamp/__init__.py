@@ -9,6 +9,7 @@ from ._initialize import clip_grad_norm_, initialize
 from ._linear import FP8Linear, LinearReplacer
 from ._meta import ScalingMeta, TypeCast
 from ._optimizer import LBOptimizer
+from ._parameter import ScalingParameter
 from ._tensor import ScalingTensor, patch_torch
 from ._tensor_dist import TensorDist
 
@@ -25,6 +26,7 @@ __all__ = [
     "LinearReplacer",
     "ScalingMeta",
     "ScalingModule",
+    "ScalingParameter",
     "ScalingTensor",
     "TensorDist",
     "TypeCast",

@@ -15,6 +15,7 @@ from .._optim.adamw import AdamW
 from .._optim.state import FORMAT_VERSION, adopt, adopt_moments
 from ._moments import NAMES, Moments, decoded
 from ._optimizer import LBOptimizer
+from ._parameter import ScalingParameter
 
 _OPTIONS = "eps", "weight_decay", "maximize", "decoupled_weight_decay"
 
@@ -51,6 +52,7 @@ class LBAdamWBase(AdamW, LBOptimizer):
         switches = {"amsgrad": amsgrad, "maximize": maximize, "bias_correction": bias_correction}
         ours = {"decoupled_weight_decay": self._decoupled, "seed": 0, "format": FORMAT_VERSION}
         LBOptimizer.__init__(self, params, {**numbers, **switches, **ours})
+        self._moments = self._moments or default_moments(self)
 
     step = LBOptimizer.step
 
@@ -98,6 +100,13 @@ class LBAdamWBase(AdamW, LBOptimizer):
             self.state[param] = self._moments.encoded(done + 1, moments)
 
 
+def default_moments(optimizer: torch.optim.Optimizer) -> Moments | None:
+    """MS-AMP's where the weights are MS-AMP's, and otherwise those of our fused kernel."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    is_scaled = any(isinstance(param, ScalingParameter) for param in params)
+    return Moments(torch.uint8, torch.float16) if is_scaled else None
+
+
 def adopt_as(
     moments: Moments | None, defaults: dict[str, Any], groups: list[dict[str, Any]], states: Any
 ) -> dict[str, Any]:
@@ -108,7 +117,7 @@ def adopt_as(
 
 
 class LBAdamW(LBAdamWBase):
-    """Our fused ``AdamW``. Given dtypes for the moments, it steps as ``LBAdamWBase`` does."""
+    """Our fused ``AdamW``, or ``LBAdamWBase`` if given dtypes or a ``ScalingParameter``."""
 
 
 class LBAdam(LBAdamW):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._distributed import clipping
 from .._model.convert import M
 from .._model.levels import switch_optimizer
-from ._adam import DSAdam, LBAdam, LBAdamW, adopt_as
+from ._adam import DSAdam, LBAdam, LBAdamW, adopt_as, default_moments
 from ._linear import replace_in_place
 from ._moments import Moments
 
@@ -38,7 +38,7 @@ def initialize(
         raise NotImplementedError("initialize: use_te=True is not supported. Use nn.Linear layers.")
     if optimizer is None:
         optimizer = torch.optim.AdamW(model.parameters())
-    kind, moments = _counterpart(optimizer), _MOMENTS[opt_level]
+    kind, moments = _counterpart(optimizer), _MOMENTS[opt_level] or default_moments(optimizer)
     decoupled = bool(getattr(optimizer, "adam_w_mode", kind is LBAdamW))
     defaults = {"decoupled_weight_decay": decoupled, "bias_correction": True, "maximize": False}
     defaults |= optimizer.defaults

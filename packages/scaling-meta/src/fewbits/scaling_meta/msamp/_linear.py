@@ -15,14 +15,12 @@ from .._distributed.ranks import require_group
 from .._linear.layer import Float8Layer, Float8Linear
 from .._model.convert import M, convert, layers_of, require_module
 from .._model.levels import send_gradients_in_fp8
+from .._model.selection import obstacles
 from .._scales.dtypes import Dtypes as QType
 from .._scales.dtypes import require_qtype
 from .._scales.model_state import model_state
-from ._tensor import cast_afresh
+from ._parameter import ScalingParameter, scale_in_place
 from ._tensor_dist import TensorDist
-
-_QTYPE = "_weight_qtype"  # on a parameter, for the optimizer
-_SHARDED = "a sharded weight cannot have a weight_qtype. Leave it out."
 
 
 class FP8Linear(Float8Linear):
@@ -39,10 +37,11 @@ class FP8Linear(Float8Linear):
         bias_type: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(in_features, out_features, use_bias, recipe="delayed")
-        _require_room("FP8Linear", self.weight, weight_qtype)
+        if weight_qtype is not None:
+            _scale_weights("FP8Linear", self, weight_qtype)
         if use_bias:
             self.bias.data = self.bias.data.to(bias_type)
-        _adapt(self, weight_qtype)
+        _adapt(self)
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
@@ -59,14 +58,13 @@ class LinearReplacer:
         A model that is itself one is copied, and any other is changed in place. The weights are
         broadcast from ``src_rank`` to the process ``group``, or to all ranks.
 
-        With a ``weight_qtype``, weights are rounded to it now and after each step of an
-        ``LBOptimizer``. They keep their own dtype, so this saves no memory.
+        With a ``weight_qtype``, each weight turns into a ``ScalingParameter`` that is stored in it.
         """
         require_module("LinearReplacer.replace", model)
         if _is_replaced(model):
             originals, model = list(model.parameters()), copy.deepcopy(model)
             for param, original in zip(model.parameters(), originals, strict=True):
-                vars(param).update(vars(original))
+                vars(param).update(vars(original) | vars(param))
         return replace_in_place(model, weight_qtype, src_rank, group)
 
 
@@ -78,53 +76,70 @@ def replace_in_place(
     model: M, weight_qtype: QType | None = None, src_rank: int = 0, group: Any = None
 ) -> M:
     require_group("LinearReplacer.replace", group)
-    for module in filter(_is_replaced, model.modules()):
-        _require_room("LinearReplacer.replace", module.weight, weight_qtype)
+    if weight_qtype is not None:
+        _scale_weights("LinearReplacer.replace", model, weight_qtype)
     convert(model, "delayed", skip=lambda _, module: not _is_replaced(module), group=group)
     layers = list(filter(_is_replaced, layers_of(model).values()))
     weights: list[Any] = [layer.weight for layer in layers]
     whole = [weight for weight in weights if not (weight.is_meta or is_dtensor(weight))]
     TensorDist.broadcast(whole, src_rank, group=group)
     for layer in layers:
-        _adapt(layer, weight_qtype)
+        _adapt(layer)
     model_state.register_scaling_metas(model, group)
     return model
 
 
-def _require_room(operation: str, weight: Any, qtype: QType | None) -> None:
-    if qtype is None:
-        return
+def _scale_weights(operation: str, model: nn.Module, qtype: QType) -> None:
     require_qtype(operation, qtype)
-    if is_dtensor(weight):
-        raise ValueError(f"{operation}: {_SHARDED}")
-    if torch.finfo(weight.dtype).eps > torch.finfo(qtype.value).eps:
-        raise ValueError(
-            f"{operation}: a weight of {weight.dtype} cannot hold values of {qtype}. Call "
-            "model.float() first, or leave weight_qtype out."
-        )
+    left_out = obstacles(model)
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    weights = dict.fromkeys(
+        layer.weight for layer in linears.values() if _is_replaced(layer) and layer not in left_out
+    )
+    for name, layer in linears.items():
+        if layer.weight not in weights:
+            continue
+        if layer.weight.is_meta or is_dtensor(layer.weight):
+            problem = "is sharded or on the meta device"
+        elif layer in left_out or not _is_replaced(layer):
+            problem = "is to stay in high precision, but is tied to an FP8 layer's"
+        else:
+            continue
+        raise ValueError(f"{operation}: the weight of {name!r} {problem}. Leave weight_qtype out.")
+    scale_in_place(operation, weights, qtype)
 
 
-def _adapt(layer: Any, qtype: QType | None) -> None:
+def _adapt(layer: Any) -> None:
     if not hasattr(layer, "weight_qtype"):
         layer.register_forward_pre_hook(_before_forward)
-    layer.weight_qtype = qtype
-    setattr(layer.weight, _QTYPE, qtype)
-    round_to_qtype_(layer.weight)
+    layer.weight_qtype = layer.weight.qtype if isinstance(layer.weight, ScalingParameter) else None
 
 
 def _before_forward(layer: Any, _: Any) -> None:
-    if torch.compiler.is_compiling():
+    if not isinstance(layer, Float8Layer):  # it was reverted
         return
-    qtype = None
-    if isinstance(layer, Float8Layer):  # and not reverted
+    is_compiling = torch.compiler.is_compiling()
+    if vars(layer)["weight_qtype"] is not None:
+        _require_scaled_weight(layer, is_compiling)
+    if not is_compiling:
         # MS-AMP replaces the class of DDP. Here the first forward pass under it finds the wrapper.
         send_gradients_in_fp8(_internals.active_ddp_module())
-        if (qtype := vars(layer)["weight_qtype"]) and layer._sharding.mesh is not None:
-            raise ValueError(f"FP8Linear: {_SHARDED}")
-    setattr(layer.weight, _QTYPE, qtype)  # a copy or a load may have replaced the parameter
 
 
-@torch.no_grad()
-def round_to_qtype_(param: Any) -> None:
-    if (qtype := getattr(param, _QTYPE, None)) and qtype.value != param.dtype and not param.is_meta:
-        param.copy_(cast_afresh(param, qtype).float())
+@_internals.disable_dynamo  # type: ignore[untyped-decorator]
+def _require_scaled_weight(layer: Float8Layer, is_compiling: bool) -> None:
+    if is_compiling:
+        raise RuntimeError(
+            "FP8Linear: torch.compile cannot trace a ScalingParameter. Leave weight_qtype out."
+        )
+    if not isinstance(layer.weight, ScalingParameter):
+        raise RuntimeError(
+            "FP8Linear: the weight is no longer a ScalingParameter, because sharding or an "
+            "assignment replaced it. Leave weight_qtype out, or call LinearReplacer.replace again."
+        )
+    wrapper = _internals.active_ddp_module()
+    if wrapper is not None and (wrapper.find_unused_parameters or wrapper.static_graph):
+        raise RuntimeError(
+            "FP8Linear: under DDP's find_unused_parameters or static_graph, a rank that skips a "
+            "layer would not round its gradient as the others do. Leave weight_qtype out."
+        )

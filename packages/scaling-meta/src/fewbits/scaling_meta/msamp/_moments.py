@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -16,15 +18,33 @@ from .._optim.state import adopt_moments, check_moments
 from .._scales.compute import is_usable
 from .._scales.tensor import amax_of, scaled_values, unscaled_values
 from ._dtypes import Dtypes
-from ._meta import scale_for
+from ._meta import ScalingMeta, scale_for
+from ._tensor import ScalingTensor
 
 NAMES = "exp_avg", "exp_avg_sq"
 _SCALED = torch.uint8, torch.int8, torch.float16
 
 
+class _State(dict[str, Any]):
+    """A file gets each ScalingTensor as two plain tensors, which ``torch.load`` accepts."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stored = {}
+        for name, item in self.items():
+            if isinstance(item, ScalingTensor):
+                stored[f"{name}_value"] = item.value.view(Dtypes.qtype_to_dtype[item.qtype])
+                stored[f"{name}_scale_inv"] = item.meta.scale_inv
+            else:
+                stored[name] = item
+        return collections.OrderedDict, (), None, None, iter(stored.items())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _State:
+        return _State(copy.deepcopy(dict(self), memo))
+
+
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """An fp32 moment is stored as torch stores it, and another as ``_value`` and ``_scale_inv``."""
+    """An fp32 moment is an ordinary tensor, and any other a ``ScalingTensor``."""
 
     exp_avg: torch.dtype
     exp_avg_sq: torch.dtype
@@ -44,16 +64,16 @@ class Moments:
                 "LBAdamW: a sharded moment cannot have one scale. Leave the moments' dtypes out."
             )
 
-    def encoded(self, step: int, moments: list[Tensor]) -> dict[str, Tensor]:
-        state = {"step": torch.tensor(step, device="cpu")}
+    def encoded(self, step: int, moments: list[Tensor]) -> dict[str, Any]:
+        state = _State(step=torch.tensor(step, device="cpu"))
         for name, moment in zip(NAMES, moments, strict=True):
             if (dtype := getattr(self, name)) == torch.float32:
                 state[name] = moment
                 continue
             qtype = Dtypes.dtype_to_qtype[dtype]
             scale = scale_for(amax_of(moment), qtype) if self.tensor_scale else moment.new_ones(())
-            state[f"{name}_value"] = scaled_values(moment, qtype, scale).view(dtype)
-            state[f"{name}_scale_inv"] = scale.reciprocal()
+            meta = ScalingMeta(qtype, scale, scale.reciprocal())
+            state[name] = ScalingTensor(scaled_values(moment, qtype, scale), meta)
         return state
 
     def adopted(self, param: Tensor, given: object) -> dict[str, Tensor]:
@@ -76,6 +96,8 @@ def decoded(given: Any) -> Any:
         return given
     state = dict(given)
     for name in NAMES:
+        if isinstance(state.get(name), ScalingTensor):
+            state[name] = state[name].float()
         if (value := state.pop(f"{name}_value", None)) is None:
             continue
         inverse = state.pop(f"{name}_scale_inv", None)

@@ -13,7 +13,6 @@ from fewbits.kernels._shared.protocol import is_dtensor
 
 from .._model.convert import layers_of
 from .._scales.model_state import model_state
-from ._linear import round_to_qtype_
 from ._tensor_dist import TensorDist
 
 
@@ -27,9 +26,6 @@ class LBOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = self.lb_step(closure)
-        for group in self.param_groups:
-            for param in group["params"]:
-                round_to_qtype_(param)
         model_state.update()
         return loss
 

@@ -19,7 +19,7 @@ def _in_place(tensors: Tensors, collective: Callable[[Tensor], Any]) -> None:
     for tensor in tensors if dist.is_initialized() else ():
         values = (tensor.float() if isinstance(tensor, ScalingTensor) else tensor).contiguous()
         collective(values)
-        if isinstance(tensor, ScalingTensor):
+        if not isinstance(tensor, Tensor):
             tensor.copy_(cast_afresh(values, tensor.qtype))
         elif values is not tensor:
             tensor.copy_(values)
