@@ -8,6 +8,7 @@
 #include "quantize/dequantize.h"
 #include "random/draws.h"
 #include "quantize/elementwise.h"
+#include "training/fp4_casts.h"
 #include "matmul/linear.h"
 #include "training/optimizer.h"
 #include "quantize/quantize.h"
@@ -38,5 +39,9 @@ void fewbits::FEWBITS_ENTRY(const Call& call) {
       return cast_all(call);
     case Op::kAdamW:
       return adamw_all(call);
+    case Op::kHadamardMaxima:
+      return hadamard_maxima_all(call);
+    case Op::kCastFp4:
+      return cast_fp4_all(call);
   }
 }

@@ -12,7 +12,6 @@ namespace {
 constexpr int kInt8Block = 16;
 // A sum with this has an integer in its low bits, rounded to nearest with ties to even.
 constexpr float kIntegerAnchor = 0x1.8p23f;
-constexpr Format kE2M1 = {4, 2, 1, 1, 7, 7, 0, 6.0f};
 
 template <class V>
 FEWBITS_INLINE FloatOf<V> absmax_scale(V amax, float largest) {

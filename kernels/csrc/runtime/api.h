@@ -18,7 +18,9 @@ enum class Op : int {
   kDraw,
   kMaxima,
   kCast,
-  kAdamW
+  kAdamW,
+  kHadamardMaxima,
+  kCastFp4
 };
 // Each level includes the earlier ones of its architecture. kAvx512Vnni includes VBMI.
 enum class Isa : int { kScalar, kNeon, kNeonDot, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
@@ -45,6 +47,12 @@ struct Cast {
   u32 given_is_scale;  // and otherwise the largest magnitudes of whole rows or of the matrix
 };
 
+// bias points to the amax that the global scale comes from.
+struct CastFp4 {
+  i64 first_row, first_col;  // of the output, in the random stream
+  u32 transposed, hadamard;
+};
+
 struct Linear {
   i64 global_scale_count;
   // With experts, row_ids names one for each row of the output, and an input row serves this many.
@@ -58,6 +66,7 @@ struct Linear {
 union Options {
   Draw draw;
   Cast cast;
+  CastFp4 cast_fp4;
   Linear linear;
   AdamStep step;
 };
@@ -77,13 +86,14 @@ struct Call {
   float* global_scale;  // for a cast, what it is given to derive scales from
   const void* bias;
   u32* largest;    // is raised to the largest magnitude or code that is read
-  const i64* key;  // with one, encode and quantize round stochastically
+  const i64* key;  // with one, encode, quantize and the FP4 cast round stochastically
   const i64* row_ids;
   Options options;
 };
 
 constexpr unsigned options_size(Op op, bool keyed) {
   if (op == Op::kCast) return sizeof(Cast);
+  if (op == Op::kCastFp4) return sizeof(CastFp4);
   if (op == Op::kLinear) return sizeof(Linear);
   if (op == Op::kAdamW) return sizeof(AdamStep);
   return keyed ? sizeof(Draw) : 0;

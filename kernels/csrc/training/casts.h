@@ -61,7 +61,7 @@ void for_tiles(const Call& call, Body body) {
       with_dtype(call.dtype, [&](auto type) {
         tile.fill(static_cast<const decltype(type)*>(call.input), call.cols);
       });
-      raise_to(call.largest, tile.largest);
+      if (call.largest) raise_to(call.largest, tile.largest);
       body(tile);
     }
   });

@@ -32,6 +32,7 @@ from fewbits.kernels import (
     Scheme,
     adamw_step_,
     backend,
+    cast_fp4,
     cast_fp8,
     decode,
     dequantize_blocks,
@@ -131,6 +132,10 @@ def test_every_kernel_in_one_short_run(device, cols):
         casts = (cast_fp8(x[:300], scheme, transposed=True)[:2] for x in (there, weight))
         for actual, expected in zip(*casts, strict=True):
             assert_same_packed(on_cpu(actual), expected)
+    rotation = {"transposed": True, "hadamard": True, "key": key}
+    for scheme, options in (Scheme.parse("nvfp4"), rotation), (Scheme.parse("mxfp4"), {}):
+        actual, expected = (cast_fp4(x[:70], scheme, **options) for x in (there, weight))
+        assert_same_packed(on_cpu(actual), expected)
     options = {"step": 1, "lr": 0.1, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0, "noise": 5}
     params = there.clone(), weight.clone()
     for param in params:

@@ -17,6 +17,7 @@ from fewbits.kernels import (
     Key,
     Scheme,
     adamw_step_,
+    cast_fp4,
     cast_fp8,
     decode,
     dequantize_blocks,
@@ -75,6 +76,7 @@ def use_every_kernel():
     keyed_dropout(keyed_uniform_(keyed_normal_(x, key), key), 0.5, key)
     philox4x32(x.long()[:, :4], key)
     cast_fp8(x, Scheme.parse("fp8"), transposed=True)
+    cast_fp4(x, Scheme.parse("nvfp4"), transposed=True, hadamard=True, key=key)
     moments = x.byte(), x.clone()
     adamw_step_(x, x, *moments, step=1, lr=1.0, betas=(0, 0), eps=0.0, weight_decay=0.0, noise=0)
     use("nvfp4", tokens=[1, 16, 192, 2048])
@@ -93,6 +95,9 @@ def use_every_named_scheme():
         use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 250], activations=own)
         if own != "int8":
             activations.as_codes(torch.empty(1, cols, dtype=dtype), InputRounding(own), 1)
+        for key in (None, Key((1, 2))) if "fp4" in name else ():
+            x = torch.empty(cols, cols // 8, dtype=dtype)
+            cast_fp4(x, Scheme.parse(name), transposed=True, hadamard=True, key=key)
         if "fp8" in name:
             cast_fp8(torch.empty(32, cols, dtype=dtype), Scheme.parse(name), transposed=True)
 

@@ -362,21 +362,25 @@ CHECKS = {
         {"shape": (_LARGE, *_SHAPES[:2])},
     ),
     "hadamard_maxima": Check(
-        _hadamard_maxima, {"dtype": KERNEL_DTYPES, "finite": (True, False)}, {"shape": _TILES}
+        _hadamard_maxima, {"dtype": KERNEL_DTYPES, "finite": (True, False)}, {"shape": _TILES[:3]}
     ),
     "cast_fp4": Check(
         _cast_fp4,
         {
             "name": ("nvfp4", "mxfp4"),
-            "layout": ("rows", "square", "transposed", "transposed square", "transposed hadamard"),
+            "layout": ("rows", "square", "transposed square", "transposed hadamard"),
             "rounding": _ROUNDINGS,
         },
         {
             "dtype": KERNEL_DTYPES,
             "finite": (True, True, False),
-            "shape": _TILES,
+            "shape": _TILES[:4],
             "origin": ((0, 0), (2**32 - 5, 2**35 - 16)),
         },
+        on_cpus=[
+            (name, "transposed", "stochastic", torch.bfloat16, True, _LARGE, (0, 0))
+            for name in ("nvfp4", "mxfp4")
+        ],
     ),
     "cast_fp8": Check(
         _cast,

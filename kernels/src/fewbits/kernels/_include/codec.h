@@ -29,6 +29,7 @@ namespace {
 
 constexpr u32 kMagnitude = 0x7fffffff, kInfinity = 0x7f800000, kQuietNan = 0x7fc00000;
 constexpr Format kHalf = {16, 5, 10, 15, 0x7bff, 0x7fff, 1, 65504.0f};
+constexpr Format kE2M1 = {4, 2, 1, 1, 7, 7, 0, 6.0f};
 constexpr Format kE4M3 = {8, 4, 3, 7, 0x7e, 0x7f, 0, 448.0f};
 constexpr Format kE5M2 = {8, 5, 2, 15, 0x7b, 0x7f, 1, 57344.0f};
 

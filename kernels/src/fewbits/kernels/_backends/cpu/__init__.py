@@ -14,7 +14,7 @@ from ..._activations import InputRounding
 from ..._formats import FloatFormat
 from ..._packed import PackedMatrix
 from ..draw import Constants, Draw, Purpose
-from ..reference import activations, composed, fp4
+from ..reference import activations, composed
 from ..structs import (
     ACTIVATION_IDS,
     DTYPE_IDS,
@@ -23,11 +23,12 @@ from ..structs import (
     describe_format,
     describe_scheme,
 )
-from ..training_args import AdamStep, AdamTensors, Cast
+from ..training_args import AdamStep, AdamTensors, Cast, Fp4Cast
 from . import extension
 
 # As in csrc/runtime/api.h.
 ENCODE, DECODE, QUANTIZE, DEQUANTIZE, LINEAR, PHILOX, DRAW, MAXIMA, CAST, ADAMW = range(10)
+HADAMARD_MAXIMA, CAST_FP4 = range(10, 12)
 
 
 class Addresses:
@@ -197,7 +198,16 @@ def maxima(x: Tensor, lines: Tensor | None, largest: Tensor) -> None:
     launch(MAXIMA, NO_SCHEME, numbers, (x, lines, None, None, None, None, largest))
 
 
-hadamard_maxima, cast_fp4 = fp4.hadamard_maxima, fp4.cast_fp4
+def hadamard_maxima(x: Tensor, out: Tensor) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    launch(HADAMARD_MAXIMA, NO_SCHEME, numbers, (x, out[1], None, None, None, None, out[0]))
+
+
+def cast_fp4(x: Tensor, job: Fp4Cast, out: PackedMatrix) -> None:
+    numbers = DTYPE_IDS[x.dtype], 0, *x.shape, 0
+    options = struct.pack("=2q2I", *job.origin, job.transposed, job.hadamard)
+    buffers = x, None, out.codes, out.scales, out.global_scale, job.amax, None, job.key
+    launch(CAST_FP4, describe_scheme(out.scheme._spec) + options, numbers, buffers)
 
 
 def cast(x: Tensor, job: Cast, largest: Tensor) -> None:

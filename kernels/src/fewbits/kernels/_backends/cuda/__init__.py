@@ -1,7 +1,6 @@
 """The cuda back end: chooses kernels and grids for contiguous, validated, non-empty tensors."""
 
-from ..reference import fp4
-from . import activations, blocks, codec, cublas, draws, matmul, training
+from . import activations, blocks, codec, cublas, draws, fp4, matmul, training
 from .fallback import unless_refused, with_fallback
 
 encode = with_fallback(codec.encode)
@@ -18,5 +17,6 @@ philox = with_fallback(draws.philox)
 random = with_fallback(draws.random)
 maxima = with_fallback(training.maxima)
 cast = with_fallback(training.cast)
-hadamard_maxima, cast_fp4 = fp4.hadamard_maxima, fp4.cast_fp4
+hadamard_maxima = with_fallback(fp4.hadamard_maxima)
+cast_fp4 = with_fallback(fp4.cast_fp4)
 adamw = with_fallback(training.adamw)

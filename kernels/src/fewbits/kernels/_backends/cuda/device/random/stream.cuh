@@ -13,7 +13,10 @@ class Stream {
   FEWBITS_INLINE Stream(Purpose purpose, const i64* key, i64 host_key)
       : purpose_(purpose), key0_(key ? key[0] : host_key), key1_(key ? key[1] : host_key >> 32) {}
 
-  FEWBITS_INLINE void encrypt(u32 (&counter)[1][4]) const { philox(counter, key0_, key1_); }
+  template <int N>
+  FEWBITS_INLINE void encrypt(u32 (&counters)[N][4]) const {
+    philox(counters, key0_, key1_);
+  }
 
   // N columns from col on, where on_counter promises that col is a multiple of 4.
   template <int N>
