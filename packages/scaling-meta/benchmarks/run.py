@@ -17,9 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewbits.kernels import Scheme, cast_fp4
 from fewbits.scaling_meta import AdamW, ModelState, convert, report
 
 RECIPES = "delayed", "current", "rowwise", "block", "mxfp8"
+FP4_RECIPES = "nvfp4", "mxfp4"
 TORCHAO_RECIPES = "tensorwise", "rowwise"
 Work = Callable[[], Any]
 
@@ -141,6 +143,30 @@ def gpu_block(options: argparse.Namespace, place: dict[str, Any]) -> None:
         show(f"Llama block, {name}", f"{times[name]:.1f} ms", speed, "1.3x", met)
 
 
+def fp4_training(options: argparse.Namespace) -> None:
+    """The narrow model shows what a layer costs whatever its size."""
+    for width in options.width, max(options.width // 4, 1):
+        model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        model, x = model.to(options.device), torch.randn(2 * width, width, device=options.device)
+        steps = {
+            recipe: step_of(convert(copy.deepcopy(model), recipe), x) for recipe in FP4_RECIPES
+        }
+        times = race({"fp32": step_of(model, x)} | steps, options.rounds, x.device)
+        for name, spent in times.items():
+            ratio = spent / times["fp32"]
+            target = ("1.4x", ratio <= 1.4) if name == "nvfp4" and x.is_cpu else ()
+            show(f"Step at width {width}, {name}", f"{spent:.1f} ms", f"{ratio:.2f}x fp32", *target)
+    if options.torchao:
+        peer = importlib.import_module("torchao.prototype.mx_formats.nvfp4_tensor").nvfp4_quantize
+        x = torch.randn(2 * options.width, options.width, device=options.device)
+        casts = {
+            "ours": lambda: cast_fp4(x, Scheme.parse("nvfp4")),
+            "torchao": lambda: peer(x, 16, x.abs().max() / 2688),
+        }
+        ours, theirs = race(casts, options.rounds, x.device).values()
+        show("Cast to nvfp4", f"{ours:.1f} ms", f"{theirs / ours:.1f}x as fast as eager torchao")
+
+
 def gpu_training(options: argparse.Namespace) -> None:
     place = {"device": options.device, "dtype": torch.bfloat16}
     layer = nn.Sequential(nn.Linear(options.width, options.width, bias=False, **place))
@@ -215,12 +241,13 @@ def optimizer_step(options: argparse.Namespace) -> None:
 def saved_activations(options: argparse.Namespace) -> None:
     place = {"device": options.device, "dtype": torch.bfloat16}
     x = torch.randn(2 * options.width, options.width, **place, requires_grad=True)
-    for recipe in RECIPES:
+    for recipe in *RECIPES, *FP4_RECIPES:
         layer, saved = convert(nn.Linear(options.width, options.width, **place), recipe), []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
             layer(x)
         share = sum(t.nbytes for t in saved if t.data_ptr() != layer.weight.data_ptr()) / x.nbytes
-        show(f"Saved, {recipe}", "", f"{share:.1%} of bf16", "55%", share <= 0.55)
+        target = 0.3 if recipe in FP4_RECIPES else 0.55
+        show(f"Saved, {recipe}", "", f"{share:.1%} of bf16", f"{target:.0%}", share <= target)
 
 
 def scale_update(options: argparse.Namespace) -> None:
@@ -242,6 +269,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="run the GPU's steps on the CPU")
     parser.add_argument("--no-torchao", dest="torchao", action="store_false")
     parser.add_argument("--optimizer", action="store_true", help="measure only AdamW")
+    parser.add_argument("--fp4", action="store_true", help="measure only the steps in FP4")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -258,8 +286,10 @@ def main() -> None:
     print("| Work | Measured | Ratio | Target | |\n" + "| --- " * 5 + "|")
     if options.optimizer:
         return optimizer_step(options)
+    if options.fp4:
+        return fp4_training(options)
     (gpu_training if on_gpu or options.rehearse else cpu_training)(options)
-    for measure in optimizer_step, saved_activations, scale_update:
+    for measure in fp4_training, optimizer_step, saved_activations, scale_update:
         measure(options)
 
 

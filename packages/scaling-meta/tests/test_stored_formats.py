@@ -33,3 +33,18 @@ def test_version_1_opens_and_carries_on_as_it_did():
     for size in 2, 1:
         step(layer, optimizer, size)
     assert_bitwise(layer.state_dict(), stored["two_steps_later"])
+
+
+def fp4_gradient(layer):
+    """Each sum has one term, so that no machine's order of summing matters."""
+    x = torch.ones(4, 32, requires_grad=True)
+    layer(x).backward(torch.arange(128).view(4, 32) / 7)
+    return x.grad
+
+
+def test_version_1_of_the_fp4_step_opens_and_draws_the_noise_that_it_did():
+    stored = torch.load(FIXTURE.with_name("fp4-v1.pt"), weights_only=True)
+    model = convert(nn.Sequential(nn.Identity(), nn.Linear(32, 32, bias=False)), "mxfp4", seed=5)
+    model.load_state_dict(stored["model"])
+    assert model[1].scaling_step == 3
+    assert_bitwise(fp4_gradient(model), stored["next_gradient"])

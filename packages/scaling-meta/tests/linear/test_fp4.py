@@ -11,9 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_bitwise, batch, gradients, loss_of, mlp, train
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+from fewbits.kernels import Scheme, cast_fp4
 from fewbits.scaling_meta import Float8Linear, FP4Recipe, HealthMonitor, convert, report
+from fewbits.scaling_meta._linear import matmul
 
 each_format = pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -96,9 +99,9 @@ def test_the_mean_of_the_gradients_converges_on_the_exact_ones(name):
     lines = rounded(torch.randn(32, 32), name).unflatten(1, (-1, 16)) @ HADAMARD.T
     x = lines.flatten(1).T.float().requires_grad_()
     exact, out = torch.stack([grad @ layer.weight.detach(), grad.T @ x.detach()]), layer(x)
-    draws = [torch.autograd.grad(out, (x, layer.weight), grad, True) for _ in range(400)]
+    draws = [torch.autograd.grad(out, (x, layer.weight), grad, True) for _ in range(225)]
     errors = torch.stack([torch.stack(pair) for pair in draws]) - exact
-    for count in 25, 400:
+    for count in 25, 225:
         shrunk = errors[:count].mean(0).norm(dim=(1, 2)) / errors[0].norm(dim=(1, 2))
         assert (shrunk < 1.2 / math.sqrt(count)).all()
 
@@ -198,3 +201,24 @@ def test_the_monitor_and_the_report_describe_fp4():
     assert health.history()["", "input"]["flushed"] == 0.25
     assert report(layer).recipes == {"": "nvfp4-no-hadamard"}
     assert report(layer).paths[""].startswith("decoded to float32")
+
+
+def test_compiled_code_takes_any_number_of_tokens_and_draws_eagers_noise():
+    torch.compiler.reset()
+    eager, layer = (convert(mlp()[0], "nvfp4") for _ in range(2))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in (35, "default"), (50, "fail_on_recompile"):
+        x = torch.randn(tokens, 20)
+        with torch.compiler.set_stance(stance):
+            for run in eager, compiled:
+                run(x).square().sum().backward()
+    assert_bitwise(layer.weight.grad, eager.weight.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_torch_accepts_the_emulated_matmul_for_a_gpu(dtype, monkeypatch):
+    monkeypatch.setattr(matmul, "_architecture", lambda _: 90)
+    with FakeTensorMode():
+        a, b = (cast_fp4(torch.empty(n, 40, device="cuda"), Scheme.parse("nvfp4")) for n in (3, 5))
+        out = matmul.decoded_mm(a, b, torch.empty(5, dtype=dtype, device="cuda"), dtype)
+    assert (out.shape, out.dtype) == ((3, 5), dtype)

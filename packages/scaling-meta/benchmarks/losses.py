@@ -1,0 +1,195 @@
+"""Trains a small model on the bytes of a text under each recipe, and compares the losses.
+
+Each finished run is kept in the output folder, so the same command carries on after a stop.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import math
+import runpy
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from fewbits.scaling_meta import FP4Recipe, convert
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
+BASELINE, LENGTH, BATCH, HELD_OUT_WINDOWS = "fp32", 64, 16, 512
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "use_cache": False,
+}
+PARTS = "square_weights", "stochastic_rounding", "hadamard"
+
+
+class Model(NamedTuple):
+    config: Callable[[], Any]
+    panels: dict[str, tuple[str, ...]]  # the recipes in each panel of the plot
+
+    @property
+    def recipes(self) -> list[str]:
+        return list(dict.fromkeys(name for panel in self.panels.values() for name in panel))
+
+
+MODELS = {
+    "llama": Model(
+        lambda: transformers.LlamaConfig(**SIZES, intermediate_size=384),
+        {
+            "Formats": ("current", "nvfp4", "mxfp4"),
+            "nvfp4 without each part": (
+                "nvfp4",
+                *(str(FP4Recipe("nvfp4", **{part: False})) for part in PARTS),
+            ),
+        },
+    ),
+    "mixtral": Model(
+        lambda: transformers.MixtralConfig(**SIZES, intermediate_size=192, num_local_experts=8),
+        {"Formats": ("current",)},
+    ),
+}
+
+
+class Run(NamedTuple):
+    curve: list[float]  # the training loss of each step
+    loss: float  # on the last tenth of the text, which is held out
+    step_seconds: float  # the median
+
+
+def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
+    logits = model(windows[:, :-1].long()).logits
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten().long())
+
+
+def seen_and_held_out(options: argparse.Namespace) -> tuple[Tensor, ...]:
+    return options.text.to(options.device).tensor_split([len(options.text) * 9 // 10])
+
+
+def trained(
+    recipe: str, seed: int, options: argparse.Namespace
+) -> tuple[nn.Module, list[float], float]:
+    """A seed gives every recipe the same first weights and the same batches."""
+    seen, steps = seen_and_held_out(options)[0], options.steps
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(MODELS[options.model].config())
+    model.to(options.device)
+    if recipe != BASELINE:
+        convert(model, recipe, skip="lm_head", seed=seed)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 3e-3, (0.9, 0.95), weight_decay=0.1, fused=True
+    )
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (0.1 * steps), 1 - step / steps)
+    )
+    windows, curve, seconds = seen.unfold(0, LENGTH + 1, 1), [], []
+    for starts in torch.randint(len(windows), (steps, BATCH)):
+        before = time.process_time()
+        optimizer.zero_grad()
+        (loss := loss_of(model, windows[starts])).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        curve.append(loss.item())
+        seconds.append(time.process_time() - before)
+    return model, curve, statistics.median(seconds)
+
+
+def held_out_loss(model: nn.Module, options: argparse.Namespace) -> float:
+    tests = seen_and_held_out(options)[1].unfold(0, LENGTH + 1, LENGTH)[:HELD_OUT_WINDOWS]
+    with torch.no_grad():
+        total = sum(loss_of(model.eval(), part).item() * len(part) for part in tests.split(BATCH))
+    return total / len(tests)
+
+
+def kept_or_trained(recipe: str, seed: int, options: argparse.Namespace) -> Run:
+    text = hashlib.sha256(options.text.numpy()).hexdigest()[:8]
+    name = f"{options.model}-{text}-{options.device.type}-{options.steps}-{recipe}-{seed}.json"
+    if not (path := options.out / name).exists():
+        model, curve, seconds = trained(recipe, seed, options)
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(Run(curve, held_out_loss(model, options), seconds)))
+        partial.replace(path)
+    return Run(*json.loads(path.read_text()))
+
+
+def print_table(runs: dict[str, list[Run]]) -> None:
+    print("| Recipe | Validation loss | Against fp32 | Each seed | CPU time of a step |")
+    print("| --- " * 5 + "|")
+    for recipe, seeds in runs.items():
+        pairs = list(zip(seeds, runs[BASELINE], strict=True))
+        gaps = [run.loss / baseline.loss - 1 for run, baseline in pairs]
+        cells = (
+            recipe,
+            f"{statistics.mean(run.loss for run in seeds):.4f}",
+            f"{statistics.mean(gaps):+.2%}",
+            ", ".join(f"{gap:+.2%}" for gap in gaps),
+            f"{1e3 * statistics.median(run.step_seconds for run in seeds):.0f} ms",
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+def plot(runs: dict[str, list[Run]], options: argparse.Namespace) -> None:
+    """The mean over the seeds: the loss above, and its distance from the baseline's below."""
+    panels, span = MODELS[options.model].panels, math.ceil(options.steps / 12)
+    steps = range(span, options.steps + 1)
+    curves = {
+        recipe: torch.tensor([run.curve for run in seeds]).mean(0).unfold(0, span, 1).mean(1)
+        for recipe, seeds in runs.items()
+    }
+    figure = Figure(figsize=(5 * len(panels), 6), layout="constrained")
+    grid = figure.subplots(2, len(panels), sharex=True, sharey="row", squeeze=False)
+    for (title, recipes), (above, below) in zip(panels.items(), grid.T, strict=True):
+        for recipe in filter(curves.__contains__, (BASELINE, *recipes)):
+            style = {"color": f"C{list(curves).index(recipe)}", "linewidth": 1}
+            above.plot(steps, curves[recipe], label=recipe, **style)
+            below.plot(steps, 100 * (curves[recipe] / curves[BASELINE] - 1), **style)
+        above.set(title=title, ylim=(None, 1.4 * curves[BASELINE][-1]))
+        above.legend()
+        below.set(xlabel="step")
+    grid[0, 0].set(ylabel="training loss, nats a byte")
+    grid[1, 0].set(ylabel="% above fp32")
+    figure.savefig(options.out / f"{options.model}-losses.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=EXAMPLE["bytes_of"], required=True, metavar="FILE")
+    parser.add_argument("--model", choices=MODELS, default="llama")
+    parser.add_argument("--recipes", nargs="+", help="to compare with fp32 in place of the usual")
+    parser.add_argument("--steps", type=EXAMPLE["positive"], default=300)
+    parser.add_argument("--seeds", type=EXAMPLE["positive"], default=3)
+    parser.add_argument("--out", type=Path, default="build/losses", metavar="FOLDER")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args()
+    recipes = [BASELINE, *(options.recipes or MODELS[options.model].recipes)]
+    runs: dict[str, list[Run]] = {recipe: [] for recipe in recipes}
+    try:
+        for recipe in runs.keys() - {BASELINE}:
+            convert(nn.Linear(1, 1), recipe)
+        options.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    for seed in range(options.seeds):
+        for recipe, seeds in runs.items():
+            seeds.append(kept_or_trained(recipe, seed, options))
+            print(f"{recipe}, seed {seed}: {seeds[-1].loss:.4f}", flush=True)
+    print_table(runs)
+    plot(runs, options)
+
+
+if __name__ == "__main__":
+    main()
