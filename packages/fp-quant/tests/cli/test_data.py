@@ -51,6 +51,11 @@ def test_a_json_array_gives_its_texts(tmp_path, encoding, indent):
     assert read_text(tmp_path / "a.json") == "Zürich\n\nBern"
 
 
+def test_records_may_span_lines_as_jq_prints_them(tmp_path):
+    (tmp_path / "a.json").write_text('{\n  "text": "a"\n}\n{\n  "text": "b"\n}\n')
+    assert read_text(tmp_path / "a.json") == "a\n\nb"
+
+
 def test_columns_can_be_named_and_joined(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "q": "Why?", "hint": "", "a": "So."}')
     assert read_text(f"{tmp_path}/a.jsonl:column=a") == "So."
@@ -93,7 +98,7 @@ def test_images_in_a_chat_are_left_out_with_a_warning(tmp_path):
         ("a.jsonl", b'{"text": null}', "no text"),
         ("a.jsonl", b'"\\ud83d"', "surrogate"),
         ("a.jsonl", b"[" * 100_000, "line 1 is not JSON"),
-        ("a.json", b'[\n{"text": "a"},\n{"text": "b"\n]', "line 4 is not JSON"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"\n]', "line 1 is not JSON .* line 4 column 1"),
         ("a.json", b'[{"text": "a"}, {"body": "b"}]', r"item 2 .* keys \['body'\].*:column=NAME"),
         ("a.json", b"[]", "no text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": 5}', "line 2 must be a string or a list"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import re
@@ -20,50 +21,44 @@ _COMPRESSED = ".gz", ".zst", ".bz2", ".xz"
 _BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
 _BUILDERS |= dict.fromkeys(_JSON, "json")
 _SETTING = re.compile(r":(column|split|subset)=")
+_VISIBLE = re.compile(r"\S")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def _parsed(text: str, first_line: int = 1) -> object:
+def _values(text: str) -> Iterator[tuple[str, object]]:
+    """Each JSON value and its line. ``datasets`` names no line, and refuses some valid records."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _VISIBLE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"what starts on line {line} is not JSON ({error})") from None
+        if isinstance(value, list) and not all(map(is_message, value)):
+            where = f" on line {line}" * (line > 1)
+            yield from ((f"item {number}{where}", each) for number, each in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _starts_with_a_record(text: str) -> bool:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line, cause = first_line + error.lineno - 1, f"{error.msg}: column {error.colno}"
-    except (ValueError, RecursionError) as error:
-        line, cause = first_line, str(error)
-    raise ValueError(f"line {line} is not JSON ({cause})")
-
-
-def _first_line(text: str) -> object:
-    """None unless it is JSON."""
-    try:
-        return _parsed(text.lstrip().partition("\n")[0])
-    except ValueError:
-        return None
-
-
-def _json_values(text: str) -> list[tuple[str, object]]:
-    """Each with its place. ``datasets`` names no line, and refuses some valid JSON Lines."""
-    first = _first_line(text)
-    if first is not None and (not isinstance(first, list) or "\n" in text.strip()):
-        lines = enumerate(text.split("\n"), 1)  # not splitlines(): a string may hold U+2028
-        return [(f"line {n}", _parsed(line, n)) for n, line in lines if line.strip()]
-    whole = _parsed(text)
-    if isinstance(whole, list) and not all(map(is_message, whole)):
-        return [(f"item {number}", value) for number, value in enumerate(whole, 1)]
-    return [("the file", whole)]
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _decode(data: bytes, suffix: str, columns: list[str]) -> Text:
     if len(data) > MAX_TEXT_BYTES:
         raise ValueError(f"it is over {MAX_TEXT_BYTES >> 20} MiB; only its start is needed")
-    encoding = json.detect_encoding(data)
-    # Without a byte order mark, it guesses "-le" or "-be" from NULs, which is right only for ASCII.
-    if encoding.endswith(("-le", "-be")) or "\0" in (text := data.decode(encoding)):
-        raise ValueError("it holds NUL characters; save it as UTF-8 text")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    # Without a byte order mark it guesses UTF-16 from NULs, which is right only for ASCII.
+    if "\0" in text or json.detect_encoding(data).endswith(("-le", "-be")):
+        raise UnicodeError("it holds NUL characters")
     # Files that were joined have a byte order mark at the start of each part.
-    text = re.sub("\r\n?", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
-    if text.strip() and (suffix in _JSON or columns or isinstance(_first_line(text), dict)):
-        records = [record_of(value, place, columns) for place, value in _json_values(text)]
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+    if suffix in _JSON or columns or _starts_with_a_record(text):
+        records = [record_of(value, place, columns) for place, value in _values(text)]
         if len(texts := [each for each in records if isinstance(each, str)]) < len(records):
             return records
         text = "\n\n".join(filter(str.strip, texts))
