@@ -68,11 +68,11 @@ def test_plain_schemes_are_the_candidates_and_patterns_are_obeyed(command):
 )
 def test_distillation_writes_the_weights_that_it_scored(kind, dtype, extra, command):
     saved(kind, kind, dtype, initializer_range=0.1)
-    Path("text").write_text(TEXT * 5)
+    Path("text").write_text(TEXT * 6)
     options = *CALIBRATE, *extra, "--distill=8", "--json"
     scores = command("convert", kind, "out", *options)["held_out_kl"]
     assert scores["distilled"] < scores["calibrated"]
-    held_out = torch.tensor(tokenizer()(TEXT * 5).input_ids[16 * 48 : 20 * 48]).view(4, 1, 48)
+    held_out = torch.tensor(tokenizer()(TEXT * 6).input_ids[20 * 48 : 24 * 48]).view(4, 1, 48)
     original, model = (load_pretrained(name, dtype=torch.float32) for name in (kind, "out"))
     assert evaluate(original, model, held_out.unbind()).kl == pytest.approx(scores["distilled"])
     assert torch.equal(model.lm_head.weight, original.lm_head.weight)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.fp_quant import QuantizedTensor, fake_quantize_model, quantize, quantize_model
+from fewbits.fp_quant._weights import fake
 from fewbits.kernels import round_activations
 
 
@@ -43,6 +44,21 @@ def test_the_gradients_are_those_of_the_rounded_operands(activations, wrapped):
     operands = [each.detach().requires_grad_() for each in (rows, weight, layer.bias)]
     expected = torch.autograd.grad(F.linear(*operands).relu(), operands, direction)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("activations", [None, "nvfp4"])
+def test_unpacked_weights_give_the_same_gradients_and_are_packed_afterwards(activations):
+    model = nn.Sequential(nn.Linear(32, 24), nn.GELU(), nn.Linear(24, 8))
+    fake_quantize_model(model, "nvfp4", activations=activations)
+    x, packed = torch.randn(5, 32), []
+    model[0].register_forward_pre_hook(
+        lambda m, _: packed.append(type(m.weight) is QuantizedTensor)
+    )
+    with fake.unpacked(model):
+        found = torch.autograd.grad(model(x).square().sum(), [*model.parameters()])
+    expected = torch.autograd.grad(model(x).square().sum(), [*model.parameters()])
+    torch.testing.assert_close(found, expected)
+    assert packed == [activations is not None, True]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

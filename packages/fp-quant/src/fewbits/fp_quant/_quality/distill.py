@@ -23,10 +23,10 @@ from .evaluate import evaluate
 from .outputs import outputs_of
 
 # Each is divided by the root of the number of steps. A weight's is relative to its rounding error,
-# and that of a norm or a bias to its own size.
-WEIGHT_RATE, VECTOR_RATE = 0.55, 0.015
+# and that of a norm or a bias to its own size. At twice this, noise alone changes costly codes.
+WEIGHT_RATE, VECTOR_RATE = 0.25, 0.01
 _WARM_UP = 0.05
-_CHECKS = 0.25, 0.5, 0.75, 1.0
+_ROWS = 2
 
 
 class Distilled(NamedTuple):
@@ -60,13 +60,16 @@ def _backward(original: nn.Module, model: nn.Module, batch: Input) -> None:
     with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16_matmuls(device)):
         with torch.no_grad():
             target = outputs_of(original, batch, "distill: the original")
-        found = outputs_of(model, batch, "distill: the model").values
-    gradient = torch.zeros_like(found, requires_grad=False)
-    for rows in target.counted.flatten().nonzero()[:, 0].split(32):  # they stay in the cache
-        ours, theirs = (x.detach().flatten(0, 1)[rows].float() for x in (found, target.values))
-        gradient.flatten(0, 1)[rows] = (ours.softmax(-1) - theirs.softmax(-1)).to(found.dtype)
-    del target
-    found.backward(gradient)
+        with fake.unpacked(model):
+            found = outputs_of(model, batch, "distill: the model").values
+    # It is made in the original's logits, a few rows at a time, which then stay in the cache.
+    gradient = target.values.flatten(0, 1)
+    for ours, theirs in zip(
+        found.detach().flatten(0, 1).split(_ROWS), gradient.split(_ROWS), strict=True
+    ):
+        theirs.copy_(ours.float().softmax(-1).sub_(theirs.float().softmax(-1)))
+    gradient[(~target.counted).flatten().nonzero()[:, 0]] = 0
+    found.backward(gradient.view_as(found))
 
 
 @torch.no_grad()
@@ -104,19 +107,20 @@ def distill(
         tensors, kl = _snapshot(model, dtypes), evaluate(original, model, held_out).kl
         return math.nan if kl is None else kl, tensors
 
-    lowest, best = check()
-    if not math.isfinite(before := lowest):
+    before, calibrated = check()
+    if not math.isfinite(before):
         raise ValueError("distill: the KL divergence is not finite, or the model has no logits.")
-    with tqdm(batches, "Distilling", unit="step", disable=not progress) as bar:
-        for step, batch in enumerate(bar, 1):
-            _backward(original, model, batch)
-            gradients = [each.grad for each in model.parameters() if each.grad is not None]
-            if torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
-                optimizer.step()
-            del gradients
-            optimizer.zero_grad()
-            schedule.step()
-            if step in {math.ceil(share * steps) for share in _CHECKS}:
-                lowest, best = min((lowest, best), check(), key=lambda found: found[0])
-                bar.set_postfix_str(f"held-out KL {before:.4f} to {lowest:.4f}")
-    return Distilled(best, before, lowest)
+    for batch in tqdm(batches, "Distilling", unit="step", disable=not progress):
+        _backward(original, model, batch)
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        if torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
+            optimizer.step()
+        del gradients
+        optimizer.zero_grad()
+        schedule.step()
+    after, trained = check()
+    return (
+        Distilled(trained, before, after)
+        if after < before
+        else Distilled(calibrated, before, before)
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class _State:
     hooks: list[Any] = field(default_factory=list)
     # Whether the rounded weights that are in place are the parent's to remove.
     is_lent: bool = False
+    is_unpacked: bool = False
 
 
 def _state(module: nn.Module) -> _State | None:
@@ -92,6 +94,27 @@ def rounded(module: nn.Module, attribute: str, weight: Tensor) -> QuantizedTenso
     return wrap(packed, weight.shape, weight.dtype, choice.transposed, **rounding)
 
 
+def _dequantized(module: nn.Module, attribute: str, weight: Tensor) -> Tensor:
+    result = rounded(module, attribute, weight)
+    return result if result.activations else result.dequantize()
+
+
+@contextmanager
+def unpacked(model: nn.Module) -> Iterator[None]:
+    """Meanwhile torch multiplies the dequantized weights, unless they round their inputs.
+
+    Under autocast that rounds them once more, and lets torch use matrix units such as AMX.
+    """
+    states = list(filter(None, map(_state, model.modules())))
+    try:
+        for state in states:
+            state.is_unpacked = True
+        yield
+    finally:
+        for state in states:
+            state.is_unpacked = False
+
+
 def _parameters(module: nn.Module, state: _State) -> Iterator[tuple[str, Fake, Any]]:
     for attribute, fake in state.weights.items():
         if fake.choice is not None:
@@ -109,7 +132,9 @@ def _place(module: nn.Module, state: _State) -> None:
                 f"fake_quantize_model: {fake.name!r} is sharded, offloaded or replaced while its "
                 "layer runs. It must be whole then, as it is under DDP and FSDP2."
             )
-        rounding = functools.partial(rounded, module, attribute)
+        rounding = functools.partial(
+            _dequantized if state.is_unpacked else rounded, module, attribute
+        )
         vars(module)[attribute] = straight_through(weight, rounding)
 
 

@@ -91,7 +91,7 @@ class Samples:
         count, steps = self._options.windows, self._options.distill
         if not steps:
             return (windows := self._all_windows(count)), windows[:0]
-        windows = self._all_windows(max(count, WINDOWS_PER_STEP * steps) + _HELD_OUT)
+        windows = self._all_windows(count + WINDOWS_PER_STEP * steps + _HELD_OUT)
         if len(windows) < 2:
             raise ValueError("--distill needs at least two windows of text, to hold one out.")
         held_out = min(_HELD_OUT, len(windows) // 2)
@@ -111,8 +111,12 @@ class Samples:
         return self._inputs(self._windows[1].split(1))
 
     def training(self) -> list[Input]:
-        """A batch for each step, shuffled anew for each epoch."""
-        windows, count = self._windows[0], WINDOWS_PER_STEP * self._options.distill
+        """A batch for each step, shuffled anew for each epoch.
+
+        Calibration has fitted the first windows already, so only a short text reuses them.
+        """
+        count = WINDOWS_PER_STEP * self._options.distill
+        windows = self._windows[0][-count:]
         generator, epochs = torch.Generator().manual_seed(0), range(0, count, len(windows))
         order = torch.cat([torch.randperm(len(windows), generator=generator) for _ in epochs])
         return self._inputs(windows[order[:count]].split(WINDOWS_PER_STEP))
