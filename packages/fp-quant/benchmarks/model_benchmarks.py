@@ -21,7 +21,7 @@ from prepared import ACTIVE, HUB_NAME, SMALL, SPARSE, WITH_LM_HEAD
 from timing import Times
 from torch import Tensor
 
-from fewbits.fp_quant import QuantizedTensor, quantize_model
+from fewbits.fp_quant import QuantizedTensor, evaluate, quantize_model
 from fewbits.fp_quant._cli.measures import timed_generate
 from fewbits.fp_quant.hf import fast_decoding
 
@@ -174,16 +174,20 @@ def experts() -> Times:
 def perplexities(text: str) -> dict[str, float]:
     windows = demo.windows_of(text, transformers.AutoTokenizer.from_pretrained(HUB_NAME), WINDOWS)
     dense = prepared.unquantized(SMALL, torch.float32)
-    results = {"unquantized": demo.perplexity(dense, windows)}
+
+    def perplexity(model: Any) -> float:
+        return evaluate(model, model, windows.split(1)).perplexity
+
+    results = {"unquantized": perplexity(dense)}
     for scheme in "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8":
-        results[f"fewbits {scheme}"] = demo.perplexity(_quantized(dense, scheme), windows)
+        results[f"fewbits {scheme}"] = perplexity(_quantized(dense, scheme))
     for scheme in "nvfp4", "mxfp6":
         model = _quantized(dense, WITH_LM_HEAD | {"lm_head": scheme})
-        results[f"fewbits nvfp4, lm_head in {scheme}"] = demo.perplexity(model, windows)
+        results[f"fewbits nvfp4, lm_head in {scheme}"] = perplexity(model)
     for scheme in "nvfp4", "mxfp4":
         model = _quantized(dense, scheme, scales="absmax")
-        results[f"fewbits {scheme} absmax"] = demo.perplexity(model, windows)
+        results[f"fewbits {scheme} absmax"] = perplexity(model)
     for name in _layer_names(dense):
         weight = dense.get_submodule(name).weight
         weight.data = torchao_nvfp4(weight.data).dequantize(torch.float32)
-    return results | {"torchao nvfp4": demo.perplexity(dense, windows)}
+    return results | {"torchao nvfp4": perplexity(dense)}
