@@ -40,6 +40,7 @@ INTEGRATION = "lightning", "accelerate", "peft", "diffusers", "sentence-transfor
 INTEGRATION += ("datasets",)
 ORACLES = TORCHAO, "compressed-tensors", "gguf"
 LLAMA_CPP = "llama-cpp-python==0.3.38"
+LLM_COMPRESSOR = "llmcompressor==0.15.0"
 VLLM = "vllm==0.35.0"
 # Of its dependencies, which include a CUDA torch, these suffice to load a model on a CPU.
 VLLM_IMPORTS = (
@@ -461,6 +462,15 @@ def run_benchmarks(session: nox.Session, target: str, arguments: list[str], **en
     session.run("python", FP_QUANT / "benchmarks" / "run.py", *arguments, env=env)
 
 
+@nox.session(name="bench-quality", allow_parallel=False)
+def bench_quality(session: nox.Session) -> None:
+    """Measures KL divergence against bits, for fp-quant and its peers, and draws the chart."""
+    # llm-compressor chooses the release of transformers.
+    install(session, ["fp-quant"], LLM_COMPRESSOR, *PEERS, "matplotlib", "gguf")
+    install_llama_cpp(session)
+    session.run("python", FP_QUANT / "benchmarks" / "quality.py", *session.posargs)
+
+
 @nox.session(name="bench-packages", allow_parallel=False)
 def bench_packages(session: nox.Session) -> None:
     """Measures three packages against their targets, and how all five scale with depth."""
@@ -474,7 +484,7 @@ def bench_packages(session: nox.Session) -> None:
 
 @nox.session(allow_parallel=False)
 def demo(session: nox.Session) -> None:
-    """SmolLM2 answers in bf16 and in NVFP4."""
+    """SmolLM2 answers in bf16 and in NVFP4, rounded and calibrated."""
     install(session, ["fp-quant"], TRANSFORMERS)
     session.run("python", "-m", "fewbits.kernels")
     session.run("python", FP_QUANT / "examples" / "demo.py", *session.posargs)

@@ -17,7 +17,14 @@ import torch
 from prepared import cached, unquantized
 from torch import Tensor
 
-_SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
+SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
+
+
+def row_order(name: str, rows: int, head_dim: int) -> Tensor:
+    """Of a weight in a GGUF file. llama.cpp's rotary embedding pairs neighbours, not halves."""
+    order = torch.arange(rows)
+    is_rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
+    return order.view(-1, 2, head_dim // 2).mT.flatten() if is_rotated else order
 
 
 def _write(model: Any, scheme: str, path: Path) -> None:
@@ -35,11 +42,8 @@ def _write(model: Any, scheme: str, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         theirs, values = names.get_name(name, [".weight"]), parameter.detach().float()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbours, not halves
-            values = (
-                values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        if values.ndim == 1:
+        values = values[row_order(name, len(values), config.head_dim)]
+        if values.ndim == 1 or scheme == "f32":
             writer.add_tensor(theirs, values.numpy())
         else:
             kind = gguf.GGMLQuantizationType[scheme.upper()]
@@ -66,7 +70,7 @@ class Llama:
     """Greedy decoding of sequences of one length. Loading repacks the weights."""
 
     def __init__(self, path: Path, prompt: Tensor, room: int, *, flash_attention: bool) -> None:
-        llama_cpp.llama_log_set(_SILENCE, None)
+        llama_cpp.llama_log_set(SILENCE, None)
         llama_cpp.llama_backend_init()
         defaults = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)

@@ -66,7 +66,7 @@ def unquantized(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
 def cached(name: str, write: Callable[[Path], object]) -> Path:
     path = CACHE / name.replace(" ", "-")
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             write(Path(folder, path.name))
             Path(folder, path.name).rename(path)

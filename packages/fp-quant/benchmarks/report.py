@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,10 @@ from typing import Any, NamedTuple
 from limits import COPYING, LIMIT, READING
 from matplotlib.figure import Figure
 from timing import Times
+
+_ROOT = Path(__file__).parents[3]
+OUT, PAGE = _ROOT / "build" / "bench", _ROOT / "docs" / "benchmarks.md"
+_RESULTS_HEADING = "## Results\n\n"
 
 Results = dict[str, dict[Any, Any]]
 # The text under each table's heading: the table, and then a line that names the machine.
@@ -66,7 +71,7 @@ def _targets() -> Iterator[Target]:
     yield Target(EXPERTS, ours, ("the dense model of its active size",), 1 / 1.3)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -87,7 +92,7 @@ def _ranking(work: str, values: Times) -> str:
     if any(_ratio(name, values) for name in names):
         header.append("Times the copy" if COPYING in values else "Times the reading")
         rows = [[*row, _ratio(row[0], values)] for row in rows]
-    return _table(header, rows)
+    return markdown_table(header, rows)
 
 
 def _by_rows(results: dict[int, Times]) -> str:
@@ -100,7 +105,7 @@ def _by_rows(results: dict[int, Times]) -> str:
         ]
         for name in sorted(results[1], key=results[1].__getitem__)
     ]
-    return _table([*header, "1 row, times the reading"], rows)
+    return markdown_table([*header, "1 row, times the reading"], rows)
 
 
 def verdicts(results: Results) -> str:
@@ -120,7 +125,7 @@ def verdicts(results: Results) -> str:
         value = results[PERPLEXITY]["fewbits nvfp4"]
         verdict = "met" if value <= _NVFP4_PERPLEXITY else "**missed**"
         rows.append([PERPLEXITY, "nvfp4", "", "see above", f"at most {_NVFP4_PERPLEXITY}", verdict])
-    return _table(["Work", "Ours", "Baseline", "Times as fast", "Target", ""], rows)
+    return markdown_table(["Work", "Ours", "Baseline", "Times as fast", "Target", ""], rows)
 
 
 def table(work: str, values: dict[Any, Any]) -> str:
@@ -135,6 +140,31 @@ def sections_of(text: str) -> Sections:
     """The inverse of ``markdown``."""
     parts = (part.partition("\n") for part in re.split(r"^### ", text, flags=re.MULTILINE)[1:])
     return {work: body.strip() for work, _, body in parts}
+
+
+def rows_in(section: str) -> list[list[str]]:
+    """The cells of its table, without the header."""
+    lines = [line for line in section.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def published() -> Sections:
+    return sections_of(PAGE.read_text().partition(_RESULTS_HEADING)[2])
+
+
+def publish(measured: Sections, order: list[str]) -> Sections:
+    """Returns all the page's tables. Those that were not measured stay as they are."""
+    method, sections = PAGE.read_text().partition(_RESULTS_HEADING)[0], published() | measured
+    sections = {name: sections[name] for name in (*order, *sections) if name in sections}
+    PAGE.write_text(method + _RESULTS_HEADING + markdown(sections))
+    return sections
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    match = re.search(r"cpu family\s*: (\d+)\s+model\s*: (\d+)\s+model name\s*: (.+)", text)
+    return f"{match[3]} (family {match[1]}, model {match[2]})" if match else platform.machine()
 
 
 def _times_in(section: str) -> Times:

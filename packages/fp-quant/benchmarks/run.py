@@ -6,13 +6,10 @@ import argparse
 import functools
 import logging
 import os
-import platform
-import re
 import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import demo
@@ -28,8 +25,6 @@ import torch
 
 from fewbits.kernels._backends.cpu import extension as _native_library
 
-ROOT = Path(__file__).parents[3]
-PAGE, RESULTS_HEADING = ROOT / "docs" / "benchmarks.md", "## Results\n\n"
 # The package behind each baseline's name.
 PACKAGES = {
     "ggml": "llama-cpp-python",
@@ -39,13 +34,6 @@ PACKAGES = {
     "torchao": "torchao",
 }
 Tables = dict[str, Callable[[], dict[Any, Any]]]
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else ""
-    match = re.search(r"cpu family\s*: (\d+)\s+model\s*: (\d+)\s+model name\s*: (.+)", text)
-    return f"{match[3]} (family {match[1]}, model {match[2]})" if match else platform.machine()
 
 
 def kernel_tables(isa: _native_library.Isa) -> Tables:
@@ -97,16 +85,7 @@ def caption(table: str, isa: _native_library.Isa, of_models: bool) -> str:
     packages = ["torch", *(package for name, package in PACKAGES.items() if name in table)]
     packages += ["transformers"] if of_models else []
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    return f"{processor()}, {isa.name}, {torch.get_num_threads()} threads; {versions}."
-
-
-def publish(measured: report.Sections, order: list[str]) -> report.Sections:
-    """Returns all the page's tables. Those that were not measured stay as they are."""
-    method, _, old = PAGE.read_text().partition(RESULTS_HEADING)
-    sections = report.sections_of(old) | measured
-    sections = {name: sections[name] for name in (*order, *sections) if name in sections}
-    PAGE.write_text(method + RESULTS_HEADING + report.markdown(sections))
-    return sections
+    return f"{report.processor()}, {isa.name}, {torch.get_num_threads()} threads; {versions}."
 
 
 def main() -> None:
@@ -148,14 +127,14 @@ def main() -> None:
         sections[name] = f"{table}\n\n{caption(table, library.isa, name in models)}"
         print(f"{name}, in {time.perf_counter() - start:.0f} s\n{table}\n", flush=True)
         if options.publish:  # at once, so that a later failure loses nothing
-            publish(sections, order)
+            report.publish(sections, order)
 
-    out = ROOT / "build" / "bench"
+    out = report.OUT
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text(report.markdown(sections))
     report.draw_chart(sections, out / "speed.png")
     if options.publish:
-        report.draw_chart(publish(sections, order), PAGE.with_name("speed.png"))
+        report.draw_chart(report.publish(sections, order), report.PAGE.with_name("speed.png"))
     print(f"{report.verdicts(results)}\n\nThe tables and the chart are in {out}.")
 
 

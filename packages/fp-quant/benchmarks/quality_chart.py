@@ -1,0 +1,65 @@
+"""The README's chart of KL divergence against bits for each weight."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+# Each method's colour and marker, in the legend's order.
+_STYLES = {
+    "fewbits, distilled": ("#04324a", "*"),
+    "fewbits, calibrated": ("#0b6e99", "o"),
+    "fewbits, self-calibrated": ("#0b6e99", "P"),
+    "fewbits, rounded": ("#6db3d1", "o"),
+    "llama.cpp, importance matrix": ("#c8691a", "s"),
+    "llm-compressor, GPTQ": ("#7a4fa3", "D"),
+    "torchao, rounded": ("#3f8f4f", "^"),
+    "bitsandbytes, rounded": ("#666666", "v"),
+}
+# Labels closer than this many bits, and this ratio of divergences, would overlap.
+_NEAR_BITS, _NEAR_RATIO = 0.2, 1.1
+
+
+class Point(NamedTuple):
+    method: str
+    kind: str
+    bits: float
+    kl: float
+
+
+def _labels(points: list[Point]) -> list[Point]:
+    """Each is pushed down until it is clear of those above it."""
+    placed: list[Point] = []
+    for point in sorted(points, key=lambda point: -point.kl):
+        above = (each.kl for each in placed if abs(each.bits - point.bits) < _NEAR_BITS)
+        placed.append(point._replace(kl=min([point.kl, *(kl / _NEAR_RATIO for kl in above)])))
+    return placed
+
+
+def draw(points: list[Point], path: Path) -> None:
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    axes = figure.subplots()
+    for method, (colour, marker) in _STYLES.items():
+        if own := sorted((each.bits, each.kl) for each in points if each.method == method):
+            size = 12 if marker == "*" else 6
+            style = {"color": colour, "marker": marker, "markersize": size, "linewidth": 0.8}
+            line = "-" if len(own) > 2 else ""
+            axes.plot(*zip(*own, strict=True), linestyle=line, label=method, **style)
+    for method, kind, bits, kl in _labels(points):
+        background = {"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.3}
+        text = {"color": _STYLES[method][0], "fontsize": 8, "va": "center", "bbox": background}
+        axes.annotate(kind, (bits, kl), (8, 0), textcoords="offset points", **text)
+    axes.set_title("SmolLM2-135M on WikiText-2; lower and further left is better")
+    axes.set(xlabel="Bits for each weight, with scales", yscale="log")
+    axes.set_ylabel("KL divergence from the original, nats a token")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.margins(x=0.12)
+    axes.grid(which="both", color="#eeeeee")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
