@@ -1,7 +1,6 @@
 """KL and perplexity with and without calibration, and the time that calibration takes.
 
-Prints one row of a Markdown table for each method and scheme. llm-compressor pins its own torch and
-transformers, so install it in a separate environment and run ``--methods llm-compressor`` there.
+Prints one row of a Markdown table for each method and scheme.
 """
 
 from __future__ import annotations
@@ -18,8 +17,6 @@ from fewbits.fp_quant import evaluate, quantize_model
 from fewbits.fp_quant._cli.data.files import read_text
 from fewbits.fp_quant._cli.data.windows import windows_of
 
-BASELINE_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
-
 
 def rounded(model: Any, scheme: str, windows: torch.Tensor) -> None:
     quantize_model(model, scheme, progress=False)
@@ -29,27 +26,10 @@ def calibrated(model: Any, scheme: str, windows: torch.Tensor) -> None:
     quantize_model(model, scheme, calibration=windows.split(1), progress=False)
 
 
-def llm_compressor(model: Any, scheme: str, windows: torch.Tensor) -> None:
-    """Its default GPTQ, on the same layers and tokens, with activations left alone."""
-    from datasets import Dataset
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import GPTQModifier
-
-    data = {"input_ids": windows.tolist(), "attention_mask": torch.ones_like(windows).tolist()}
-    oneshot(
-        model=model,
-        dataset=Dataset.from_dict(data),
-        recipe=GPTQModifier(targets="Linear", scheme=BASELINE_SCHEMES[scheme], ignore=["lm_head"]),
-        num_calibration_samples=len(windows),
-        max_seq_length=windows.shape[1],
-    )
-
-
 METHODS: dict[str, Callable[[Any, str, torch.Tensor], None]] = {
     "unquantized": lambda *_: None,
     "rounded": rounded,
     "calibrated": calibrated,
-    "llm-compressor": llm_compressor,
 }
 
 
@@ -60,13 +40,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--text", **text, help="another text, for perplexity on 16 windows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
-    parser.add_argument("--schemes", nargs="+", default=[*BASELINE_SCHEMES])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS][:3])
+    parser.add_argument("--schemes", nargs="+", default=["nvfp4", "mxfp4"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
     options = parser.parse_args()
     if options.windows < 1:
         parser.error("--windows must be 1 or more")
-    if "llm-compressor" in options.methods and set(options.schemes) - set(BASELINE_SCHEMES):
-        parser.error(f"llm-compressor is compared in {' and '.join(BASELINE_SCHEMES)} only")
     return options
 
 
