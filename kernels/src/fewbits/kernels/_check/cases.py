@@ -228,7 +228,7 @@ def _cast_fp4(
     scheme = Scheme.parse(name)
     if "square" in layout:
         scheme = Scheme(E2M1, (scheme.block[1], scheme.block[1]), scheme.scale)
-    options = {flag: flag in layout for flag in ("transposed", "hadamard")}
+    options: dict[str, Any] = {flag: flag in layout for flag in ("transposed", "hadamard")}
     key = Key(_KEY_WORDS) if rounding == "stochastic" else None
     call = functools.partial(cast_fp4, scheme=scheme, key=key, origin=origin, **options)
     return Case(call, (_values(shape, dtype, finite),))

@@ -25,7 +25,8 @@ _SIGNS = 0xD7E8
 def _rotated(lines: Tensor) -> Tensor:
     """The orthogonal Hadamard transform of each run of 16 in a row, which zeros make whole."""
     factors = lines.new_tensor([-0.25 if _SIGNS >> i & 1 else 0.25 for i in range(HADAMARD)])
-    values = F.pad(lines, (0, -lines.shape[1] % HADAMARD)).unflatten(1, (-1, HADAMARD)) * factors
+    padded = F.pad(lines, (0, -lines.shape[1] % HADAMARD))
+    values = padded.reshape(len(lines), -1, HADAMARD) * factors
     for stride in 1, 2, 4, 8:
         a, b = values.unflatten(2, (-1, 2, stride)).unbind(3)
         values = torch.stack([a + b, a - b], 3).flatten(2)

@@ -124,7 +124,9 @@ def _with_recipe(module: Any, recipe: str, delayed: dict[str, ScalingMeta]) -> C
     """A layer that has the recipe already keeps its state."""
     metas = delayed if RECIPES[recipe].delayed else {}
     if not isinstance(module, ConvertedLayer):
-        change_class(module, converted_class(type(module), mixin_for(module)))
+        plain: type = type(module)
+        mixin: Any = mixin_for(module)
+        change_class(module, converted_class(plain, mixin))
     elif (module.recipe, repr(module.scaling_metas)) == (recipe, repr(metas)):
         return module
     assert isinstance(module, ConvertedLayer)
