@@ -17,10 +17,10 @@ from transformers.pytorch_utils import Conv1D
 
 from fewbits.fp_quant import quantize_model
 from fewbits.kernels import cast_fp8
+from fewbits.kernels._shared.swizzle import swizzled
 from fewbits.meta_init import init_meta_context, materialize_module
 from fewbits.scaling_meta import AdamW, Float8Linear, HealthMonitor, convert, report, revert
 from fewbits.scaling_meta._linear.recipes import RECIPES
-from fewbits.scaling_meta._linear.scaled_mm import _swizzled
 
 EXAMPLE = Path(__file__).parents[2] / "packages" / "scaling-meta" / "examples" / "train.py"
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -64,7 +64,7 @@ def test_mxfp8_codes_scales_and_their_layout_are_torchaos_bitwise():
     scales, codes = to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
     assert torch.equal(ours.codes, codes.view(torch.uint8))
     assert torch.equal(ours.scales, scales.view(torch.uint8))
-    assert torch.equal(_swizzled(ours.scales).view(torch.uint8), to_blocked(ours.scales))
+    assert torch.equal(swizzled(ours.scales).view(torch.uint8), to_blocked(ours.scales))
 
 
 @pytest.mark.parametrize(("recipe", "peer"), [("current", "tensorwise"), ("rowwise", "rowwise")])
@@ -146,12 +146,13 @@ def test_safetensors_saves_and_loads_the_scales(tmp_path):
     assert_bitwise(loaded.state_dict(), saved.state_dict())
 
 
+@pytest.mark.parametrize("recipe", ["delayed", "nvfp4"])
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_deferred_model_that_is_converted_trains_as_the_eager_one_bitwise(inside):
+def test_a_deferred_model_that_is_converted_trains_as_the_eager_one_bitwise(inside, recipe):
     with init_meta_context():
-        deferred = convert(gpt2(), "delayed") if inside else gpt2()
-    deferred = materialize_module(deferred if inside else convert(deferred, "delayed"))
-    models, tokens = (deferred, convert(gpt2(), "delayed")), torch.arange(8)[None]
+        deferred = convert(gpt2(), recipe) if inside else gpt2()
+    deferred = materialize_module(deferred if inside else convert(deferred, recipe))
+    models, tokens = (deferred, convert(gpt2(), recipe)), torch.arange(8)[None]
     for model in models:
         torch.manual_seed(1)
         model(tokens, labels=tokens).loss.backward()
@@ -190,3 +191,18 @@ def test_the_example_trains_every_run(tmp_path, monkeypatch, capsys):
     plot.write_bytes("Zürich".encode("cp1252"))
     with pytest.raises(argparse.ArgumentTypeError, match="save it as UTF-8"):
         example["bytes_of"](plot)
+
+
+def test_the_benchmark_of_losses_carries_on_from_its_finished_runs(tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text("Zürich lies on a lake.\n" * 60, "utf-8")
+    options = f"--text={tmp_path / 'text'}", f"--out={tmp_path}", "--steps=2", "--seeds=1"
+    monkeypatch.setattr(sys, "argv", ["losses", *options, "--recipes", "nvfp4"])
+    tables = []
+    for _ in range(2):
+        runpy.run_path(EXAMPLE.parents[1] / "benchmarks" / "losses.py", run_name="__main__")
+        tables.append(capsys.readouterr().out)
+        monkeypatch.setattr(transformers.LlamaModel, "forward", None)
+    assert tables[0] == tables[1]
+    baseline, ours = map(float, re.findall(r"^\| \w+ \| ([\d.]+) ", tables[0], re.M))
+    assert baseline != ours == pytest.approx(baseline, rel=0.1)
+    assert (tmp_path / "llama-losses.png").read_bytes().startswith(b"\x89PNG")

@@ -179,6 +179,39 @@ def tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise(f
         torch.testing.assert_close(results[1][1], results[0][1], rtol=1e-4, atol=0)
 
 
+def tensor_parallel_fp4_is_one_processs_up_to_the_order_of_sums(folder):
+    """One layer at a time, since a sum in another order could change the next layer's codes."""
+    mesh = mesh_of(RANKS)
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 128, 128) * torch.randn(2, 128, 128).exp()
+    layouts = (Shard(0), Replicate()), (Shard(1), Shard(1)), (Replicate(), Shard(0))
+    for recipe, (held, given) in itertools.product(["nvfp4", "mxfp4"], layouts):
+        layers = [convert(nn.Linear(128, 128, bias=False), recipe) for _ in range(2)]
+        layers[1].weight = nn.Parameter(distribute_tensor(layers[0].weight.data, mesh, [held]))
+        results = []
+        for layer, part in zip(
+            layers, (x.clone(), distribute_tensor(x, mesh, [given])), strict=True
+        ):
+            (out := whole(layer(part.requires_grad_()))).backward(grad)
+            results.append(whole([out, part.grad, layer.weight.grad]))
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-3)
+
+
+def ddp_in_fp4_sends_only_gradients_and_counts_steps_alike_on_every_rank(folder):
+    class OneOfTwo(nn.ModuleList):
+        def forward(self, x):
+            return self[dist.get_rank() % 2](x)
+
+    model = convert(OneOfTwo([mlp(32), mlp(32)]), "nvfp4")
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = AdamW(model.parameters())
+    with Traffic() as traffic:
+        train(ddp, optimizer, range(2), dist.get_rank())
+    assert {name for name, _ in traffic.calls} == {"allreduce_.default"}
+    assert model[0][0].scaling_step == model[1][2].scaling_step == 2
+    assert_same_on_every_rank(model.state_dict().values())
+
+
 def a_shard_is_rounded_by_the_scale_of_the_whole(folder):
     """By its own scale, the small part would survive."""
     mesh, x = mesh_of(RANKS), torch.full((8, 8), 2.0**-20)
@@ -196,7 +229,7 @@ def a_shard_is_rounded_by_the_scale_of_the_whole(folder):
 
 
 def ranks_with_no_rows_of_a_weight_keep_step(folder):
-    for recipe in "delayed", "current":
+    for recipe in "delayed", "current", "nvfp4":
         results = []
         for mesh in None, mesh_of(RANKS):
             layer, (x, _) = convert(mlp(1)[0], recipe), batch(0)
@@ -307,7 +340,7 @@ def clipping_across_meshes_is_torchs_in_one_process(folder):
             clip_grad_norm_(both_ways(values)[0], 1, order, error_if_nonfinite=True)
 
 
-def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder):
+def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder, recipe="delayed"):
     def state_of(model, optimizer):
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
@@ -325,18 +358,23 @@ def a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder):
             torch.Tensor, torch.clone, whole([state["model"], state["optimizer"]["state"]])
         )
 
-    rank, unbroken = dist.get_rank(), sharded_run(mesh_of(RANKS), hidden=512)
+    start = partial(sharded_run, recipe=recipe, hidden=512)
+    rank, unbroken = dist.get_rank(), start(mesh_of(RANKS))
     train(*unbroken, range(2), rank)
     assert_same_on_every_rank(scales_of(unbroken[0]).values())
     dcp.save(state_of(*unbroken), checkpoint_id=folder / "dcp")
     saved = tensors_of(*unbroken)
-    resumed = restored(*sharded_run(mesh_of(RANKS), hidden=512))
+    resumed = restored(*start(mesh_of(RANKS)))
     for run in unbroken, resumed:
         train(*run, range(2, 4), rank)
     assert_bitwise(tensors_of(*resumed), tensors_of(*unbroken))
-    two_by_two = train(*restored(*sharded_run(mesh_of(2, 2), hidden=512)), [2], rank // 2)
+    two_by_two = train(*restored(*start(mesh_of(2, 2))), [2], rank // 2)
     assert_same_on_every_rank(scales_of(two_by_two).values())
-    restored(*initialize(mlp(), None, "O2"), no_dist=True)
+    restored(*initialize(mlp(), None, "O2", recipe=recipe), no_dist=True)
+
+
+def a_distributed_checkpoint_of_fp4_does_the_same(folder):
+    a_distributed_checkpoint_resumes_bitwise_and_opens_on_other_layouts(folder / "fp4", "nvfp4")
 
 
 def msamps_order_of_calls_trains_as_ddp_with_the_hook_bitwise(folder):
@@ -408,6 +446,8 @@ SCENARIOS = [
     ddp_keeps_replicas_equal_with_one_all_reduce_for_the_scales,
     ranks_that_hold_other_layers_do_not_wait_for_each_other,
     tensor_parallelism_gives_one_processs_outputs_gradients_and_scales_bitwise,
+    tensor_parallel_fp4_is_one_processs_up_to_the_order_of_sums,
+    ddp_in_fp4_sends_only_gradients_and_counts_steps_alike_on_every_rank,
     a_shard_is_rounded_by_the_scale_of_the_whole,
     ranks_with_no_rows_of_a_weight_keep_step,
     compiled_tensor_parallelism_is_eager_bitwise,
@@ -420,6 +460,7 @@ SCENARIOS = [
     msamp_without_ddp_shares_weights_gradients_and_scales,
     scaling_parameters_stay_equal_under_ddp_and_by_hand_and_are_not_sharded,
     msamps_o1_shards_as_torchs_adamw_bitwise_and_scaled_moments_are_refused,
+    a_distributed_checkpoint_of_fp4_does_the_same,
 ]
 
 

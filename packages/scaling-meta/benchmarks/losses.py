@@ -157,7 +157,7 @@ def plot(runs: dict[str, list[Run]], options: argparse.Namespace) -> None:
             style = {"color": f"C{list(curves).index(recipe)}", "linewidth": 1}
             above.plot(steps, curves[recipe], label=recipe, **style)
             below.plot(steps, 100 * (curves[recipe] / curves[BASELINE] - 1), **style)
-        above.set(title=title, ylim=(None, 1.4 * curves[BASELINE][-1]))
+        above.set(title=title, ylim=(None, 1.4 * curves[BASELINE][-1].item()))
         above.legend()
         below.set(xlabel="step")
     grid[0, 0].set(ylabel="training loss, nats a byte")
