@@ -37,12 +37,13 @@ Rows = dict[tuple[str, str], Callable[[], Quantized]]
 def rows_of(methods: Methods) -> Rows:
     rows: Rows = {}
     for scheme in "mxfp4", "nvfp4", "mxfp6", "fp8":
-        flag = f"--scheme={scheme}"
-        rows["fewbits, rounded", scheme] = partial(methods.fewbits, flag)
-        rows["fewbits, calibrated", scheme] = partial(methods.fewbits, flag, "--calibrate")
-    for kind in "Q3_K_M", "Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q8_0":
+        rows["fewbits, rounded", scheme] = partial(methods.fewbits, f"--scheme={scheme}")
+    for scheme in "mxfp4", "nvfp4":
+        flags = f"--scheme={scheme}", "--calibrate"
+        rows["fewbits, calibrated", scheme] = partial(methods.fewbits, *flags)
+    for kind in "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q8_0":
         rows["llama.cpp, importance matrix", kind] = partial(methods.llama_cpp, kind)
-    distilling = "--calibrate", "--distill=40"
+    distilling = "--calibrate", "--distill=150"
     return rows | {
         ("fewbits, calibrated", "--bits 5.5"): partial(
             methods.fewbits, "--bits=5.5", "--calibrate"
@@ -50,10 +51,8 @@ def rows_of(methods: Methods) -> Rows:
         ("fewbits, self-calibrated", "nvfp4"): partial(methods.fewbits, "--self-calibrate"),
         ("fewbits, distilled", "nvfp4"): partial(methods.fewbits, *distilling),
         ("llm-compressor, GPTQ", "NVFP4A16"): partial(methods.llm_compressor, "NVFP4A16"),
-        ("torchao, rounded", "nvfp4"): partial(torchao, "nvfp4"),
-        ("torchao, rounded", "fp8"): partial(torchao, "fp8"),
-        ("bitsandbytes, rounded", "nf4"): partial(bitsandbytes, double=False),
-        ("bitsandbytes, rounded", "nf4, double"): partial(bitsandbytes, double=True),
+        ("torchao, rounded", "nvfp4"): torchao,
+        ("bitsandbytes, rounded", "nf4, double"): bitsandbytes,
     }
 
 

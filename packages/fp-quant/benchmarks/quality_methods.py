@@ -141,28 +141,24 @@ class Methods:
             return _replaced(rounded)
 
 
-def torchao(kind: str) -> Quantized:
+def torchao() -> Quantized:
     from kernel_benchmarks import torchao_nvfp4
-    from torchao.quantization import Float8Tensor, PerRow
 
     def rounded(_: str, weight: Tensor) -> tuple[Tensor, int]:
-        is_fp8 = kind == "fp8"
-        packed = (
-            Float8Tensor.from_hp(weight, granularity=PerRow()) if is_fp8 else torchao_nvfp4(weight)
-        )
+        packed = torchao_nvfp4(weight)
         parts = (getattr(packed, name) for name in packed.__tensor_flatten__()[0])
         return packed.dequantize(torch.float32), sum(part.nbytes for part in parts)
 
     return _replaced(rounded)
 
 
-def bitsandbytes(*, double: bool) -> Quantized:
-    """NF4. Double quantization stores the scales in 8 bits."""
+def bitsandbytes() -> Quantized:
+    """NF4 with double quantization, which stores the scales in 8 bits."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     def rounded(_: str, weight: Tensor) -> tuple[Tensor, int]:
-        codes, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=double)
-        parts = codes, state.absmax, *([state.state2.absmax] if double else [])
+        codes, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+        parts = codes, state.absmax, state.state2.absmax
         return dequantize_4bit(codes, state), sum(part.nbytes for part in parts)
 
     return _replaced(rounded)
