@@ -71,6 +71,7 @@ nav:
       - Guide: packages/scaling-meta/README.md
       - docs/scaling-meta.md
       - docs/fp4-training.md
+      - docs/training-experts.md
       - docs/training-frameworks.md
   - rng-tracker:
       - Guide: packages/rng-tracker/README.md

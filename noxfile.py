@@ -5,6 +5,7 @@ FEWBITS_TORCH chooses the torch requirement, and FEWBITS_TORCH_INDEX the index t
 
 from __future__ import annotations
 
+import argparse
 import atexit
 import contextlib
 import os
@@ -476,6 +477,7 @@ def bench_packages(session: nox.Session) -> None:
     """Measures three packages against their targets, and how all five scale with depth."""
     install(session, list(PACKAGES), TRANSFORMERS, TORCHAO)
     session.run("python", PACKAGES["scaling-meta"] / "benchmarks" / "run.py")
+    session.run("python", PACKAGES["scaling-meta"] / "benchmarks" / "experts.py")
     session.run("python", PACKAGES["rng-tracker"] / "benchmarks" / "run.py")
     script = PACKAGES["meta-init"] / "benchmarks" / "run.py"
     session.run("python", script, env={"OMP_NUM_THREADS": "1"})
@@ -497,10 +499,15 @@ def gpu_count(session: nox.Session) -> int:
 
 @nox.session(name="demo-train", allow_parallel=False)
 def demo_train(session: nox.Session) -> None:
-    """Four ranks train a small Llama in FP8; it is then quantized, and generates."""
+    """Four ranks train a small Llama, which then generates. `-- --recipe nvfp4` trains in FP4."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--recipe")
+    recipe = parser.parse_known_args(session.posargs)[0].recipe
     install(session, list(PACKAGES), TRANSFORMERS)
     torchrun = "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"
     # NCCL needs a GPU for each rank, so with fewer the run is on the CPU.
     env = {} if gpu_count(session) >= 4 else {"CUDA_VISIBLE_DEVICES": ""}
-    example = "examples/train_llama.py", "--out", "build/demo-train"
+    # A folder resumes only under the recipe that it began with.
+    out = f"build/demo-train-{recipe}" if recipe else "build/demo-train"
+    example = "examples/train_llama.py", "--out", out
     session.run(*torchrun, *example, *session.posargs, env=env)

@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 
+from fewbits.scaling_meta import Float8Linear
+
 HEAD_WIDTH = 32
 LARGEST_TEXT = 1 << 30
 # A run can be resumed with other values of all the options but these and the text.
 _FIXED = "width", "layers", "length", "batch", "lr", "dropout", "recipe", "seed"
 _DTYPES = "float32", "bfloat16"
-_RECIPES = "delayed", "current", "rowwise", "block", "mxfp8"
 
 
 def read_text(name: str) -> bytes:
@@ -43,6 +44,13 @@ def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return number
+
+
+def recipe(name: str) -> str:
+    try:
+        return Float8Linear(1, 1, device="meta", recipe=name).recipe
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
 def parse(description: str, arguments: list[str] | None) -> argparse.Namespace:
@@ -68,7 +76,7 @@ def parse(description: str, arguments: list[str] | None) -> argparse.Namespace:
     add("--batch", 32, "samples in a step, over all ranks", type=positive)
     add("--lr", 4e-3, "the peak learning rate")
     add("--dropout", 0.1, "the rate in each MLP")
-    add("--recipe", "delayed", "for FP8 scales", choices=_RECIPES)
+    add("--recipe", "delayed", "an FP8 recipe, nvfp4 or mxfp4", type=recipe)
     add("--seed", 0, "of weights, batches and masks")
     options = parser.parse_args(arguments)
     if options.text is None:

@@ -101,6 +101,13 @@ def test_one_rank_learns_with_every_layer_in_fp8(unbroken):
     assert [int(count) for count in counters] == [STEPS] * 7 * 4
 
 
+def test_a_sharded_run_learns_in_nvfp4_and_is_served(run, widest):
+    job = run(min(widest[0], 2), 1, "--recipe=nvfp4").succeeded()
+    steps = [t for name, t in state_of(job)["model"].items() if name.endswith("scaling_step")]
+    assert [int(step) for step in steps] == [STEPS] * 7
+    assert float(re.search(r"(\S+) in NVFP4", job.output)[1]) < job.curve[1][0] - 0.5
+
+
 def test_the_served_model_is_the_sharded_checkpoint_in_nvfp4(unbroken, widest):
     job = unbroken(*widest)
     served = fp_quant.load(plain_llama().bfloat16(), job.out / "nvfp4.safetensors")

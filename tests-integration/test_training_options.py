@@ -61,7 +61,16 @@ def test_a_file_that_is_no_usable_text_is_refused(parse, tmp_path, capsys, data,
 
 @pytest.mark.parametrize(
     "option",
-    ["--tp=3", "--batch=5", "--width=96", "--lr=nan", "--timeout=0", "--dropout=1", "--prompt="],
+    [
+        "--tp=3",
+        "--batch=5",
+        "--width=96",
+        "--lr=nan",
+        "--timeout=0",
+        "--dropout=1",
+        "--prompt=",
+        "--recipe=fp5",
+    ],
 )
 def test_a_bad_option_is_named(parse, capsys, option):
     with pytest.raises(SystemExit):

@@ -16,8 +16,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
+from fewbits.fp_quant import quantize_model
+from fewbits.fp_quant.hf import load_pretrained, save_pretrained
 from fewbits.kernels._shared.protocol import is_dtensor
-from fewbits.scaling_meta import FP4Recipe, convert, plain_state_dict, report
+from fewbits.scaling_meta import FP4Recipe, convert, plain_state_dict, report, revert
 from fewbits.scaling_meta.hf import FewbitsCallback
 
 accelerate = pytest.importorskip("accelerate")
@@ -29,7 +31,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
 
 from fewbits.scaling_meta.lightning import FewbitsPrecision  # noqa: E402
 
-RECIPES = ["delayed", "nvfp4"]
+BOTH = {"experts": "nvfp4", "self_attn": "delayed"}  # each kind of state
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "switch-scales-v1.json"
 ROWS = torch.randint(99, (8, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in ROWS]
@@ -173,21 +175,17 @@ def _fresh_accelerate():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_a_run_resumes_bitwise(framework, recipe, tmp_path):
-    straight, resumed = straight_and_resumed(framework, tmp_path, recipe)
+def test_a_run_resumes_bitwise(framework, tmp_path):
+    straight, resumed = straight_and_resumed(framework, tmp_path, BOTH)
     assert_bitwise(resumed, straight)
-    assert straight.keys() == convert(mixtral(), recipe, skip="lm_head").state_dict().keys()
+    assert straight.keys() == convert(mixtral(), BOTH).state_dict().keys()
 
 
 def on_two_ranks(framework, rank, folder):
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
-        return [
-            straight_and_resumed(framework, folder / f"{framework.__name__}-{recipe}", recipe)
-            for recipe in RECIPES
-        ]
+        return straight_and_resumed(framework, folder / framework.__name__, BOTH)
 
 
 @pytest.fixture(scope="module")
@@ -200,9 +198,8 @@ def results(tmp_path_factory):
 def test_two_ranks_agree_and_resume_bitwise(results, framework):
     first, second = results(framework)
     assert_bitwise(second, first)
-    for straight, resumed in first:
-        assert scales_in(straight)
-        assert_bitwise(resumed, straight)
+    assert scales_in(first[0])
+    assert_bitwise(*first)
 
 
 def with_lora():
@@ -210,27 +207,25 @@ def with_lora():
     return peft.get_peft_model(tiny_models.build("untied"), config)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
     "options",
     [
-        {"late": True},
-        {"build": with_lora},
-        {"gradient_accumulation_steps": 2, "bf16": True},
+        {"recipe": BOTH, "late": True},
+        {"recipe": "nvfp4", "build": with_lora},
+        {"recipe": BOTH, "gradient_accumulation_steps": 2, "bf16": True},
     ],
     ids=["model_init", "lora", "accumulation in bf16"],
 )
-def test_trainer_resumes_bitwise_with_its_other_options(options, recipe, tmp_path):
-    straight, resumed = straight_and_resumed(under_trainer, tmp_path, recipe, **options)
+def test_trainer_resumes_bitwise_with_its_other_options(options, tmp_path):
+    straight, resumed = straight_and_resumed(under_trainer, tmp_path, **options)
     assert scales_in(straight)
     assert_bitwise(resumed, straight)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_callback_trains_as_convert_does_and_the_final_model_is_plain(recipe, tmp_path):
-    by_hand = convert(mixtral(), recipe, skip="lm_head")
+def test_the_callback_trains_as_convert_does_and_the_final_model_is_plain(tmp_path):
+    by_hand = convert(mixtral(), BOTH)
     hf_trainer(tmp_path / "by hand", by_hand).train()
-    trainer = hf_trainer(tmp_path, model := mixtral(), FewbitsCallback(recipe))
+    trainer = hf_trainer(tmp_path, model := mixtral(), FewbitsCallback(BOTH))
     trainer.train()
     assert_bitwise(model.state_dict(), by_hand.state_dict())
     assert scales_in(load_file(tmp_path / "checkpoint-4" / "model.safetensors"))
@@ -242,6 +237,23 @@ def test_the_callback_trains_as_convert_does_and_the_final_model_is_plain(recipe
     for name in "final", "checkpoint-4":
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         assert_bitwise(loaded.state_dict(), plain_state_dict(model))
+
+
+@pytest.mark.parametrize(("recipe", "scheme"), [("delayed", "fp8"), ("nvfp4", "nvfp4")])
+def test_a_trained_model_keeps_its_loss_in_a_folder_for_serving(recipe, scheme, tmp_path):
+    def loss_of(model):
+        with torch.no_grad():
+            return model.eval()(ROWS, labels=ROWS).loss.item()
+
+    build = partial(tiny_models.build, "mixtral", intermediate_size=64)
+    model = under_trainer(tmp_path, recipe, False, build)
+    trained, learned = loss_of(model), loss_of(build()) - loss_of(model)
+    quantize_model(revert(model), scheme, share_scales=True, progress=False)
+    save_pretrained(model, tmp_path / "served", format="compressed-tensors")
+    served = load_pretrained(tmp_path / "served")
+    assert any("experts" in name for name in tiny_models.quantized(served))
+    assert not scales_in(load_file(tmp_path / "served" / "model.safetensors"))
+    assert abs(loss_of(served) - trained) < 0.05 * learned
 
 
 def test_the_best_model_is_loaded_with_its_experts(tmp_path):

@@ -192,7 +192,7 @@ def test_a_choice_that_names_no_expert_adds_nothing():
     torch.testing.assert_close([*found[:3], found[3][:, :1], *found[4:]], expected)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["current", "nvfp4"])
 def test_checkpointing_and_compiling_change_no_bit(recipe):
     plain, batches = experts_of("gpt_oss", "GptOssExperts"), [routing(), routing(), routing(40)]
     wrappers = [
@@ -268,6 +268,21 @@ def train(model, optimizer, rows=TOKEN_IDS):
     model(rows, labels=rows).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def test_lora_on_experts_gets_the_gradient_of_the_merged_weight():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(mixtral({"experts": "block"}), config)
+    adapter = model.base_model.model.model.layers[0].mlp.experts
+    nn.init.normal_(adapter.lora_B["default"].weight)
+    merged = copy.deepcopy(model).merge_and_unload().requires_grad_()
+    for each in model, merged:
+        each(TOKEN_IDS, labels=TOKEN_IDS).loss.backward()
+    whole, factor = merged.model.layers[0].mlp.experts.down_proj, adapter.lora_A["default"].weight
+    expected = torch.autograd.grad(adapter.get_delta_weight("default"), factor, whole.grad)[0]
+    assert expected.any()
+    torch.testing.assert_close(factor.grad, expected)
 
 
 def test_a_mapping_gives_experts_a_recipe_of_their_own():

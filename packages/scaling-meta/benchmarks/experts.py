@@ -7,7 +7,7 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-from run import RECIPES, Work, keep_freed_memory, race
+from run import Work, keep_freed_memory, race
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     tokens: int
 
 
-SHAPES = Shape(8, 2, 512, 1024, 2048), Shape(32, 4, 512, 256, 2048), Shape(8, 2, 128, 192, 1024)
+SHAPES = Shape(8, 2, 1024, 1024, 4096), Shape(32, 4, 512, 256, 2048), Shape(8, 2, 128, 192, 1024)
 
 
 def steps_of(shape: Shape, recipes: list[str], device: torch.device) -> dict[str, Work]:
@@ -55,8 +55,8 @@ def steps_of(shape: Shape, recipes: list[str], device: torch.device) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--recipes", nargs="+", default=[*RECIPES[1:], "nvfp4"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--recipes", nargs="+", default=["current", "block", "nvfp4"])
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     keep_freed_memory()
     torch.manual_seed(0)

@@ -55,8 +55,9 @@ class FewbitsPrecision(pytorch.plugins.Precision):
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._conversion.apply(module)
-        self._model = module = self._plugin.convert_module(module)
-        return module
+        converted: nn.Module = self._plugin.convert_module(module)
+        self._model = converted
+        return converted
 
     def connect(self, model: nn.Module, optimizers: Any, lr_schedulers: Any) -> Any:
         self._plugin = _own_plugin(pytorch, self.precision)
