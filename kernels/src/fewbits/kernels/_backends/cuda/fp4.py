@@ -24,7 +24,7 @@ from .launch import (
 def hadamard_maxima(x: Tensor, out: Tensor) -> None:
     gpu, (rows, cols) = driver.gpu_of(x.device), x.shape
     config = Config(NO_SCHEME, gpu.arch, x.dtype, is_aligned(cols, x))
-    grid = gpu.grid(ceil_div(rows, HADAMARD) * ceil_div(cols, 8))
+    grid = gpu.grid(ceil_div(rows, HADAMARD) * ceil_div(cols * x.element_size(), 16))
     driver.run(Launch(HADAMARD_MAXIMA, config, grid, REDUCTION_BYTES), x.device, x, out, rows, cols)
 
 

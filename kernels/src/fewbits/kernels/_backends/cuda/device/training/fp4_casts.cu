@@ -1,5 +1,4 @@
-// The casts of FP4 training. A thread takes one block, and the lanes of a warp take neighbouring
-// rows of the output: a transposed cast then reads whole runs, and a square block is within a warp.
+// The casts of FP4 training. A thread takes one block.
 #include "fp4.h"
 #include "stream.cuh"
 #include "threads.cuh"
@@ -45,10 +44,13 @@ template <int Width>
 FEWBITS_INLINE void cast_lines(const Lines& lines, bool hadamard, const Stream& stream,
                                const Fp4Output& out) {
   const int height = int(kConfig.scheme.block_rows);
-  // Neighbouring warps take neighbouring blocks of the same lines, and write to the same sectors.
-  Cursor at(blockIdx.x * kWarps + warp(), gridDim.x * kWarps, ceil_div(out.cols, Width));
-  for (; kWarp * at.row < lines.count(); at.advance()) {
-    const i64 line = kWarp * at.row + lane(), place = Width * at.col;
+  // A warp's lanes take neighbouring blocks of one line, or else one block of neighbouring lines:
+  // a transposed cast then reads whole runs, and a square block is within a warp.
+  const int together = lines.transposed || height > 1 ? kWarp : 1;
+  Cursor at(u32(grid_thread()) / together, u32(grid_threads()) / together,
+            ceil_div(out.cols, Width));
+  for (; together * at.row < lines.count(); at.advance()) {
+    const i64 line = together * at.row + (together > 1 ? lane() : 0), place = Width * at.col;
     u32 bits[Width], words[Width / kCodesPerWord], scale;
     lines.read<Width>(line, place, bits);
     if (hadamard) {
@@ -72,15 +74,14 @@ FEWBITS_INLINE void cast_lines(const Lines& lines, bool hadamard, const Stream& 
   }
 }
 
-}  // namespace
-
-FEWBITS_LARGE_KERNEL hadamard_maxima(const u8* __restrict__ x, u32* both, i64 rows, i64 cols) {
-  constexpr int kColumns = 8;  // of a thread
+// A thread takes kHadamard rows of this many columns.
+template <int Columns>
+FEWBITS_INLINE void measure(const u8* __restrict__ x, u32* both, i64 rows, i64 cols) {
   u32 plain = 0, rotated = 0;
-  Cursor at(u32(grid_thread()), u32(grid_threads()), ceil_div(cols, kColumns));
+  Cursor at(u32(grid_thread()), u32(grid_threads()), ceil_div(cols, Columns));
   for (; kHadamard * at.row < rows; at.advance()) {
-    const i64 row = kHadamard * at.row, col = kColumns * at.col;
-    Values<kColumns> runs[kHadamard];
+    const i64 row = kHadamard * at.row, col = Columns * at.col;
+    Values<Columns> runs[kHadamard];
     FEWBITS_UNROLL
     for (int i = 0; i < kHadamard; ++i) {
       const bool inside = row + i < rows;
@@ -88,7 +89,7 @@ FEWBITS_LARGE_KERNEL hadamard_maxima(const u8* __restrict__ x, u32* both, i64 ro
       plain = max(plain, runs[i].largest_magnitude());
     }
     FEWBITS_UNROLL
-    for (int c = 0; c < kColumns; ++c) {
+    for (int c = 0; c < Columns; ++c) {
       u32 bits[kHadamard];
       FEWBITS_UNROLL
       for (int i = 0; i < kHadamard; ++i) bits[i] = runs[i].bits(c);
@@ -98,6 +99,14 @@ FEWBITS_LARGE_KERNEL hadamard_maxima(const u8* __restrict__ x, u32* both, i64 ro
   }
   raise_to(both, plain);
   raise_to(both + 1, rotated);
+}
+
+}  // namespace
+
+FEWBITS_LARGE_KERNEL hadamard_maxima(const u8* __restrict__ x, u32* both, i64 rows, i64 cols) {
+  // Sixteen bytes of each row.
+  if (value_size() == 4) return measure<4>(x, both, rows, cols);
+  measure<8>(x, both, rows, cols);
 }
 
 FEWBITS_LARGE_KERNEL cast_fp4(const u8* __restrict__ x, const u32* amax, u8* codes, u8* scales,
