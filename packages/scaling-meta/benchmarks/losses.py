@@ -25,7 +25,8 @@ from torch import Tensor, nn
 from fewbits.scaling_meta import FP4Recipe, convert
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
-BASELINE, LENGTH, BATCH, HELD_OUT_WINDOWS = "fp32", 64, 16, 512
+BASELINE, LENGTH, BATCH = "fp32", 64, 16
+CONTROL = "fp32-perturbed"  # its first weights are rounded to bf16, so its gap is only noise
 SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -40,6 +41,7 @@ PARTS = "square_weights", "stochastic_rounding", "hadamard"
 class Model(NamedTuple):
     config: Callable[[], Any]
     panels: dict[str, tuple[str, ...]]  # the recipes in each panel of the plot
+    held_out_windows: int = 512
 
     @property
     def recipes(self) -> list[str]:
@@ -59,7 +61,8 @@ MODELS = {
     ),
     "mixtral": Model(
         lambda: transformers.MixtralConfig(**SIZES, intermediate_size=192, num_local_experts=8),
-        {"Formats": ("current",)},
+        {"Formats": ("current", CONTROL)},
+        held_out_windows=1024,
     ),
 }
 
@@ -87,7 +90,10 @@ def trained(
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(MODELS[options.model].config())
     model.to(options.device)
-    if recipe != BASELINE:
+    if recipe == CONTROL:
+        for parameter in model.parameters():
+            parameter.data.copy_(parameter.data.bfloat16())
+    elif recipe != BASELINE:
         convert(model, recipe, skip="lm_head", seed=seed)
     optimizer = torch.optim.AdamW(
         model.parameters(), 3e-3, (0.9, 0.95), weight_decay=0.1, fused=True
@@ -109,7 +115,8 @@ def trained(
 
 
 def held_out_loss(model: nn.Module, options: argparse.Namespace) -> float:
-    tests = seen_and_held_out(options)[1].unfold(0, LENGTH + 1, LENGTH)[:HELD_OUT_WINDOWS]
+    count = MODELS[options.model].held_out_windows
+    tests = seen_and_held_out(options)[1].unfold(0, LENGTH + 1, LENGTH)[:count]
     with torch.no_grad():
         total = sum(loss_of(model.eval(), part).item() * len(part) for part in tests.split(BATCH))
     return total / len(tests)
@@ -178,7 +185,7 @@ def main() -> None:
     recipes = [BASELINE, *(options.recipes or MODELS[options.model].recipes)]
     runs: dict[str, list[Run]] = {recipe: [] for recipe in recipes}
     try:
-        for recipe in runs.keys() - {BASELINE}:
+        for recipe in runs.keys() - {BASELINE, CONTROL}:
             convert(nn.Linear(1, 1), recipe)
         options.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
