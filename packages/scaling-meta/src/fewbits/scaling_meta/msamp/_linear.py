@@ -119,7 +119,7 @@ def _before_forward(layer: Any, _: Any) -> None:
     if not isinstance(layer, Float8Layer):  # it was reverted
         return
     is_compiling = torch.compiler.is_compiling()
-    if vars(layer)["weight_qtype"] is not None:
+    if getattr(layer, "weight_qtype", None) is not None:
         _require_scaled_weight(layer, is_compiling)
     if not is_compiling:
         # MS-AMP replaces the class of DDP. Here the first forward pass under it finds the wrapper.
