@@ -19,8 +19,8 @@ _STYLES = {
     "torchao, rounded": ("#3f8f4f", "^"),
     "bitsandbytes, rounded": ("#666666", "v"),
 }
-# Labels closer than this many bits, and this ratio of divergences, would overlap.
-_NEAR_BITS, _NEAR_RATIO = 0.2, 1.1
+# Most points stand at 4.5 bits, so the labels of those with fewer go on their other side.
+_CROWDED_BITS = 4.5
 
 
 class Point(NamedTuple):
@@ -28,15 +28,6 @@ class Point(NamedTuple):
     kind: str
     bits: float
     kl: float
-
-
-def _labels(points: list[Point]) -> list[Point]:
-    """Each is pushed down until it is clear of those above it."""
-    placed: list[Point] = []
-    for point in sorted(points, key=lambda point: -point.kl):
-        above = (each.kl for each in placed if abs(each.bits - point.bits) < _NEAR_BITS)
-        placed.append(point._replace(kl=min([point.kl, *(kl / _NEAR_RATIO for kl in above)])))
-    return placed
 
 
 def draw(points: list[Point], path: Path) -> None:
@@ -48,17 +39,19 @@ def draw(points: list[Point], path: Path) -> None:
             style = {"color": colour, "marker": marker, "markersize": size, "linewidth": 0.8}
             line = "-" if len(own) > 2 else ""
             axes.plot(*zip(*own, strict=True), linestyle=line, label=method, **style)
-    for method, kind, bits, kl in _labels(points):
+    for method, kind, bits, kl in points:
+        is_left = bits < _CROWDED_BITS or method == "fewbits, distilled"
+        offset, side = ((-9, 0), "right") if is_left else ((8, 0), "left")
         background = {"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.3}
         text = {"color": _STYLES[method][0], "fontsize": 8, "va": "center", "bbox": background}
-        axes.annotate(kind, (bits, kl), (8, 0), textcoords="offset points", **text)
+        axes.annotate(kind, (bits, kl), offset, textcoords="offset points", ha=side, **text)
     axes.set_title("SmolLM2-135M on WikiText-2; lower and further left is better")
     axes.set(xlabel="Bits for each weight, with scales", yscale="log")
     axes.set_ylabel("KL divergence from the original, nats a token")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
-    axes.margins(x=0.12)
+    axes.margins(x=0.15)
     axes.grid(which="both", color="#eeeeee")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
