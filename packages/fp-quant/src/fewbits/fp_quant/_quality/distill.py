@@ -23,7 +23,7 @@ from .evaluate import evaluate
 from .outputs import outputs_of
 
 # Each is divided by the root of the number of steps. A weight's is relative to its rounding error,
-# and that of a norm or a bias to its own size. At twice this, noise alone changes costly codes.
+# and that of a norm or a bias to its own size.
 WEIGHT_RATE, VECTOR_RATE = 0.25, 0.01
 _WARM_UP = 0.05
 _ROWS = 2
