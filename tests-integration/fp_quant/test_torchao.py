@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode, to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize
 
 from fewbits.fp_quant import quantize
+from fewbits.kernels import Scheme, backend, cast_fp4
 
 
 @pytest.fixture
@@ -32,3 +33,20 @@ def test_nvfp4_bytes_are_the_same(weight):
     assert torch.equal(ours.packed.scales, theirs.scale.view(torch.uint8))
     # torchao multiplies by the reciprocal of our global scale.
     torch.testing.assert_close(ours.dequantize(), theirs.dequantize(), rtol=2**-21, atol=0)
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_fp4_training_casts_are_the_same(name, transposed):
+    torch.manual_seed(0)
+    x = torch.randn(64, 96) * torch.randn(64, 96).exp()
+    lines = x.T.contiguous() if transposed else x
+    with backend(name):
+        nv, mx = (cast_fp4(x, Scheme.parse(s), transposed=transposed) for s in ("nvfp4", "mxfp4"))
+    scales, codes = nvfp4_quantize(lines, 16, x.abs().max() / 2688)
+    assert nv.global_scale == torch.tensor(2688.0) / x.abs().max()
+    assert torch.equal(nv.scales, scales.view(torch.uint8))
+    assert torch.equal(nv.codes, codes)
+    scales, codes = to_mx(lines, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL)
+    assert torch.equal(mx.scales, scales.view(torch.uint8))
+    assert torch.equal(mx.codes, codes.view(torch.uint8))

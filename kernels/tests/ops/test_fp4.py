@@ -42,24 +42,6 @@ def assert_same_cast(actual, expected):
             assert_same_bits(ours, theirs)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_casts_equal_torchaos(path, transposed):
-    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
-
-    x = torch.randn(64, 96) * torch.randn(64, 96).exp()
-    lines = x.T.contiguous() if transposed else x
-    scales, codes = nvfp4_tensor.nvfp4_quantize(lines, 16, x.abs().max() / 2688)
-    ours = cast_fp4(x, NVFP4, transposed=transposed)
-    assert ours.global_scale == torch.tensor(2688.0) / x.abs().max()
-    assert torch.equal(ours.scales, scales.view(torch.uint8))
-    assert torch.equal(ours.codes, codes)
-    rounded_up = mx_tensor.ScaleCalculationMode.RCEIL
-    scales, codes = mx_tensor.to_mx(lines, torch.float4_e2m1fn_x2, 32, rounded_up)
-    ours = cast_fp4(x, MXFP4, transposed=transposed)
-    assert torch.equal(ours.scales, scales.view(torch.uint8))
-    assert torch.equal(ours.codes, codes.view(torch.uint8))
-
-
 @pytest.mark.parametrize(
     ("scheme", "hadamard", "digest"),
     [
