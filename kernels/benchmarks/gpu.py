@@ -25,6 +25,7 @@ from fewbits.kernels import (
     cast_fp4,
     cast_fp8,
     dequantize_blocks,
+    grouped_linear,
     keyed_dropout,
     packed_linear,
     quantize_blocks,
@@ -39,7 +40,7 @@ READ_TWICE = "nvfp4", "fp8-tensor"
 LLAMAS = {"8B": (4096, 14336, 1024), "70B": (8192, 28672, 1024)}
 # By the scheme and the activations, and then by the input's rows.
 LINEAR_TARGETS: dict[tuple[str, str | None], dict[int, float | None]] = {
-    ("nvfp4", None): {1: 3.0, 8: 3.0, 16: 3.0, 64: 1.5, 128: 1.0, 2048: 0.9},
+    ("nvfp4", None): {1: 3.0, 8: 3.0, 16: 3.0, 64: 1.5, 128: 1.0, 256: None, 2048: 0.9},
     ("fp8", "fp8"): {1: None, 2048: 1.5},
     ("nvfp4", "nvfp4"): {2048: None},
     ("mxfp4", None): {1: None},
@@ -165,6 +166,9 @@ class Bench:
                 yield figure(f"Training cast {name}", cast, dense, size, reads)
                 cast = partial(cast, transposed=True, hadamard=True)
                 yield figure(f"Training cast {name}, Hadamard", cast, dense, size, reads)
+                square = Scheme(scheme.element, (scheme.block[1],) * 2, scheme.scale)
+                cast, size = partial(cast_fp4, scheme=square), packed[0].codes.nbytes
+                yield figure(f"Training cast {name}, square blocks", cast, dense, size, reads)
 
     def linear(self, model: str) -> Iterator[Figure]:
         """The seven matmuls of a block together."""
@@ -199,6 +203,25 @@ class Bench:
             yield Figure(
                 f"Input gradient {name}, 2048-row", seconds, "bf16", theirs / seconds, None
             )
+
+    def experts(self) -> Iterator[Figure]:
+        """Eight that are chosen equally often, which one batched matmul can then serve too."""
+        weight, x = self.random(self.side, self.side), self.random(2048, self.side)
+        stacks = [each.view(8, -1, self.side).mT for each in self.dense(weight)]
+        packed, experts = self.packed(weight, "nvfp4"), torch.arange(2048, device=self.device) % 8
+        for work, rows, dense in (
+            ("Experts", x, stacks),
+            (
+                "Input gradient of experts",
+                self.random(2048, self.side // 8),
+                [s.mT for s in stacks],
+            ),
+        ):
+            call = partial(
+                grouped_linear, rows, experts=experts, num_experts=8, transposed=rows is not x
+            )
+            ours, theirs = self.time(call, packed), self.time(rows.unflatten(0, (8, -1)).bmm, dense)
+            yield Figure(f"{work} nvfp4, 2048-row", ours, "bf16", theirs / ours, None)
 
     def launch(self) -> Iterator[Figure]:
         """The kernel is so small that the host's time is all there is."""
@@ -275,6 +298,7 @@ def main() -> None:
     parts = {f"Linear, {model}": bench.linear(model) for model in LLAMAS}
     parts |= {"Launch": bench.launch(), "Streaming": bench.streaming()}
     parts |= {"Decoding": bench.decoding(), "Input gradient": bench.input_gradient()}
+    parts["Experts"] = bench.experts()
     # Forced, so that the reference back end is never timed in a kernel's place.
     with backend("cuda") if bench.on_gpu else contextlib.nullcontext():
         for part, figures in parts.items():

@@ -43,6 +43,7 @@ def tune(seconds: Timer) -> Tuning:
 
     tuning = Tuning(steps_ahead=min((0, 1, 3, 6), key=ahead))
     tuning = crossover(seconds, tuning, "few_tokens", (8, 16, 32, 48, 64), "nvfp4", None)
+    tuning = crossover(seconds, tuning, "tile_tokens", (128, 192, 256), "nvfp4", None)
     counts = 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048
     tuning = crossover(seconds, tuning, "fused_tokens", counts, "nvfp4", None)
     return crossover(seconds, tuning, "wide_tokens", (16, 32, 64, 128, 256), "fp8", "fp8")

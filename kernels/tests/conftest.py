@@ -23,6 +23,7 @@ from fewbits.kernels import backend
 from fewbits.kernels._backends import cpu, cuda, dispatch
 from fewbits.kernels._backends.cpu import extension
 from fewbits.kernels._backends.cpu.extension import Isa
+from fewbits.kernels._ops import grouped, transposed
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 # Planned for a single multiprocessor, small tensors take the large tiles and the strided loops.
@@ -225,7 +226,9 @@ def path(request, runners, monkeypatch):
         gpu = cuda.driver.gpu_of(device)
         gpu = gpu._replace(multiprocessors=1) if target.endswith("-tiny") else gpu
         request.getfixturevalue("reroute")(gpu, cuda.driver.run)
-        monkeypatch.setattr(dispatch, "cpu", GpuRelay(device))
+        relay = GpuRelay(device)
+        for module, attribute in (dispatch, "cpu"), (grouped, "cuda"), (transposed, "cuda"):
+            monkeypatch.setattr(module, attribute, relay)
     elif name == "emulated":
         request.getfixturevalue("poisoned_outputs")
         request.getfixturevalue("reroute")(cuda_emulator.EMULATED_GPUS[target], runners(name).run)

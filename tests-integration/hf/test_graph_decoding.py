@@ -1,4 +1,4 @@
-"""fast_decoding(exact=False) as on a GPU. On a CPU, a trace of torch's ops stands in for a graph.
+"""fast_decoding as on a GPU. On a CPU, a trace of torch's ops stands in for a graph.
 
 Like a graph, the trace keeps every tensor and number that it saw, and runs none of our Python.
 """
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fewbits.fp_quant import quantize_model, set_activations
 from fewbits.fp_quant.hf import fast_decoding
+from fewbits.fp_quant.hf._decoding import graph_step, snapshot
+from fewbits.fp_quant.hf._decoding import plan as exact_plan
 from fewbits.fp_quant.hf._decoding.native import plan
 from fewbits.kernels._backends.cpu import extension
 from fewbits.kernels._decoder import graph
@@ -35,37 +37,52 @@ class Trace(TorchDispatchMode):
         return self.calls[-1][-1]
 
     @torch.inference_mode()
-    def replay(self):
+    def replay(self, results):
         now = {}
         for op, *arguments, old in self.calls:
             args, kwargs = tree_map_only(torch.Tensor, lambda t: now.get(id(t), t), arguments)
             new = op(*args, **kwargs)
             now.update(zip(map(id, tree_leaves(old)), tree_leaves(new), strict=True))
-        old.copy_(new)
+        for result in tree_leaves(results):
+            result.copy_(now[id(result)])
 
 
 def trace(work, _):
     expected = work()
     with Trace() as traced:
         result = work()
-    return expected, traced.replay, result
+    return expected, lambda: traced.replay(result), result
 
 
-@pytest.fixture
-def graphs(device, monkeypatch):
-    """The number of replays of each graph."""
-    counts, capture = [], graph.capture if device.type == "cuda" else trace
+def count_replays(module, device, monkeypatch):
+    counts, capture = [], module.capture if device.type == "cuda" else trace
 
     def counted(*arguments):
         expected, replay, result = capture(*arguments)
         counts.append(count := [])
         return expected, lambda: count.append(replay()), result
 
-    monkeypatch.setattr(graph, "capture", counted)
+    monkeypatch.setattr(module, "capture", counted)
+    return lambda: list(map(len, counts))
+
+
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """The number of replays of each token's graph."""
     if device.type == "cpu":
         monkeypatch.setattr(graph, "serves", lambda _: True)
+        monkeypatch.setattr(exact_plan, "may_capture", lambda _: False)
         monkeypatch.setattr(plan, "require_agreement", lambda _: None)  # its trial has a prompt
-    return lambda: list(map(len, counts))
+    return count_replays(graph, device, monkeypatch)
+
+
+@pytest.fixture
+def layer_graphs(device, monkeypatch):
+    """The same for the graphs of exact=True, whose first replay is their trial."""
+    if device.type == "cpu":
+        monkeypatch.setattr(exact_plan, "may_capture", lambda _: True)
+        monkeypatch.setattr(snapshot, "serves_as_graph", lambda _: True)
+    return count_replays(graph_step, device, monkeypatch)
 
 
 def assert_generates_alike(model, prompt, tolerance=1e-4, **options):
@@ -218,3 +235,54 @@ def test_experts_that_are_not_quantized_run_as_usual(device, graphs):
     quantize_model(model, {"*_proj": "nvfp4"}, skip=["*experts*"], progress=False)
     served = assert_generates_alike(model.to(device), LONG.to(device))
     assert (served.reason, graphs()) == ("the experts are not quantized", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("Llama", None), ("Qwen2 with a window", "nvfp4"), ("Qwen3", "fp8")]
+)
+def test_exact_graphs_give_transformers_bits(device, layer_graphs, name, scheme):
+    model, prompt = model_of(name, torch.bfloat16, scheme=scheme).to(device), LONG.to(device)
+    expected = logits(model, prompt)
+    with fast_decoding(model) as served:
+        assert torch.equal(logits(model, prompt), expected)
+    assert (served, layer_graphs()) == (LAYERS, [TOKENS] * 2 * LAYERS)
+
+
+def move_codes(layer, _):
+    codes = layer.mlp.up_proj.weight.packed.codes
+    codes.data = codes.roll(1, 0)
+
+
+def allow_fp16_sums(_, request):
+    flags = torch.backends.cuda.matmul
+    flags.allow_fp16_accumulation = True
+    request.addfinalizer(lambda: setattr(flags, "allow_fp16_accumulation", False))
+
+
+@pytest.mark.parametrize(
+    ("change", "captured_again"),
+    [
+        (lambda layer, _: layer.input_layernorm.weight.data.mul_(2), 0),
+        (lambda layer, _: setattr(w := layer.input_layernorm.weight, "data", w.data * 2), 1),
+        (move_codes, 1),
+        (allow_fp16_sums, LAYERS),
+    ],
+)
+def test_an_exact_graph_is_captured_again_when_what_it_holds_changes(
+    device, layer_graphs, request, change, captured_again
+):
+    model, token = model_of().to(device), LONG[:, :1].to(device)
+    with fast_decoding(model):
+        change(model.model.layers[0], request)
+        actual = feed(model, hf.DynamicCache(), token)
+    assert torch.equal(actual, feed(model, hf.DynamicCache(), token))
+    assert len(layer_graphs()) == 2 * (LAYERS + captured_again)
+
+
+@pytest.mark.parametrize("capture", [out_of_memory, without_replay])
+def test_a_layer_whose_exact_graphs_fail_runs_as_usual(device, layer_graphs, monkeypatch, capture):
+    monkeypatch.setattr(graph_step, "capture", capture)
+    model, prompt = model_of().to(device), LONG.to(device)
+    with fast_decoding(model) as served:
+        actual = logits(model, prompt)
+    assert (served, torch.equal(actual, logits(model, prompt))) == (0, True)

@@ -7,6 +7,7 @@ import transformers as hf
 from tiny_models import build, saved
 from transformers.quantizers import HfQuantizer
 
+from fewbits.fp_quant._internals import modules_kept_in_fp32
 from fewbits.fp_quant.hf import FewbitsConfig, _internals
 from fewbits.fp_quant.hf._quantizer import FewbitsQuantizer
 
@@ -42,7 +43,7 @@ def test_a_diffusers_model_keeps_its_config_and_its_fp32_layers_where_we_look():
 
     model = diffusers.PriorTransformer(1, 16, num_layers=1, embedding_dim=16)
     assert vars(model)[_internals.DIFFUSERS_CONFIG] is model.config
-    assert "time_embedder" in _internals.modules_kept_in_fp32(diffusers.WanTransformer3DModel)
+    assert "time_embedder" in modules_kept_in_fp32(diffusers.WanTransformer3DModel)
 
 
 def test_the_tensors_that_a_checkpoint_may_lack_are_listed():

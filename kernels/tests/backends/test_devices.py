@@ -15,7 +15,7 @@ from samples import (
     weights,
 )
 from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fewbits.kernels import (
@@ -46,10 +46,13 @@ from fewbits.kernels import (
     quantize_blocks,
     round_activations,
 )
-from fewbits.kernels._backends import cpu, cuda, dispatch
+from fewbits.kernels._backends import cpu, cuda
 from fewbits.kernels._check.decoder import RandomParts, empty_caches
 from fewbits.kernels._decoder import Batch, Cache, Decoder
 from fewbits.kernels._decoder.validation import tensors_in
+
+ADAM = {"step": 1, "lr": 0.1, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0, "noise": 5}
+KEY = Key((1, 2))
 
 
 def on_cpu(packed):
@@ -57,18 +60,27 @@ def on_cpu(packed):
 
 
 def every_op(x):
-    key = Key((1, 2))
-    results = [decode(encode(x, E2M1), E2M1), encode(x, E4M3, rounding="stochastic", key=key)]
-    results += keyed_dropout(x, 0.5, key), keyed_normal_(torch.empty_like(x), key)
+    results = [decode(encode(x, E2M1), E2M1), encode(x, E4M3, rounding="stochastic", key=KEY)]
+    results += keyed_dropout(x, 0.5, KEY), philox4x32(x[:, :4].abs().long(), KEY)
+    results += [fill(torch.empty_like(x), KEY) for fill in (keyed_normal_, keyed_uniform_)]
+    results += round_activations(x, "int8"), cast_fp8(x, Scheme.parse("fp8"))[0].codes
+    results.append(cast_fp4(x, NAMED[0], transposed=True, hadamard=True, key=KEY).codes)
+    results.append(param := x.clone())
+    adamw_step_(param, x, (x * 0).byte(), torch.zeros_like(param), **ADAM)
     for name in "nvfp4", "fp8-tensor":
         packed, amax = quantize_blocks(x, Scheme.parse(name), scales="search")
         results += amax, dequantize_blocks(packed), packed_linear(x, packed, transposed=True)
         for rows in x[:1], x[:1].float(), x[:64], x.repeat(16, 1), x.float():
             results.append(packed_linear(rows, packed))
-        experts = (x[:, :2] > 0).long() + (x[:, 2:4] > 0)
         for rows in 3, 512:
             results.append(packed_linear(x[:rows], packed, activations=name.split("-")[0]))
-            results.append(grouped_linear(x[:rows], packed, experts[:rows], num_experts=2))
+        if packed.global_scale is not None:  # each is shared by two experts
+            packed = packed._replace(global_scale=packed.global_scale.repeat(2))
+        experts = (x[:, :2] > 0).long() + 3 * (x[:, 2:4] > 0)
+        for rows in 3, 512:
+            leaf = x[:rows].clone().requires_grad_()
+            out = grouped_linear(leaf, packed, experts[:rows], num_experts=4)
+            results += out.detach(), *torch.autograd.grad(out, leaf, out.detach())
     return results
 
 
@@ -113,8 +125,8 @@ def test_every_16_bit_input_and_its_neighbours_match_the_reference(device, fmt, 
     assert_same_bits(decode(codes.to(device), fmt, dtype=dtype).cpu(), values)
 
 
-@pytest.mark.parametrize("cols", [288, 301])
-def test_every_kernel_in_one_short_run(device, cols):
+@pytest.mark.parametrize(("cols", "tile"), [(288, 200), (301, 60)])
+def test_every_kernel_in_one_short_run(device, cols, tile):
     """compute-sanitizer runs this one."""
     weight = weights(4500 if device.type == "cuda" else 500, cols, dtype=torch.bfloat16)
     there = weight.to(device)
@@ -133,25 +145,26 @@ def test_every_kernel_in_one_short_run(device, cols):
         for actual, expected in zip(*casts, strict=True):
             assert_same_packed(on_cpu(actual), expected)
     rotation = {"transposed": True, "hadamard": True, "key": key}
-    for scheme, options in (Scheme.parse("nvfp4"), rotation), (Scheme.parse("mxfp4"), {}):
+    for scheme, options in (Scheme.parse("nvfp4"), rotation), (Scheme(E2M1, (32, 32), E8M0), {}):
         actual, expected = (cast_fp4(x[:70], scheme, **options) for x in (there, weight))
         assert_same_packed(on_cpu(actual), expected)
-    options = {"step": 1, "lr": 0.1, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0, "noise": 5}
     params = there.clone(), weight.clone()
     for param in params:
-        adamw_step_(param, -param, (param * 0).byte(), torch.zeros_like(param), **options)
+        adamw_step_(param, -param, (param * 0).byte(), torch.zeros_like(param), **ADAM)
     assert_same_bits(params[0].cpu(), params[1])
     for name in "nvfp4", "fp8-block", "e2m3:1x7:fp32", "e4m3-nan:2048xall:fp32":
         packed, _ = quantize_blocks(there, Scheme.parse(name), scales="search")
         exact = dequantize_blocks(packed).cpu()
         assert (exact - weight).abs().max() <= weight.abs().max() / 4
-        for x in weight[:1], weight[:19], weight[:90], weight[:500], weight[:3].float():
+        for x in weight[:1], weight[:19], weight[:tile], weight[:500], weight[:3].float():
             assert_within_bound(packed_linear(x.to(device), packed).cpu(), x, exact)
         for x, name in (weight[:3], "nvfp4"), (weight[:60], "fp8-block"):
             experts = torch.ones(len(x), dtype=torch.int64, device=device)
             out = grouped_linear(x.to(device), packed, experts, num_experts=2, activations=name)
             second = exact[len(exact) // 2 :]
             assert_within_bound(out.cpu(), round_activations(x, name), second, dtype=x.dtype)
+        back = grouped_linear(out, packed, experts, num_experts=2, transposed=True)
+        assert_within_bound(back.cpu(), out.cpu(), second.T)
 
 
 @pytest.mark.parametrize("scheme", NAMED, ids=str)
@@ -178,9 +191,11 @@ def test_fake_cuda_tensors_get_results_on_their_device():
     assert {result.device.type for result in results} == {"cuda"}
 
 
-def test_no_op_synchronises(gpu):
+def test_no_op_synchronises(gpu, monkeypatch):
     x = square(gpu)
     expected = every_op(x)
+    for name in "_passed", "_awaited":  # so that the trials run again
+        monkeypatch.setattr(cuda.scaled, name, {})
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = every_op(x)
@@ -189,37 +204,38 @@ def test_no_op_synchronises(gpu):
     assert_all_same(results, expected)
 
 
-class WithoutReading(TorchFunctionMode):
-    """The cuda back end, under a ban on the calls for which a host must wait."""
+class WithoutWaiting(TorchDispatchMode):
+    """Bans the operators for which a host must wait, also inside our own."""
 
-    WAITS = (
-        "item tolist numpy cpu __bool__ __int__ __index__ __float__ nonzero unique equal allclose"
-    )
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in self.WAITS.split():
-            pytest.fail(f"{function.__name__} would wait")
-        return function(*args, **kwargs or {})
-
-    def __getattr__(self, op):
-        def banned(*arguments):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fewbits":
             with self:
-                return getattr(cuda, op)(*arguments)
-
-        return banned
+                key = torch.DispatchKey.CompositeExplicitAutograd
+                return op._op_dk(key, *args, **kwargs or {})
+        waits = not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
+            op.tags
+        )
+        if op is torch.ops.aten.index.Tensor:
+            waits = any(each is not None and each.dtype == torch.bool for each in args[1])
+        if waits or op is torch.ops.aten.lift_fresh.default:  # torch.tensor copies from the host
+            pytest.fail(f"{op} would wait")
+        return op(*args, **kwargs or {})
 
 
 @pytest.mark.skipif(not hasattr(torch.nn.functional, "scaled_mm"), reason="needs torch 2.10")
-def test_the_launcher_never_reads_a_value(reroute, monkeypatch):
+def test_no_op_reads_a_value_on_the_host(reroute, monkeypatch):
     reroute(cuda.launch.Gpu(120, 170), lambda *_: None)
-    monkeypatch.setattr(dispatch, "cpu", WithoutReading())
     monkeypatch.setattr(cuda.launch, "words_of", lambda _: (1, 2))  # a key stays on the host
-    monkeypatch.setattr(cuda.scaled, "_passed", {})
+    for name in "_passed", "_awaited":
+        monkeypatch.setattr(cuda.scaled, name, {})
+    for name in "tolist", "numpy", "cpu":  # which reach no operator on a CPU
+        monkeypatch.setattr(torch.Tensor, name, lambda _, n=name: pytest.fail(f"{n} would wait"))
     x = square("cpu")[:128, :128]
-    with pytest.raises(pytest.fail.Exception, match="allclose would wait"):  # a trial does
+    with WithoutWaiting():
         every_op(x)
-    monkeypatch.setattr(cuda.scaled, "_trial_failure", lambda *_: None)
-    every_op(x)
+        assert len(cuda.scaled._awaited) == 2  # so trials are included
+        with backend("reference"), pytest.raises(pytest.fail.Exception, match="would wait"):
+            every_op(x)
 
 
 def test_launches_wait_their_turn_on_the_current_stream(gpu):

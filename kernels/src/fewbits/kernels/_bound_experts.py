@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads
 from ._activations import Activations, input_rounding
 from ._backends import cpu
 from ._backends.forced import forced_backend
-from ._bound_linear import _PLAIN, _bind, _Binding, _dtype_of, _fingerprint
+from ._bound_linear import _bias_on_cpu, _bind, _Binding, _dtype_of, _fingerprint
 from ._internals import is_intercepted
 from ._packed import PackedMatrix
 
@@ -60,12 +60,10 @@ class BoundExperts:
         ids = experts.tolist()
         if min(map(min, ids)) < 0 or max(map(max, ids)) > count:
             return None
-        bias_dtype = bias_address = 0
-        if bias is not None:
-            bias_id = _dtype_of(bias) if type(bias) in _PLAIN and bias.is_cpu else None
-            if bias_id is None or bias.shape != (count, rows // count):
-                return None
-            bias_dtype, bias_address = bias_id, bias.data_ptr()
+        addend = (0, 0) if bias is None else _bias_on_cpu(bias, (count, rows // count))
+        if addend is None:
+            return None
+        bias_dtype, bias_address = addend
         shared = shape[1] if x.ndim == 2 else 1
         if shared not in descriptions:
             descriptions[shared] = cpu.describe_linear(self._weight, self._rounding, count, shared)

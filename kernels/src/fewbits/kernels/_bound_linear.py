@@ -89,12 +89,9 @@ class BoundLinear:
             return None
         if not (size and shape and shape.pop() == cols):
             return None
-        bias_dtype = bias_address = 0
-        if bias is not None:
-            bias_id = _dtype_of(bias) if type(bias) in _PLAIN and bias.is_cpu else None
-            if bias_id is None or bias.shape != (rows,):
-                return None
-            bias_dtype, bias_address = bias_id, bias.data_ptr()
+        if (addend := (0, 0) if bias is None else _bias_on_cpu(bias, (rows,))) is None:
+            return None
+        bias_dtype, bias_address = addend
         out = x.new_empty(*shape, rows)
         # fmt: off
         run(
@@ -232,6 +229,12 @@ def _bind(
     scheme = cpu.describe_linear(weight, rounding)
     call = library.module.run, int(library.isa), scheme, weight.rows, weight.cols
     return _Binding(fingerprint, storages, call=call)
+
+
+def _bias_on_cpu(bias: Tensor, shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """Its dtype's number and its address, unless a kernel cannot read it as it is."""
+    dtype = _dtype_of(bias) if type(bias) in _PLAIN and bias.is_cpu else None
+    return None if dtype is None or bias.shape != shape else (dtype, bias.data_ptr())
 
 
 def _dtype_of(tensor: Tensor) -> int | None:

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.cuda_tools
 
 FAULTS = {
     "linear_few.cu": ("  __syncthreads();\n", ""),
-    "linear_many.cu": ("    finish_copies();\n", ""),
+    "linear_many.cu": ("      finish_copies();\n", ""),
     "dequantize.cu": ("at.row >= rows", "at.row > rows"),
     "elementwise.cu": ("values.load(x, first, count - first)", "values.load(x, first + 1, 16)"),
 }
@@ -84,15 +84,16 @@ def test_every_tiling_is_within_the_bound(runners, reroute, scheme, dtype):
         (3, 70, 1184),
         (11, 70, 1184),
         (31, 37, 160),
-        (97, 261, 288),
-        (180, 9, 288),
+        (35, 261, 160),
+        (97, 37, 288),
+        (195, 9, 288),
     ):
         (packed, weight), bias = packed_on_the_reference(rows, cols, scheme), weights(rows)
         x = weights(tokens, cols, dtype=dtype)
         assert_within_bound(packed_linear(x, packed, bias), x, weight, bias)
     if (str(scheme), dtype) == ("nvfp4", torch.bfloat16):
         few = {("linear_few", *tiles) for tiles in [(2, 1), (4, 2), (2, 4)]}
-        assert tilings == few | {("linear_many", 2, 8), ("linear_many", 2, 12)}
+        assert tilings == few | {("linear_many", *tiles) for tiles in [(2, 8), (2, 16), (1, 32)]}
 
 
 @pytest.mark.parametrize("expert", [-1, 3, 1 << 32])

@@ -40,6 +40,7 @@ ARCHITECTURES = [80, 86, 89, 90, 100, 120]
 # What every architecture from sm_80 on gives a thread block that asks.
 MOST_SHARED_BYTES = 99 << 10
 SIDE = 8192
+ON_TENSOR_CORES = launch.LINEAR_FEW, launch.LINEAR_MANY, launch.LINEAR_TRANSPOSED
 MOSTLY_WRITING = (
     launch.DEQUANTIZE_MATRIX,
     launch.DECODE_VALUES,
@@ -69,6 +70,11 @@ def use(name, dtype=torch.bfloat16, scales="absmax", tokens=(), cols=SIDE, pairs
     return packed
 
 
+def multiply_transposed(packed, dtype):
+    x, experts = torch.empty(1, SIDE // 2, dtype=dtype), torch.zeros(1, dtype=torch.int64)
+    grouped_linear(x, packed, experts, num_experts=2, transposed=True)
+
+
 def use_every_kernel():
     decode(encode(torch.empty(SIDE, dtype=torch.bfloat16), E4M3), E4M3)
     x, key = torch.empty(4, SIDE, dtype=torch.bfloat16), Key((1, 2))
@@ -79,7 +85,7 @@ def use_every_kernel():
     cast_fp4(x, Scheme.parse("nvfp4"), transposed=True, hadamard=True, key=key)
     moments = x.byte(), x.clone()
     adamw_step_(x, x, *moments, step=1, lr=1.0, betas=(0, 0), eps=0.0, weight_decay=0.0, noise=0)
-    use("nvfp4", tokens=[1, 16, 192, 2048])
+    multiply_transposed(use("nvfp4", tokens=[1, 128, 2048]), torch.bfloat16)
     use("nvfp4", pairs=[8], activations="nvfp4")
     activations.as_codes(x, InputRounding("fp8"), len(x))
     use("fp8-tensor", torch.float32, "search", tokens=[1])
@@ -88,9 +94,10 @@ def use_every_kernel():
 
 def use_every_named_scheme():
     for name, dtype, cols in itertools.product(NAMES, DTYPES, [SIDE, SIDE + 8]):
-        tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 64, 192, 256, 2048]
+        tokens = [1, 16] if dtype == torch.float32 else [1, 16, 32, 48, 128, 256, 2048]
         packed = use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 250])
         cublas.transposed(torch.empty(1, SIDE, dtype=dtype), packed)
+        multiply_transposed(packed, dtype)
         own = {"fp8-tensor": "fp8"}.get(name, name if name in ACTIVATION_IDS else "int8")
         use(name, dtype, "search", tokens, cols, pairs=[1, 20, 40, 80, 250], activations=own)
         if own != "int8":
@@ -98,6 +105,8 @@ def use_every_named_scheme():
         for key in (None, Key((1, 2))) if "fp4" in name else ():
             x = torch.empty(cols, cols // 8, dtype=dtype)
             cast_fp4(x, Scheme.parse(name), transposed=True, hadamard=True, key=key)
+            rows = Scheme.parse(name)
+            cast_fp4(x, Scheme(E2M1, (rows.block[1],) * 2, rows.scale), key=key)
         if "fp8" in name:
             cast_fp8(torch.empty(32, cols, dtype=dtype), Scheme.parse(name), transposed=True)
 
@@ -121,7 +130,7 @@ def check(each, listing, folder):
         assert re.search(r"LDG\.\S*64", report)  # one index at a time
     elif config.aligned or kernel in (launch.ENCODE_ODD_BLOCKS, launch.ADAMW_STEP):
         assert re.search(r"LDG(STS)?\.\S*128", report)
-    assert ("HMMA.16816.F32" in report) == (kernel in (launch.LINEAR_FEW, launch.LINEAR_MANY))
+    assert ("HMMA.16816.F32" in report) == (kernel in ON_TENSOR_CORES)
     if kernel in (launch.ENCODE_VALUES, launch.CAST_TILES):
         assert ("SATFINITE.E4M3" in report) == (config.arch >= 89)
 
@@ -164,7 +173,7 @@ def test_kernels_spill_nothing_load_widely_and_take_what_is_passed(
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize(("tokens", "most"), [(1, 470), (16, 1000), (192, 830)])
+@pytest.mark.parametrize(("tokens", "most"), [(1, 470), (16, 1000), (128, 960)])
 def test_the_loop_over_an_nvfp4_weight_stays_short(reroute, tmp_path, tokens, most):
     """docs/cuda.md has these counts, which `pytest -s` prints."""
     launches = []

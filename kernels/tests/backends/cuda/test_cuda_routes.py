@@ -1,6 +1,6 @@
 """Each route of the matmul, on the emulator and on GPUs, with thresholds lowered to fit."""
 
-import warnings
+import itertools
 
 import pytest
 import torch
@@ -17,7 +17,8 @@ from fewbits.kernels import (
     round_activations,
 )
 from fewbits.kernels._backends import dispatch
-from fewbits.kernels._backends.cuda import cublas, driver, scaled
+from fewbits.kernels._backends.cuda import cublas, driver, launch, scaled, tiles
+from fewbits.kernels._backends.cuda.tuning import Tuning
 
 pytestmark = pytest.mark.cuda
 
@@ -105,24 +106,35 @@ def test_rounded_inputs_reach_tensor_cores_exactly(tuned, scheme, rounding, dtyp
 
 
 @pytest.mark.parametrize(
-    ("scheme", "rounding", "dtype", "cols"),
+    ("scheme", "rounding", "dtype", "tokens", "cols"),
     [
-        ("nvfp4", None, BF16, 896),
-        ("nvfp4", "nvfp4", FP16, 790),
-        ("mxfp6", None, FP16, 896),
-        ("fp8", "fp8", BF16, 800),
-        ("fp8-block", "fp8-block", BF16, 800),
+        ("nvfp4", None, BF16, 35, 896),
+        ("nvfp4", "nvfp4", FP16, 35, 790),
+        ("mxfp6", None, FP16, 35, 896),
+        ("fp8", "fp8", BF16, 35, 800),
+        ("fp8-block", "fp8-block", BF16, 70, 800),
+        ("fp8-block", "fp8-block", BF16, 150, 800),
     ],
     ids=str,
 )
-def test_split_columns_are_each_added_once(tuned, scheme, rounding, dtype, cols):
-    launches, options = tuned(multiprocessors=3), options_of(rounding)
+def test_split_columns_are_each_added_once(tuned, scheme, rounding, dtype, tokens, cols):
+    launches, options = tuned(multiprocessors=3, wide_tokens=256), options_of(rounding)
     (packed, weight), bias = pack(21, cols, scheme), weights(21, dtype=dtype)
-    x = weights(35, cols, dtype=dtype) * (torch.arange(cols) % 9 == 0)
+    x = weights(tokens, cols, dtype=dtype) * (torch.arange(cols) % 9 == 0)
     out = packed_linear(x, packed, bias, **options)
     assert_within_bound(out, rounded(x, **options)[:, ::9], weight[:, ::9], bias, dtype)
     assert names(launches)[-2:] == ["linear_many", "finish_sums"]
     assert launches[-2].grid == 3
+
+
+@pytest.mark.parametrize("scheme", NAMED, ids=str)
+def test_up_to_256_rows_share_one_tile_and_so_one_read_of_the_weight(scheme):
+    gpu, spec = launch.Gpu(90, 132), scheme._spec
+    for dtype, aligned, tokens in itertools.product((BF16, FP16), (True, False), range(1, 257)):
+        operands = tiles.exact_operands(spec, dtype, 4096, None)
+        problem = tiles.Problem(spec, operands, dtype, dtype, None, aligned, tokens, 4096, 4096)
+        assert tiles.plan_for(gpu, problem).tiles == 1
+    assert tiles.plan_for(gpu._replace(tuning=Tuning(tile_tokens=128)), problem).tiles > 1
 
 
 @needs_fp32_sums
@@ -214,6 +226,39 @@ def test_experts_take_one_launch_however_unevenly_they_are_chosen(
         assert_within_bound(out[experts == index], own, weight[index], bias[index], dtype)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "runs", "shape", "pairs"),
+    [
+        ("nvfp4", BF16, 3, (96, 64), 100),
+        ("nvfp4", torch.float32, 6, (70, 40), 12),
+        ("nvfp4", FP16, 2, (32, 544), 5),
+        ("mxfp6", FP16, 0, (41, 75), 12),
+        ("fp8-block", torch.float32, 0, (96, 160), 50),
+        ("e2m3:1x7:fp32", BF16, 0, (9, 30), 12),
+    ],
+    ids=str,
+)
+def test_the_input_gradient_of_experts_is_one_launch_with_nothing_rounded(
+    tuned, scheme, dtype, runs, shape, pairs
+):
+    launches, count, (rows, cols) = tuned(), 3, shape
+    packed, _ = pack(count * rows, cols, scheme)
+    if runs:
+        packed = packed._replace(global_scale=packed.global_scale * 1.3 ** torch.arange(runs))
+    with backend("reference"):
+        weight = dequantize_blocks(packed).view(count, rows, cols)
+    experts, bias = torch.tensor([2, 3, 0, *[2] * 7] * 10)[:pairs], weights(count, cols)
+    x = weights(pairs, rows, dtype=dtype)
+    x[0] *= torch.arange(rows) == 7  # with a single term, the bound would show a lost plane
+    out = grouped_linear(x, packed, experts, bias, num_experts=count, transposed=True)
+    assert names(launches) == ["route_pairs", "linear_transposed"]
+    assert not out[experts == count].any()
+    assert_within_bound(out[:1], x[:1, 7:8], weight[2, 7:8].T, bias[2])
+    for index in 0, 2:
+        chosen = experts == index
+        assert_within_bound(out[chosen], x[chosen], weight[index].T, bias[index])
+
+
 def test_more_experts_and_more_pairs_than_threads(path):
     count, (packed, weight) = 260, pack(260, 32, "mxfp4")
     x, experts = weights(300, 32), 259 - torch.arange(300) % 3 * 129
@@ -227,6 +272,7 @@ class TestNarrowTensorCores:
     @pytest.fixture(autouse=True)
     def _no_trial_has_run(self, monkeypatch):
         monkeypatch.setattr(scaled, "_passed", {})
+        monkeypatch.setattr(scaled, "_awaited", {})
 
     @pytest.fixture
     def on_a_gpu_with(self, tuned, request):
@@ -259,6 +305,7 @@ class TestNarrowTensorCores:
         assert (
             (out - x @ weight.T - bias).abs() <= 2**-6 * (x.abs() @ weight.abs().T + bias.abs())
         ).all()
+        return out
 
     @pytest.mark.parametrize(
         ("scheme", "rounding"),
@@ -269,7 +316,10 @@ class TestNarrowTensorCores:
     ):
         launches = on_a_gpu_with(rounding.split()[0])
         monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 4 * 128 * 128)
-        self.multiply(scheme, rounding, has_bias=scheme not in ("mxfp4", "fp8-tensor"))
+        has_bias = scheme not in ("mxfp4", "fp8-tensor")
+        self.multiply(scheme, rounding, has_bias, tokens=10)  # whose trial is done by the next call
+        launches.clear()
+        self.multiply(scheme, rounding, has_bias)
         assert list(scaled._passed.values()) == [True]
         assert {"round_rows"} <= set(names(launches)) <= {"round_rows", "finish_sums"}
 
@@ -285,9 +335,24 @@ class TestNarrowTensorCores:
             return scaled_mm(a, b, left, right.roll(1), **options)
 
         monkeypatch.setattr(_internals, "scaled_mm", faulty)
-        with pytest.warns(UserWarning, match=f"16-bit tensor cores.*{fault}"):
-            self.multiply("fp8", "fp8", tokens=10)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            self.multiply("fp8", "fp8", tokens=10)
+        with pytest.warns(UserWarning, match=f"16-bit tensor cores.*{fault}") as caught:
+            results = [self.multiply("fp8", "fp8", tokens=10) for _ in range(3)]
+        assert (len(caught), names(launches).count("linear_few")) == (1, 3)
+        assert_same_bits(results[0], results[2])
+
+    def test_a_result_does_not_depend_on_whether_the_verdict_has_arrived(
+        self, on_a_gpu_with, monkeypatch
+    ):
+        launches, scaled_mm = on_a_gpu_with("fp8"), _internals.scaled_mm
+
+        def slightly_off(*arguments, out, **options):
+            return scaled_mm(*arguments, out=out, **options).mul_(1 + 2**-8 + 2**-10)
+
+        monkeypatch.setattr(_internals, "scaled_mm", slightly_off)
+        with monkeypatch.context() as delayed:
+            delayed.setattr(scaled, "_arrived", lambda _: scaled._NOT_YET)
+            early = [self.multiply("fp8", "fp8", tokens=10) for _ in range(2)]
+        late = self.multiply("fp8", "fp8", tokens=10)
         assert names(launches).count("linear_few") == 2
+        for each in early:
+            assert_same_bits(each, late)

@@ -5,6 +5,8 @@ It is private to the fewbits packages, whose versions match.
 
 from .bound import BoundCaches, Decoder, obstacle
 from .changes import watch
+from .graph import capture, captured_settings, may_capture
+from .graph import serves as serves_as_graph
 from .ops import Attention, Batch, Cache, Embed, Experts, FeedForward, Logits, Norm, Op, Weight
 
 __all__ = [
@@ -20,6 +22,10 @@ __all__ = [
     "Norm",
     "Op",
     "Weight",
+    "capture",
+    "captured_settings",
+    "may_capture",
     "obstacle",
+    "serves_as_graph",
     "watch",
 ]

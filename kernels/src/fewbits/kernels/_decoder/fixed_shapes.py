@@ -36,12 +36,8 @@ def obstacle(ops: Sequence[Op]) -> str | None:
     """Why the ops would have to wait for the GPU, or copy whole experts."""
     for op in ops:
         if isinstance(op, Experts):
-            for stack in op.gate_up.matrix, op.down.matrix:
-                if isinstance(stack, Tensor):
-                    return "the experts are not quantized"
-                scale = stack.global_scale
-                if scale is not None and scale.ndim and len(scale) % op.router.shape[0]:
-                    return "some experts share a global scale"
+            if any(isinstance(stack.matrix, Tensor) for stack in (op.gate_up, op.down)):
+                return "the experts are not quantized"
         elif isinstance(op, Embed) and isinstance(op.table.matrix, PackedMatrix):
             scale = op.table.matrix.global_scale
             if scale is not None and scale.ndim:

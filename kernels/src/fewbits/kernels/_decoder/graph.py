@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from .._backends.cuda import driver
+from .._backends.forced import forced_backend
 from . import fixed_shapes
 from .fixed_shapes import Token
 from .ops import Batch, Cache, Op
 
 # torch allows one capture at a time in a process.
 _capturing = threading.Lock()
+_Result = TypeVar("_Result")
+_MATMUL_SETTINGS = (
+    "fp32_precision" if hasattr(torch.backends.cuda.matmul, "fp32_precision") else "allow_tf32",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 
 
 def serves(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def may_capture(device: torch.device) -> bool:
+    """Not the reference back end, which may wait for the GPU."""
+    return serves(device) and forced_backend.get() != "reference" and not driver.obstacle(device)
+
+
+def captured_settings() -> list[object]:
+    """What decides which kernels a matmul launches, beside its operands."""
+    flags = (getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SETTINGS)
+    return [forced_backend.get(), torch.backends.cuda.preferred_blas_library(), *flags]
 
 
 @functools.cache
@@ -28,8 +50,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def capture(
-    work: Callable[[], Tensor], device: torch.device
-) -> tuple[Tensor, Callable[[], None], Tensor]:
+    work: Callable[[], _Result], device: torch.device
+) -> tuple[_Result, Callable[[], None], _Result]:
     """The result of an ordinary call, a function that replays the call, and where that writes."""
     graph, side, own = (
         torch.cuda.CUDAGraph(),
@@ -38,6 +60,8 @@ def capture(
     )
     with _capturing, torch.cuda.device(device), torch.cuda.stream(side):
         side.wait_stream(own)
+        collects = gc.isenabled()
+        gc.disable()  # freeing an older graph would spoil the capture
         try:
             expected = work()  # which also loads whatever a capture may not
             graph.capture_begin(capture_error_mode="thread_local")
@@ -46,6 +70,8 @@ def capture(
             finally:
                 graph.capture_end()
         finally:
+            if collects:
+                gc.enable()
             own.wait_stream(side)
     return expected, graph.replay, result
 
@@ -72,17 +98,14 @@ class TokenGraph:
     def run(self, batch: Batch) -> Tensor:
         """The first token is not captured, since a beam search brings new caches for each one."""
         self._take(batch)
-        device = batch.tokens.device
-        if not self._has_run or (
-            device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        ):
+        if not self._has_run:
             self._has_run = True
             return self._work()
         if self._captured is not None:
             replay, logits = self._captured
             replay()
             return logits.clone()
-        expected, replay, logits = capture(self._work, device)
+        expected, replay, logits = capture(self._work, batch.tokens.device)
         logits.fill_(torch.inf)
         replay()
         if not torch.allclose(logits, expected, rtol=0, atol=0, equal_nan=True):

@@ -58,7 +58,7 @@ def _allocate_maxima(x: Tensor, lines: bool) -> Tensor:
     return x.new_zeros((sum(x.shape),) if lines else (), dtype=torch.float32)
 
 
-def _maxima(x: Tensor, lines: bool) -> Tensor:
+def run_maxima(x: Tensor, lines: bool) -> Tensor:
     out = _allocate_maxima(x, lines)
     if x.numel():
         targets = (out, out.new_zeros(())) if lines else (None, out)
@@ -113,7 +113,7 @@ def _cast(
     return outputs
 
 
-_maxima_op = define("maxima(Tensor x, bool lines) -> Tensor", _allocate_maxima, _maxima)
+_maxima_op = define("maxima(Tensor x, bool lines) -> Tensor", _allocate_maxima, run_maxima)
 _cast_op = define(
     "cast_fp8(Tensor x, str scheme, Tensor? given, bool is_scale, bool straight, bool transposed)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

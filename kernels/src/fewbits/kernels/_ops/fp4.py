@@ -75,7 +75,7 @@ def _allocate_maxima(x: Tensor) -> Tensor:
     return x.new_zeros(2, dtype=torch.float32)
 
 
-def _maxima(x: Tensor) -> Tensor:
+def run_maxima(x: Tensor) -> Tensor:
     out = _allocate_maxima(x)
     if x.numel():
         backend_for(x).hadamard_maxima(x.contiguous(), out)
@@ -88,7 +88,7 @@ def _job(
     return Fp4Cast(transposed, hadamard, amax, key if key is None else key.contiguous(), (row, col))
 
 
-def _allocate_cast(x: Tensor, scheme: str, job: Fp4Cast) -> tuple[Tensor, Tensor, Tensor]:
+def _checked_scheme(x: Tensor, scheme: str, job: Fp4Cast) -> Scheme:
     require_matrix("cast_fp4", x)
     parsed = parse_scheme(scheme)
     if parsed._spec not in _SCHEMES:
@@ -109,28 +109,34 @@ def _allocate_cast(x: Tensor, scheme: str, job: Fp4Cast) -> tuple[Tensor, Tensor
             "cast_fp4: origin must be a row and a column from 0 to 2^56, with the column a "
             f"multiple of 8, not {job.origin}."
         )
+    return parsed
+
+
+def _allocate_cast(x: Tensor, scheme: Scheme, job: Fp4Cast) -> PackedMatrix:
     shape = _output_shape(x, job.transposed, job.hadamard)
-    return (
-        x.new_empty(parsed.codes_shape(*shape), dtype=torch.uint8),
-        x.new_empty(parsed.scales_shape(*shape), dtype=torch.uint8),
-        x.new_ones((), dtype=torch.float32),
-    )
+    codes = x.new_empty(scheme.codes_shape(*shape), dtype=torch.uint8)
+    scales = x.new_empty(scheme.scales_shape(*shape), dtype=torch.uint8)
+    divisor = None if job.amax is None else torch.ones_like(job.amax)
+    return PackedMatrix(scheme, shape[1], codes, scales, divisor)
 
 
-def _cast(x: Tensor, scheme: str, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    job = _job(*options)
-    codes, scales, divisor = outputs = _allocate_cast(x, scheme, job)
+def run_cast(x: Tensor, scheme: Scheme, job: Fp4Cast) -> PackedMatrix:
+    out = _allocate_cast(x, scheme, job)
     if x.numel():
-        parsed, cols = parse_scheme(scheme), _output_shape(x, job.transposed, job.hadamard)[1]
-        out = PackedMatrix(parsed, cols, codes, scales, None if job.amax is None else divisor)
         backend_for(x).cast_fp4(x.contiguous(), job, out)
-    return outputs
+    return out
 
 
-_maxima_op = define("hadamard_maxima(Tensor x) -> Tensor", _allocate_maxima, _maxima)
+def _with_checks(cast: Any, x: Tensor, scheme: str, *options: Any) -> tuple[Tensor, ...]:
+    job = _job(*options)
+    *_, codes, scales, divisor = cast(x, _checked_scheme(x, scheme, job), job)
+    return codes, scales, x.new_ones((), dtype=torch.float32) if divisor is None else divisor
+
+
+_maxima_op = define("hadamard_maxima(Tensor x) -> Tensor", _allocate_maxima, run_maxima)
 _cast_op = define(
     "cast_fp4(Tensor x, str scheme, bool transposed, bool hadamard, Tensor? amax, Tensor? key,"
     " SymInt first_row, SymInt first_col) -> (Tensor, Tensor, Tensor)",
-    lambda x, scheme, *options: _allocate_cast(x, scheme, _job(*options)),
-    _cast,
+    lambda *arguments: _with_checks(_allocate_cast, *arguments),
+    lambda *arguments: _with_checks(run_cast, *arguments),
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._activations import Activations, InputRounding, input_rounding
+from .._backends import cuda
 from .._backends.dispatch import backend_for, keeping_backend
 from .._backends.forced import forced_backend
 from .._backends.reference.composed import expert_by_expert
@@ -95,17 +96,23 @@ def _grouped(
     backend, scale = backend_for(x), packed.global_scale
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).contiguous()
     ids = experts.reshape(-1).long()
-    runs = len(scale) if scale is not None and scale.ndim else num_experts
-    if x.numel() and not transposed and runs % num_experts == 0:
-        run = backend.grouped_linear
-        if (parts := runs // num_experts) > 1:  # as where gate and up have a global scale each
-            ids, rounding = _split_experts(ids, rounding, num_experts, parts)
-            bias, num_experts = None if bias is None else bias.reshape(runs, -1), runs
-    else:
+    parts = 1
+    if scale is not None and scale.ndim:  # each expert gets whole runs, and so scales of its own
+        parts = math.lcm(len(scale), num_experts) // num_experts
+        if len(scale) % num_experts:
+            repeats = parts * num_experts // len(scale)
+            packed = packed._replace(global_scale=scale.repeat_interleave(repeats))
+    is_straight = x.numel() and not transposed
+    if is_straight and parts > 1:  # as where gate and up have a global scale each
+        ids, rounding = _split_experts(ids, rounding, num_experts, parts)
+        num_experts *= parts
+    bias = None if bias is None else bias.contiguous().view(num_experts, -1)
+    work = rows, packed, bias, out.view(len(ids), -1), rounding, ids.contiguous(), num_experts
+    if is_straight:
+        backend.grouped_linear(*work)
+    elif not (x.numel() and backend is cuda) or cuda.transposed_experts(*work) is None:
         single = functools.partial(multiply, backend, transposed)
-        run = functools.partial(expert_by_expert, single, single)
-    bias = None if bias is None else bias.contiguous()
-    run(rows, packed, bias, out.view(len(ids), -1), rounding, ids.contiguous(), num_experts)
+        expert_by_expert(single, single, *work)
     return out
 
 

@@ -106,11 +106,11 @@ def _allocate_dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
     return packed.codes.new_empty((packed.rows, packed.cols), dtype=dtype)
 
 
-def _dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
+def run_dequantize(dtype: torch.dtype, packed: PackedMatrix) -> Tensor:
     out = _allocate_dequantize(dtype, packed)
     if out.numel():
         for rows, run in packed._runs():
-            backend_for(out).dequantize(run, out[rows])
+            backend_for(out).dequantize(run, out if run is packed else out[rows])
     return out
 
 
@@ -123,5 +123,5 @@ _quantize_op = define(
 _dequantize_op = define(
     f"dequantize(ScalarType dtype, {PACKED_SCHEMA}) -> Tensor",
     lambda dtype, *packed: _allocate_dequantize(dtype, from_arguments(*packed)),
-    lambda dtype, *packed: _dequantize(dtype, from_arguments(*packed)),
+    lambda dtype, *packed: run_dequantize(dtype, from_arguments(*packed)),
 )

@@ -37,6 +37,11 @@ SPARE_DISPATCH_KEY = "TESTING_ONLY_GenericWrapper"
 _SPARE_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY))
 
 
+def modules_kept_in_fp32(module: Any) -> Any:
+    """For a model of transformers or diffusers: parts of its parameters' names."""
+    return getattr(module, "_keep_in_fp32_modules", None) or ()
+
+
 def make_wrapper_subclass(cls: type[Tensor], *layout: Any, **options: Any) -> Any:
     """A tensor without memory that carries the spare dispatch key."""
     make: Any = Tensor._make_wrapper_subclass

@@ -132,11 +132,13 @@ def transposed(x: Tensor, packed: PackedMatrix) -> Tensor | None:
     parts = [x.to(dtype)]
     if dtype != x.dtype:
         parts.append((x - parts[0]).nan_to_num_(0.0).to(dtype))  # infinity has no rest
-    total = x.new_zeros(len(x), packed.cols, dtype=torch.float32)
+    total = None
     for rows in pieces(packed.rows, 2 * planes * packed.cols):
         weight = _dequantized(packed, rows, dtype, planes)
         for part in parts:
             left = part[:, rows] if planes == 1 else part[:, rows].repeat(1, planes)
-            total += fp32_sums(left, weight)
+            sums = fp32_sums(left, weight)
+            total = sums if total is None else total.add_(sums)
+            del sums
         del weight
-    return total if divisor is None else total.div_(divisor)
+    return total if total is None or divisor is None else total.div_(divisor)

@@ -12,13 +12,17 @@ from .launch import (
     CAST_FP4,
     HADAMARD_MAXIMA,
     REDUCTION_BYTES,
+    THREADS,
     WARP,
+    WARPS,
     Config,
     Launch,
     ceil_div,
     is_aligned,
     key_arguments,
 )
+
+_REORDERING_BYTES = 5 * WARPS * (WARP + 4) * 4  # four words of codes and a scale, in padded rows
 
 
 def hadamard_maxima(x: Tensor, out: Tensor) -> None:
@@ -32,9 +36,10 @@ def cast_fp4(x: Tensor, job: Fp4Cast, out: PackedMatrix) -> None:
     gpu, aligned = driver.gpu_of(x.device), is_aligned(out.cols, x, out.codes)
     scheme = describe_scheme(out.scheme._spec)
     config = Config(scheme, gpu.arch, x.dtype, aligned, stochastic=job.key is not None)
-    grid = gpu.grid(ceil_div(out.rows, WARP) * WARP * out.scales.shape[1])
+    threads = out.scales.numel()
+    if job.transposed or out.scheme.block[0] != 1:
+        threads = ceil_div(out.rows, WARP) * ceil_div(out.scales.shape[1], WARPS) * THREADS
+    launch = Launch(CAST_FP4, config, gpu.grid(threads), _REORDERING_BYTES)
     tensors = x, job.amax, out.codes, out.scales, out.global_scale
     numbers = *x.shape, out.cols, job.transposed, job.hadamard, *job.origin
-    driver.run(
-        Launch(CAST_FP4, config, grid), x.device, *tensors, *key_arguments(job.key), *numbers
-    )
+    driver.run(launch, x.device, *tensors, *key_arguments(job.key), *numbers)

@@ -15,11 +15,11 @@ from ..structs import DTYPE_IDS, NO_SCHEME
 from . import activations, cublas, driver, scaled
 from .activations import Input
 from .launch import REDUCTION_BYTES, ROUTE_PAIRS, THREADS, Argument, Config, Launch, is_aligned
-from .tiles import RUN, Operands, Plan, Problem, exact_operands, plan_for
+from .tiles import RUN, Operands, Plan, Problem, exact_operands, plan_for, plan_transposed
 
 _MAX_FP32_TOKENS = 16
-# route_pairs counts the experts in shared memory, and numbers the pairs in 32 bits.
-_MAX_EXPERTS, _MAX_PAIRS = 4096, 1 << 31
+# The kernels for experts number the pairs, and an expert's rows, in 32 bits.
+_MAX_COUNT = 1 << 30
 
 
 def linear(x: Tensor, packed: PackedMatrix, bias: Tensor | None, out: Tensor) -> None:
@@ -34,8 +34,24 @@ def rounded_linear(
     rounding: InputRounding | None,
 ) -> None:
     x, out = x.view(-1, packed.cols), out.view(-1, packed.rows)
-    if rounding and scaled.serves(x, packed, bias, rounding.activations):
-        return scaled.linear(x, packed, bias, out, rounding)
+    verdict = False if rounding is None else scaled.serves(x, packed, bias, rounding.activations)
+    if verdict is not True:
+        _exact_linear(x, packed, bias, out, rounding)
+    if rounding is None or verdict is False:
+        return
+    product = out if verdict is True else torch.empty_like(out)
+    scaled.linear(x, packed, bias, product, rounding)
+    if isinstance(verdict, Tensor):
+        torch.where(verdict, product, out, out=out)
+
+
+def _exact_linear(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
+) -> None:
     gpu, tokens, operands = driver.gpu_of(x.device), len(x), _operands(x.dtype, packed, rounding)
     ready = _readied(x, operands, rounding)
     if operands is None and tokens > _MAX_FP32_TOKENS:
@@ -60,23 +76,53 @@ def grouped_linear(
     num_experts: int,
 ) -> None:
     pairs = len(experts)
-    if num_experts > _MAX_EXPERTS or pairs >= _MAX_PAIRS:
+    if pairs > _MAX_COUNT:
         work = x, packed, bias, out, rounding, experts, num_experts
         return composed.expert_by_expert(linear, rounded_linear, *work)
-    operands, scale = _operands(x.dtype, packed, rounding), rounding and rounding.input_scale
-    has_own_scales = isinstance(scale, Tensor) and scale.ndim
-    ready = _readied(x, operands, rounding, experts if has_own_scales else None)
+    operands = _operands(x.dtype, packed, rounding)
+    ready = _readied(x, operands, rounding, experts)
     forms = ready.values.dtype, out.dtype, ready.activations
     plan = _plan(packed, operands, *forms, pairs, num_experts)
-    routes = experts.new_empty(plan.tiles, 1 + plan.tile_tokens, 2, dtype=torch.int32)
-    config = Config(NO_SCHEME, plan.launch.config.arch, torch.float32, True)
-    launch = Launch(
-        ROUTE_PAIRS, config, num_experts, REDUCTION_BYTES + 4 * (THREADS + _MAX_EXPERTS)
-    )
-    sizes = pairs, pairs // len(ready.values), plan.tiles, plan.tile_tokens
-    driver.run(launch, x.device, experts, routes, *sizes)
+    routes = _routes(plan, experts, num_experts, len(ready.values))
     # A row without an expert is in no tile.
     _launch(plan, ready, packed, bias, out.zero_(), routes)
+
+
+def transposed_experts(
+    x: Tensor,
+    packed: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    rounding: InputRounding | None,
+    experts: Tensor,
+    num_experts: int,
+) -> Tensor | None:
+    """Fills and returns ``out`` as ``grouped_linear`` would with transposed experts, or is None.
+
+    Each expert may have several global scales.
+    """
+    pairs, rows, scale = len(experts), packed.rows // num_experts, packed.global_scale
+    if max(pairs, rows) > _MAX_COUNT:
+        return None
+    x = _readied(x, None, rounding, experts).values
+    parts = len(scale) // num_experts if scale is not None and scale.ndim else 0
+    aligned = is_aligned(rows | packed.cols, packed.codes, out)
+    sizes = pairs, rows, packed.cols, num_experts
+    problem = Problem(packed.scheme._spec, None, x.dtype, out.dtype, None, aligned, *sizes)
+    plan = plan_transposed(driver.gpu_of(x.device), problem, parts)
+    tensors = x, bias, out.zero_(), _routes(plan, experts, num_experts, len(x)), *packed[2:]
+    bias_id = 0 if bias is None else DTYPE_IDS[bias.dtype]
+    driver.run(plan.launch, x.device, *tensors, plan.tiles, rows, packed.cols, bias_id, parts)
+    return out
+
+
+def _routes(plan: Plan, experts: Tensor, num_experts: int, inputs: int) -> Tensor:
+    routes = experts.new_empty(plan.tiles, 1 + plan.tile_tokens, 2, dtype=torch.int32)
+    config = Config(NO_SCHEME, plan.launch.config.arch, torch.float32, True)
+    launch = Launch(ROUTE_PAIRS, config, num_experts, REDUCTION_BYTES + 4 * THREADS)
+    sizes = len(experts), len(experts) // inputs, plan.tiles, plan.tile_tokens
+    driver.run(launch, experts.device, experts, routes, *sizes)
+    return routes
 
 
 def prepare_linear(
@@ -110,8 +156,9 @@ def _readied(
 ) -> Input:
     """The input, rounded if it is to be, and padded and aligned as the kernels read it."""
     if rounding is not None:
-        dtype = operands.dtype if operands else torch.float32
-        return activations.as_values(x, rounding, dtype, experts)
+        dtype, scale = operands.dtype if operands else torch.float32, rounding.input_scale
+        has_own_scales = scale is not None and scale.ndim
+        return activations.as_values(x, rounding, dtype, experts if has_own_scales else None)
     if operands and x.shape[1] % RUN:
         return Input(F.pad(x, (0, -x.shape[1] % RUN)))
     return Input(x.clone() if x.data_ptr() % 16 else x)

@@ -1,22 +1,24 @@
 """Rounded inputs on FP8 and FP4 tensor cores, through torch's scaled matmul.
 
 What that accepts depends on torch, CUDA and the GPU, so each kind of call must first pass a trial.
+The host does not wait for its verdict. Until that has arrived, the GPU chooses between the results.
 """
 
 from __future__ import annotations
 
+import ctypes
 import math
 import warnings
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _internals
 from ..._activations import InputRounding
 from ..._packed import PackedMatrix
-from ..._shared.swizzle import swizzled
+from ..._scheme import Scheme
+from ..._shared.blackwell import mxfp4_matmul, swizzled
 from .. import reference
 from . import activations, cublas, driver
 from .compiler import CompileError
@@ -34,6 +36,17 @@ class _Format(NamedTuple):
     scales: str = "float32"
 
 
+class _Kind(NamedTuple):
+    """The calls that one trial stands for."""
+
+    device: torch.device
+    arch: int
+    dtype: torch.dtype
+    scheme: Scheme
+    activations: str
+    has_bias: bool
+
+
 _BLACKWELL = range(100, 1000)
 _FP4 = "float4_e2m1fn_x2"
 # By the name of the activations. cuBLAS reads the scales of blocks four at a time.
@@ -44,11 +57,14 @@ _FORMATS = {
     "mxfp4": _Format(("mxfp4",), _BLACKWELL, 16, 128, _FP4, "float8_e8m0fnu"),
     "nvfp4": _Format(("nvfp4",), _BLACKWELL, 16, 64, _FP4, "float8_e4m3fn"),
 }
-_passed: dict[tuple[object, ...], bool] = {}
+_passed: dict[_Kind, bool] = {}
+# Verdicts in host memory, which the GPU will set to 0 or 1.
+_awaited: dict[_Kind, Tensor] = {}
+_NOT_YET = -1
 
 
-def serves(x: Tensor, packed: PackedMatrix, bias: Tensor | None, name: str) -> bool:
-    """The first call of a kind waits for its trial, or is refused if a graph is being captured."""
+def serves(x: Tensor, packed: PackedMatrix, bias: Tensor | None, name: str) -> bool | Tensor:
+    """A tensor if only the GPU knows yet. While a graph is being captured, no trial begins."""
     gpu, form = driver.gpu_of(x.device), _FORMATS.get(name)
     if (
         form is None
@@ -63,17 +79,45 @@ def serves(x: Tensor, packed: PackedMatrix, bias: Tensor | None, name: str) -> b
         or (name == "fp8" and bias is not None and (bias.dtype != x.dtype or bias.data_ptr() % 16))
     ):
         return False
-    kind = x.device, gpu.arch, x.dtype, packed.scheme, name, bias is None
-    if kind not in _passed and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        failure = _trial_failure(x, packed, bias, name)
-        _passed[kind] = failure is None
-        if failure:
-            warnings.warn(
-                f"fewbits multiplies {name} activations of a {x.dtype} model on {x.device}'s "
-                f"16-bit tensor cores, which is slower, because torch's scaled matmul {failure}.",
-                stacklevel=2,
-            )
-    return _passed.get(kind, False)
+    kind = _Kind(x.device, gpu.arch, x.dtype, packed.scheme, name, bias is not None)
+    if (
+        kind not in _passed
+        and kind in _awaited
+        and (arrived := _arrived(_awaited[kind])) != _NOT_YET
+    ):
+        _decide(kind, None if arrived else "gave a wrong product in a trial")
+    if kind in _passed or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _passed.get(kind, False)
+    # Until then each call has its own trial, since it may be on another stream.
+    verdict = _trial(x, packed, bias, name)
+    if isinstance(verdict, str):
+        _decide(kind, f"refuses them ({verdict})")
+        return False
+    if kind not in _awaited:
+        _awaited[kind] = _sent_to_host(verdict)
+    return verdict
+
+
+def _sent_to_host(verdict: Tensor) -> Tensor:
+    place = torch.full((), _NOT_YET, dtype=torch.int32, device="cpu")
+    return (place.pin_memory() if verdict.is_cuda else place).copy_(
+        verdict.int(), non_blocking=True
+    )
+
+
+def _arrived(place: Tensor) -> int:
+    return ctypes.c_int32.from_address(place.data_ptr()).value
+
+
+def _decide(kind: _Kind, failure: str | None) -> None:
+    is_new, _passed[kind] = kind not in _passed, failure is None
+    if failure and is_new:
+        warnings.warn(
+            f"fewbits multiplies {kind.activations} activations of a {kind.dtype} model on "
+            f"{kind.device}'s 16-bit tensor cores, which is slower, because torch's scaled matmul "
+            f"{failure}.",
+            stacklevel=2,
+        )
 
 
 def linear(
@@ -106,29 +150,25 @@ def linear(
                 after, weight = factors, (packed, Scaling.OPERAND)
             operands = rounded.values[tokens].view(codes), part.codes.view(codes).T
             if name == "mxfp4":
-                sums = _mxfp4_sums(*operands, left, right)
+                sums = mxfp4_matmul(*operands, left, right)  # in bf16, so nothing may be added
             else:
                 sums = _internals.scaled_mm(*operands, left, right, out_dtype=torch.float32)
             cublas.finish(sums[None], after, weight, bias, out[tokens], rows.start)
             del sums
 
 
-def _mxfp4_sums(a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Only the newer function has this kernel, and only in bf16, so nothing may be added later."""
-    kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
-    return F.scaled_mm(a, b, left, kind, right, kind, swizzle, swizzle, output_dtype=torch.bfloat16)
+def _trial(like: Tensor, real: PackedMatrix, bias: Tensor | None, name: str) -> Tensor | str:
+    """Whether a small product is right, on the device, or the words with which torch refuses it.
 
-
-def _trial_failure(like: Tensor, real: PackedMatrix, bias: Tensor | None, name: str) -> str | None:
-    """Multiplies positive matrices whose scales vary along both sides, so a wrong layout shows.
-
+    Its matrices are positive, and their scales vary along both sides, so a wrong layout shows.
     FP8 tensor cores truncate to 13 bits, at most three times for each term that is not zero. With
     16 such terms and two roundings to bf16, the error stays below the tolerance of 2^-6.
     """
-    scheme, generator, (tokens, rows, cols) = real.scheme, torch.Generator(), (150, 384, 1024)
+    scheme, (tokens, rows, cols) = real.scheme, (150, 384, 1024)
+    generator = torch.Generator(like.device).manual_seed(0)
 
     def draw(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator, device="cpu").to(like.device)
+        return torch.randint(low, high, shape, generator=generator, device=like.device)
 
     place = torch.arange(cols, device=like.device) + draw(0, 64, tokens, 1)
     x = (draw(1, 200, tokens, cols) << draw(0, 4, tokens, 1)) * (place % 64 == 0) / 2048
@@ -148,6 +188,5 @@ def _trial_failure(like: Tensor, real: PackedMatrix, bias: Tensor | None, name: 
     except (torch.OutOfMemoryError, CompileError):
         raise
     except (AttributeError, RuntimeError, ValueError) as error:
-        return f"refuses them ({str(error).splitlines()[0]})"
-    is_close = torch.allclose(actual.float(), expected.float(), rtol=2**-6, atol=0)
-    return None if is_close else "gave a wrong product in a trial"
+        return str(error).partition("\n")[0]
+    return torch.le((actual.float() - expected).abs(), 2**-6 * expected.float()).all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from .launch import (
     LINEAR_FEW,
     LINEAR_FP32,
     LINEAR_MANY,
+    LINEAR_TRANSPOSED,
     WARPS,
     Config,
     Gpu,
@@ -24,6 +26,9 @@ from .launch import (
 
 # As in device/matmul/warp_matmul.cuh.
 RUN, _STEP, _TILE_ROWS, _TILE_TOKENS = 32, 128, 16, 8
+# As in linear_many.cu, whose stages hold a step of 16-bit values and a factor for each token.
+_STAGE_TOKENS, _STAGED_BYTES = 128, 2 * _STEP + 4
+_DEPTH, _WARP_COLS = 32, 64  # as in linear_transposed.cu
 _MAX_COLS = 1 << 24
 # With fewer steps for each split, writing and adding the partial sums costs more than it saves.
 _LEAST_STEPS = 2
@@ -144,32 +149,35 @@ def _scales_each_step(config: Config) -> bool:
 
 def _plan_many(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
     # These are the largest tiles that spill no registers. Scaling each step takes a second set of
-    # accumulators, an input that is split in two takes a second set of operands, and 6-bit codes
-    # straddle words.
-    bits = parse_scheme(problem.spec)._bits
-    row_tiles = 2 if bits <= 8 and config.aligned else 1
-    choices: tuple[int, ...] = (12, 8) if config.dtype == config.operand and bits != 6 else (8,)
-    if _scales_each_step(config):
-        choices = (6,)
-    row_blocks = ceil_div(problem.rows, WARPS * row_tiles * _TILE_ROWS)
+    # accumulators. One row tile needs twice the reads of shared memory for each product.
+    row_tiles = 2 if parse_scheme(problem.spec)._bits <= 8 and config.aligned else 1
+    choices = (
+        [(row_tiles, 6), (1, 16)]
+        if _scales_each_step(config)
+        else [(row_tiles, 8), (row_tiles, 16)]
+    )
+    if tokens <= gpu.tuning.tile_tokens and not problem.num_experts:
+        holding = [each for each in choices if each[1] * _TILE_TOKENS >= tokens]
+        choices = holding[:1] or [(1, 32)]
     steps = ceil_div(problem.cols, _STEP)
 
-    def option(token_tiles: int) -> tuple[int, Plan]:
+    def option(row_tiles: int, token_tiles: int) -> tuple[int, Plan]:
         size = token_tiles * _TILE_TOKENS
+        row_blocks = ceil_div(problem.rows, WARPS * row_tiles * _TILE_ROWS)
         busy = row_blocks * ceil_div(tokens, size) * (problem.num_experts or 1)
         splits = max(min(gpu.multiprocessors // busy, steps // _LEAST_STEPS), 1)
         splits = 1 if problem.num_experts else splits
         tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
         tiled = tiled._replace(output=torch.float32) if splits > 1 else tiled
-        tiles = problem.tiles(size)
-        launch = Launch(LINEAR_MANY, tiled, row_blocks * splits * tiles, 2 * size * _STEP * 2)
-        # Expanding a step's weights takes about as many instructions as four tiles of tokens.
+        tiles, shared_bytes = problem.tiles(size), 2 * min(size, _STAGE_TOKENS) * _STAGED_BYTES
+        launch = Launch(LINEAR_MANY, tiled, row_blocks * splits * tiles, shared_bytes)
+        # Expanding a step's weights takes about as many instructions as four tiles of tokens, and
+        # reading a tile of tokens as long as its products with one row tile.
+        step_cost = row_tiles * (token_tiles + 4) + token_tiles
         waves = ceil_div(busy * splits, gpu.multiprocessors)
-        return waves * ceil_div(steps, splits) * (token_tiles + 4), Plan(
-            launch, size, tiles, splits
-        )
+        return waves * ceil_div(steps, splits) * step_cost, Plan(launch, size, tiles, splits)
 
-    return min(map(option, choices), key=lambda each: each[0])[1]
+    return min(itertools.starmap(option, choices), key=lambda each: each[0])[1]
 
 
 def _plan_few(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
@@ -187,3 +195,23 @@ def _plan_few(gpu: Gpu, problem: Problem, config: Config, tokens: int) -> Plan:
     tiled = config._replace(row_tiles=row_tiles, token_tiles=token_tiles)
     shared_bytes = WARPS * size * (row_tiles * _TILE_ROWS + 4) * 4
     return Plan(Launch(LINEAR_FEW, tiled, grid, shared_bytes), size, tiles)
+
+
+def plan_transposed(gpu: Gpu, problem: Problem, parts: int) -> Plan:
+    """For ``x @ weight`` of experts, each of which has ``parts`` global scales."""
+    is_exact = parts <= 1 and holds_scaled_weights(torch.bfloat16, parse_scheme(problem.spec))
+    planes, token_tiles = (1, 8) if is_exact else (3, 4)
+    config = Config(
+        describe_scheme(problem.spec),
+        gpu.arch,
+        problem.dtype,
+        problem.aligned,
+        token_tiles=token_tiles,
+        output=problem.output,
+        grouped=True,
+        planes=planes,
+    )
+    size = token_tiles * _TILE_TOKENS
+    tiles, shared_bytes = problem.tiles(size), 2 * 3 * size * _DEPTH * 2  # two stages of planes
+    grid = ceil_div(problem.cols, WARPS * _WARP_COLS) * tiles
+    return Plan(Launch(LINEAR_TRANSPOSED, config, grid, shared_bytes), size, tiles)

@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
 
     few_tokens: int = 32  # the most that linear_few takes
     fused_tokens: int = 256  # the most that linear_many takes, where cuBLAS can serve
+    tile_tokens: int = 256  # the most that must share a tile, and so one read of each weight
     wide_tokens: int = 64  # the most that stay on 16-bit tensor cores, where narrower ones serve
     steps_ahead: int = 3  # how early weights are fetched to the cache
 

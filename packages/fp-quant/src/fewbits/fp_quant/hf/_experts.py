@@ -18,6 +18,7 @@ from .._internals import no_subclass_torch_function
 from .._io.folder.manifest import METHOD
 from .._tensor.matmul import grouped_matmul, rounded_input
 from .._tensor.quantized import QuantizedTensor
+from .._weights.fake import is_fake_quantized
 from ._internals import EXPERTS, apply_gate, apply_post_expert_norm
 
 # "eager" and the kernels of other libraries are a user's own choice.
@@ -92,12 +93,13 @@ def _modules_of_experts(model: nn.Module) -> list[Any]:
 
 
 def use_grouped_experts(model: nn.Module) -> None:
-    """For a model with stacks that are quantized, or have no values yet and so may be."""
+    """For a model with stacks that are quantized or train as such, or have no values yet."""
     for module in _modules_of_experts(model):
-        if getattr(module.config, EXPERTS, None) in _REPLACED and any(
+        may_be_packed = is_fake_quantized(module) or any(
             isinstance(p, QuantizedTensor) or p.is_meta or declared(p, "stands_for")
             for p in module.parameters()
-        ):
+        )
+        if may_be_packed and getattr(module.config, EXPERTS, None) in _REPLACED:
             setattr(module.config, EXPERTS, METHOD)
 
 

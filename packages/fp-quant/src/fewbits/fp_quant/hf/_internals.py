@@ -30,11 +30,6 @@ def dtype_overrides(model: Any) -> dict[str, torch.dtype]:
     return dict(model._get_dtype_plan(model.config.dtype))
 
 
-def modules_kept_in_fp32(model: Any) -> Collection[str]:
-    """For a diffusers model: parts of its parameters' names."""
-    return model._keep_in_fp32_modules or ()
-
-
 def names_never_saved(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_save or ()
 

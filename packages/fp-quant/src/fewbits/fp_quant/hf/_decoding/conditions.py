@@ -59,4 +59,6 @@ def observer() -> str | None:
         return "gradients are enabled"
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "autocast is enabled"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
     return "a tracer, a transform or a mode is active" if are_ops_intercepted() else global_change()

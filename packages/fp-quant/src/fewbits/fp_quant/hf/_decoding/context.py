@@ -65,7 +65,7 @@ def _is_one_token(args: tuple[Any, ...], named: dict[str, Any]) -> bool:
     tokens = args[0] if args else named.get("input_ids")
     if tokens is None:
         tokens = named.get("inputs_embeds")
-    return type(tokens) is Tensor and tokens.shape[:2] == (1, 1) and tokens.is_cpu
+    return type(tokens) is Tensor and tokens.shape[:2] == (1, 1)
 
 
 class _Router(Router, Generic[_P]):
@@ -165,10 +165,11 @@ def _serve_natively(model: nn.Module, stack: contextlib.ExitStack) -> int:
 def fast_decoding(model: nn.Module, *, exact: bool = True) -> Iterator[Served]:
     """Speeds up ``model.generate``, for Llama, Mistral, Qwen2 and Qwen3.
 
-    By default it serves one sequence on a CPU, and changes no bit of the logits. With
-    ``exact=False``, each token or prompt is one native call that keeps its intermediate results in
-    fp32, batches and Qwen3-MoE are served too, and on a GPU each token is one CUDA graph. Matmuls
-    follow each weight's ``activations`` either way.
+    By default it serves one sequence, and changes no bit of the logits; on a GPU, all of a layer
+    but its attention is replayed from CUDA graphs. With ``exact=False``, each token or prompt is
+    one native call that keeps its intermediate results in fp32, batches and Qwen3-MoE are served
+    too, and on a GPU each token is one CUDA graph. Matmuls follow each weight's ``activations``
+    either way.
 
     Yields the number of layers that can take a fast path, as an int whose ``reason`` says why the
     latest call was not native. Whatever is not served, such as a layer with hooks or adapters, runs

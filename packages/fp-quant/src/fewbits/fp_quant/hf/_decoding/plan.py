@@ -13,10 +13,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from fewbits.kernels._decoder import may_capture
+
 from ..._internals import COMPILED_CALL, own_children
 from ..._tensor.quantized import QuantizedTensor
 from .._internals import ATTENTION
 from .conditions import global_change, is_unmodified, observer
+from .graph_step import GraphInputs, GraphStep
 from .snapshot import Snapshot, configs_of
 from .step import Form, Step, Workspace, form_of
 
@@ -47,18 +50,20 @@ def _is_supported(layer: Any) -> bool:
         and all(map(_is_stock, layer.modules()))
         and all(vars(config).get(ATTENTION) == "sdpa" for config in configs_of(layer))
         and all(
-            type(p) in (nn.Parameter, QuantizedTensor) and p.is_cpu and p.layout is torch.strided
+            type(p) in (nn.Parameter, QuantizedTensor)
+            and (p.is_cpu or p.is_cuda)
+            and p.layout is torch.strided
             for p in layer.parameters()
         )
     )
 
 
-def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
+def _matches_forward(layer: Any, step: Step | GraphStep, cache_name: str) -> bool:
     """Runs both paths on random data, in case a release of transformers changes the layer."""
     generator, form = torch.Generator().manual_seed(0), step.space.form
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(form.dtype)
+        return torch.randn(shape, generator=generator, device="cpu").to(form.device, form.dtype)
 
     past = random(1, form.keys // form.head_dim, 3, form.head_dim)
     cache = SimpleNamespace(update=lambda k, v, *_, **__: [torch.cat([past, t], 2) for t in (k, v)])
@@ -71,20 +76,27 @@ def _matches_forward(layer: Any, step: Step, cache_name: str) -> bool:
 class _PlannedLayer:
     """A layer's fast step, or None, and a snapshot of the layer that says when to plan again."""
 
-    def __init__(self, layer: Any, workspace: Callable[[Form], Workspace]) -> None:
+    def __init__(self, layer: Any, workspace: Callable[[Form], Workspace | GraphInputs]) -> None:
         # The snapshot comes first, so that a change in the meantime is noticed.
         self.layer, self.snapshot = layer, Snapshot(layer)
-        self.step: Step | None = None
+        self.step: Step | GraphStep | None = None
         has_cache = "cache" in inspect.signature(layer.forward).parameters
         self._cache_name = "cache" if has_cache else "past_key_values"  # in older releases
         self._names = {*_ARGUMENTS, self._cache_name}
         try:
             form = form_of(layer)
-            if all(p.dtype == form.dtype for p in layer.parameters()):
-                step = Step(layer, workspace(form))
-                self.step = step if _matches_forward(layer, step, self._cache_name) else None
+            is_uniform = all((p.dtype, p.device) == form[:2] for p in layer.parameters())
+            if is_uniform and (form.device.type == "cpu" or may_capture(form.device)):
+                with torch.autocast(form.device.type, enabled=False):
+                    space = workspace(form)
+                    step = (
+                        Step(layer, space)
+                        if isinstance(space, Workspace)
+                        else GraphStep(layer, space)
+                    )
+                    self.step = step if _matches_forward(layer, step, self._cache_name) else None
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            pass  # its parts do not fit together; the usual call either copes or says why
+            pass  # its parts do not fit together, or its graphs do not fit in memory
 
     def run(self, x: Tensor, *others: Any, **named: Any) -> Any:
         step = self.step
@@ -107,7 +119,7 @@ class Plan:
         self._decoder = decoder
         self._planned: dict[int, _PlannedLayer] = {}
         self._all_layers: tuple[list[nn.Module], Snapshot] | None = None
-        self._workspaces: dict[Form, Workspace] = {}
+        self._workspaces: dict[Form, Workspace | GraphInputs] = {}
 
     def count_served(self) -> int:
         if global_change() or not is_unmodified(self._decoder):
@@ -159,11 +171,11 @@ class Plan:
             self._all_layers = None  # or undoing the change would revive it
             if not _is_supported(layer):
                 return None
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch.inference_mode(False), torch.no_grad():
                 planned = self._planned[index] = _PlannedLayer(layer, self._workspace)
         return None if planned.step is None else planned
 
-    def _workspace(self, form: Form) -> Workspace:
+    def _workspace(self, form: Form) -> Workspace | GraphInputs:
         if form not in self._workspaces:
-            self._workspaces[form] = Workspace(form)
+            self._workspaces[form] = (GraphInputs if may_capture(form.device) else Workspace)(form)
         return self._workspaces[form]

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fewbits.kernels._decoder import captured_settings, serves_as_graph
+
 from ..._internals import CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, own_parameters
 from ..._tensor.quantized import QuantizedTensor
 from .._internals import ATTENTION
@@ -18,7 +20,7 @@ _ROTARY_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half"
 _is_training = itemgetter("training")
 _hooks_of, _pre_hooks_of = itemgetter(FORWARD_HOOKS), itemgetter(FORWARD_PRE_HOOKS)
 _attributes_of, _forward_of = attrgetter("__dict__"), attrgetter("forward")
-_form_of = attrgetter("dtype", "shape")
+_form_of = attrgetter("dtype", "shape", "is_cpu")
 
 
 def configs_of(layer: nn.Module) -> list[Any]:
@@ -39,9 +41,9 @@ def _entries_of(module: nn.Module) -> list[tuple[Any, str]]:
 class Snapshot:
     """Notices a change to layers that are in eval mode and have no hooks.
 
-    It leaves out the tensors' values and addresses: torch's ops and bound matmuls look those up
-    when they run. It holds every object that it saw, so that no identity is reused. The caches
-    are cold when it is checked, so it keeps flat lists that ``map`` walks in C.
+    It leaves out the tensors' values, and on a CPU their addresses: torch's ops and bound matmuls
+    look those up when they run. It holds every object that it saw, so that no identity is reused.
+    The caches are cold when it is checked, so it keeps flat lists that ``map`` walks in C.
     """
 
     def __init__(self, *layers: nn.Module) -> None:
@@ -49,6 +51,8 @@ class Snapshot:
         parameters = [p for m in modules for p in own_parameters(m).values() if p is not None]
         quantized = [p for p in parameters if isinstance(p, QuantizedTensor)]
         self._unquantized = [p for p in parameters if not isinstance(p, QuantizedTensor)]
+        parts = [t for p in quantized for t in (*p.packed[2:], p.input_scale) if t is not None]
+        self._captured = [t for t in (*self._unquantized, *parts) if serves_as_graph(t.device)]
         self._attributes = [vars(module) for module in modules]
 
         entries = [entry for module in modules for entry in _entries_of(module)]
@@ -89,4 +93,6 @@ class Snapshot:
             *map(len, self._attributes),  # a new attribute, such as a forward of its own
             *map(_form_of, self._unquantized),
             *map(Tensor.is_contiguous, self._unquantized),
+            *map(Tensor.data_ptr, self._captured),
+            self._captured and captured_settings(),
         ]

@@ -26,9 +26,10 @@ _ONE = np.float32(1)
 
 
 class Form(NamedTuple):
-    """A layer's dtype and widths."""
+    """A layer's dtype, device and widths."""
 
     dtype: torch.dtype
+    device: torch.device
     hidden: int
     intermediate: int
     queries: int
@@ -41,7 +42,9 @@ def form_of(layer: Any) -> Form:
     widths = [
         part.weight.shape[0] for part in (layer.mlp.up_proj, attention.q_proj, attention.k_proj)
     ]
-    return Form(norm.dtype, len(norm), widths[0], widths[1], widths[2], attention.head_dim)
+    return Form(
+        norm.dtype, norm.device, len(norm), widths[0], widths[1], widths[2], attention.head_dim
+    )
 
 
 def _is_row(x: Any, width: int, dtype: torch.dtype) -> bool:

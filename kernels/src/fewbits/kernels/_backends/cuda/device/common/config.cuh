@@ -46,9 +46,11 @@ struct ConfigWords {
 __device__ constexpr Config kConfig = __builtin_bit_cast(Config, ConfigWords{{FEWBITS_CONFIG}});
 }  // namespace fewbits
 
-// Unless told how few thread blocks will do, the compiler spills registers to fit one more.
-#define FEWBITS_KERNEL \
-  extern "C" __global__ __launch_bounds__(kThreads, kConfig.scheme.candidate_count ? 2 : 0) void
+// Unless told how few thread blocks will do, the compiler spills registers to fit one more. The
+// search and guarded accesses would make it do so.
+#define FEWBITS_KERNEL                     \
+  extern "C" __global__ __launch_bounds__( \
+      kThreads, kConfig.scheme.candidate_count ? 2 : !kConfig.aligned) void
 #define FEWBITS_LARGE_KERNEL extern "C" __global__ __launch_bounds__(kThreads, 1) void
 #define FEWBITS_NO_UNROLL _Pragma("unroll 1")
 #define FEWBITS_UNROLL _Pragma("unroll")

@@ -27,13 +27,13 @@ FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   const float factor = unfolded_factor(matrix, min(row, matrix.rows - 1));
   const float offset = bias_of(bias, bias_dtype, min(row, matrix.rows - 1));
 
-  TileSums sums;
+  TileSums sums(0, kConfig.token_tiles, tile.count);
   for (int step = warp(); step < steps; step += kWarps) {
     const StepWeights weights = next;
     next = weight_rows.load(step + kWarps, kWarps);
     const int run = (step * kStep + step_run() * kRun) / 8;
     sums.add_step(
-        weights,
+        weights, 0, kConfig.token_tiles,
         [&](int t, int octet) { return run < stride ? inputs[t][run + octet] : uint4{0, 0, 0, 0}; },
         [&](int place) { return factors[tile.input(place) * steps + step]; }, [] {});
   }
@@ -41,7 +41,7 @@ FEWBITS_LARGE_KERNEL linear_few(FEWBITS_LINEAR_PARAMETERS) {
   // [warp][token][row], with four floats of padding so that a warp's stores meet in no bank.
   float* of_warps = reinterpret_cast<float*>(shared_memory());
   const int pitch = block_rows + 4, size = block_tokens * pitch;
-  TileSums::for_each([&](int r, int t, int i) {
+  TileSums::for_each(0, kConfig.token_tiles, [&](int r, int t, int i) {
     const int place = TileSums::token_of(t, i) * pitch + TileSums::row_of(r, i);
     of_warps[warp() * size + place] = sums.values[r][t][i];
   });

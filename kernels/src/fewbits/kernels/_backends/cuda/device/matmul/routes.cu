@@ -5,34 +5,37 @@
 namespace fewbits {
 
 // A tile is (expert, count), and then room for size times (input row, output row). The tiles that
-// are left over get a count of zero. Shared memory holds a count for each thread and each expert.
-FEWBITS_KERNEL route_pairs(const i64* __restrict__ experts, uint2* __restrict__ routes, i64 pairs,
-                           i64 outputs_per_input, i64 tiles, i64 size) {
-  u32* of_threads = reinterpret_cast<u32*>(shared_memory()) + 2 * kWarps;
-  u32* of_experts = of_threads + kThreads;
+// are left over get a count of zero. Shared memory holds one count for each thread.
+FEWBITS_LARGE_KERNEL route_pairs(const i64* __restrict__ experts, uint2* __restrict__ routes,
+                                 i64 pairs, i64 outputs_per_input, i64 tiles, i64 size) {
+  u32* counts = reinterpret_cast<u32*>(shared_memory()) + 2 * kWarps;
   const u32 expert = blockIdx.x;
-  for (u32 other = threadIdx.x; other < expert; other += kThreads) of_experts[other] = 0;
-  __syncthreads();
-  u32 found = 0;
+  const auto tiles_for = [&](u32 count) { return (count + u32(size) - 1) / u32(size); };
+  u32 first_tile = 0, found = 0, place = 0;
+  // The earlier experts' pairs are counted for as many at a time as there are threads.
+  for (u32 first = 0; first < expert; first += kThreads) {
+    counts[threadIdx.x] = 0;
+    __syncthreads();
+    for (i64 pair = threadIdx.x; pair < pairs; pair += kThreads) {
+      const u64 other = u64(experts[pair]) - first;
+      if (other < min<u32>(expert - first, kThreads)) atomicAdd(counts + other, 1u);
+    }
+    __syncthreads();
+    first_tile += tiles_for(counts[threadIdx.x]);
+  }
   for (i64 pair = threadIdx.x; pair < pairs; pair += kThreads) {
     const u64 chosen = experts[pair];
     if (expert == 0 && chosen > gridDim.x) {
       fail_assertion("grouped_linear: experts must be from 0 to num_experts");
     }
-    if (chosen < expert) atomicAdd(of_experts + chosen, 1u);
     found += chosen == expert;
   }
-  of_threads[threadIdx.x] = found;
+  counts[threadIdx.x] = found;
   __syncthreads();
 
-  const auto tiles_for = [&](u32 count) { return (count + u32(size) - 1) / u32(size); };
-  u32 first_tile = 0, place = 0;
-  for (u32 other = threadIdx.x; other < expert; other += kThreads) {
-    first_tile += tiles_for(of_experts[other]);
-  }
   first_tile = reduce_add(first_tile, kThreads);
   const u32 count = reduce_add(found, kThreads);
-  for (u32 other = 0; found && other < threadIdx.x; ++other) place += of_threads[other];
+  for (u32 other = 0; found && other < threadIdx.x; ++other) place += counts[other];
 
   uint2* own = routes + first_tile * (size + 1);
   for (i64 pair = threadIdx.x; pair < pairs; pair += kThreads) {

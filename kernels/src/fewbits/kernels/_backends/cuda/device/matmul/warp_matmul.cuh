@@ -11,7 +11,7 @@ namespace fewbits {
 namespace {
 
 constexpr int kRun = 32, kStep = 4 * kRun, kTileRows = 16, kTileTokens = 8;
-constexpr int kMaxRowTiles = 4, kMaxTokenTiles = 12;
+constexpr int kMaxRowTiles = 4, kMaxTokenTiles = 32;
 
 // Which of a tile's eight lines, and which of a step's four runs, this thread serves.
 FEWBITS_INLINE int tile_line() { return lane() / 4; }
@@ -183,39 +183,36 @@ struct InputPairs {
 
 // values[row tile][token tile] is laid out as multiply_tiles says.
 struct TileSums {
-  FEWBITS_INLINE TileSums() {
-    for_each([&](int r, int t, int i) { values[r][t][i] = 0; });
+  // Only count token tiles from first on are set. The tile has so many tokens.
+  FEWBITS_INLINE TileSums(int first, int count, int tokens) : tokens(tokens) {
+    for_each(first, count, [&](int r, int t, int i) { values[r][t][i] = 0; });
   }
 
-  // input(token tile, octet) gives that octet of this thread's run of its token, and factor(token)
-  // a rounded input's factor for this step. release() is called once the weights have been read,
-  // while a quarter of the products is still to come.
+  // Adds one step to count token tiles. input(token tile, octet) gives that octet of this thread's
+  // run of its token, and factor(token) a rounded input's factor for this step. release() is called
+  // once the weights have been read, while some products are still to come.
   template <class Input, class Factor, class Release>
-  FEWBITS_INLINE void add_step(const StepWeights& weights, const Input& input, const Factor& factor,
-                               const Release& release) {
-    const bool has_scales = kConfig.scaling == Scaling::kEachStep;
-    if (!has_scales && !has_step_factors()) return multiply(weights, input, release);
-    float scales[2 * kMaxRowTiles], factors[2 * kMaxTokenTiles];
-    FEWBITS_UNROLL
-    for (int i = 0; i < 2 * kConfig.row_tiles; ++i) scales[i] = has_scales ? weights.scale(i) : 1;
-    FEWBITS_UNROLL
-    for (int i = 0; i < 2 * kConfig.token_tiles; ++i) {
-      factors[i] = has_step_factors() ? factor(token_of(i / 2, i % 2)) : 1;
+  FEWBITS_INLINE void add_step(const StepWeights& weights, int first, int count, const Input& input,
+                               const Factor& factor, const Release& release) {
+    if (!has_step_scales() && !has_step_factors()) {
+      return multiply(weights, first, count, input, release);
     }
-    TileSums step;
-    step.multiply(weights, input, release);
-    for_each([&](int r, int t, int i) {
-      const float sum = step.values[r][t][i] * factors[2 * t + i % 2];
-      values[r][t][i] = fmaf(sum, scales[2 * r + i / 2], values[r][t][i]);
-    });
+    // A step's own sums take registers too, so in a large tile only a few are made at a time.
+    const int at_once = is_large() ? 64 / kConfig.token_tiles : count;
+    const StepWeights kept = weights;
+    FEWBITS_UNROLL
+    for (int t = 0; t < count; t += at_once) {
+      if (has_tokens(first + t)) add_scaled(kept, first + t, at_once, input, factor);
+      if (t == 0) release();
+    }
   }
 
   template <class Body>
-  static FEWBITS_INLINE void for_each(const Body& body) {
+  static FEWBITS_INLINE void for_each(int first, int count, const Body& body) {
     FEWBITS_UNROLL
     for (int r = 0; r < kConfig.row_tiles; ++r) {
       FEWBITS_UNROLL
-      for (int i = 0; i < 4 * kConfig.token_tiles; ++i) body(r, i / 4, i % 4);
+      for (int i = 0; i < 4 * count; ++i) body(r, first + i / 4, i % 4);
     }
   }
 
@@ -224,8 +221,40 @@ struct TileSums {
     return t * kTileTokens + 2 * step_run() + i % 2;
   }
 
+  int tokens;
+  float values[kMaxRowTiles][kMaxTokenTiles][4];
+
+ private:
+  static FEWBITS_INLINE bool has_step_scales() { return kConfig.scaling == Scaling::kEachStep; }
+  static FEWBITS_INLINE bool is_large() { return kConfig.token_tiles > 8; }
+
+  // A large tile skips groups of four that are empty. The branches also keep the compiler from
+  // reading so far ahead that it spills.
+  FEWBITS_INLINE bool has_tokens(int t) const {
+    return !is_large() || t == 0 || t * kTileTokens < tokens;
+  }
+
+  template <class Input, class Factor>
+  FEWBITS_INLINE void add_scaled(const StepWeights& weights, int first, int count,
+                                 const Input& input, const Factor& factor) {
+    float scales[2 * kMaxRowTiles], factors[2 * 8];
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * kConfig.row_tiles; ++i)
+      scales[i] = has_step_scales() ? weights.scale(i) : 1;
+    FEWBITS_UNROLL
+    for (int i = 0; i < 2 * count; ++i) {
+      factors[i] = has_step_factors() ? factor(token_of(first + i / 2, i % 2)) : 1;
+    }
+    TileSums step(first, count, tokens);
+    step.multiply(weights, first, count, input, [] {});
+    for_each(first, count, [&](int r, int t, int i) {
+      const float sum = step.values[r][t][i] * factors[2 * (t - first) + i % 2];
+      values[r][t][i] = fmaf(sum, scales[2 * r + i / 2], values[r][t][i]);
+    });
+  }
+
   template <class Input, class Release>
-  FEWBITS_INLINE void multiply(const StepWeights& weights, const Input& input,
+  FEWBITS_INLINE void multiply(const StepWeights& weights, int first, int count, const Input& input,
                                const Release& release) {
     FEWBITS_UNROLL
     for (int octet = 0; octet < kRun / 8; ++octet) {
@@ -236,21 +265,20 @@ struct TileSums {
       }
       if (octet == kRun / 8 - 1) release();
       FEWBITS_UNROLL
-      for (int t = 0; t < kConfig.token_tiles; ++t) {
-        const InputPairs b(input(t, octet));
+      for (int t = 0; t < count; ++t) {
+        if (t % 4 == 0 && !has_tokens(first + t)) break;
+        const InputPairs b(input(first + t, octet));
         FEWBITS_UNROLL
         for (int half = 0; half < 2 * InputPairs::planes(); ++half) {
           FEWBITS_UNROLL
           for (int r = 0; r < kConfig.row_tiles; ++r) {
-            multiply_tiles(values[r][t], a[r] + half % 2 * 4, b.pairs[half / 2] + half % 2 * 2,
-                           kConfig.operand);
+            multiply_tiles(values[r][first + t], a[r] + half % 2 * 4,
+                           b.pairs[half / 2] + half % 2 * 2, kConfig.operand);
           }
         }
       }
     }
   }
-
-  float values[kMaxRowTiles][kMaxTokenTiles][4];
 };
 
 }  // namespace

@@ -40,74 +40,68 @@ struct Fp4Output {
   i64 cols, first_row, first_col;
 };
 
+// A thread block's tile is kWarp lines by kWarps blocks. Its threads are numbered along the lines,
+// or down them, and this takes each thread's words from one order to the other.
+template <int Count>
+FEWBITS_INLINE void reorder(u32* words, bool to_down) {
+  constexpr int kPitch = kWarp + 4;  // so that neither order meets in a bank
+  const int along = threadIdx.x % kWarps * kPitch + threadIdx.x / kWarps;
+  const int down = warp() * kPitch + lane();
+  u32* slots = reinterpret_cast<u32*>(shared_memory());
+  FEWBITS_UNROLL
+  for (int i = 0; i < Count; ++i) slots[i * kWarps * kPitch + (to_down ? along : down)] = words[i];
+  __syncthreads();
+  FEWBITS_UNROLL
+  for (int i = 0; i < Count; ++i) words[i] = slots[i * kWarps * kPitch + (to_down ? down : along)];
+  __syncthreads();  // the next use writes to the same place
+}
+
+// Neighbouring threads read along a row of the input, and write along a row of the output.
 template <int Width>
 FEWBITS_INLINE void cast_lines(const Lines& lines, bool hadamard, const Stream& stream,
                                const Fp4Output& out) {
+  constexpr int kWords = Width / kCodesPerWord;
   const int height = int(kConfig.scheme.block_rows);
-  // A warp's lanes take neighbouring blocks of one line, or else one block of neighbouring lines:
-  // a transposed cast then reads whole runs, and a square block is within a warp.
-  const int together = lines.transposed || height > 1 ? kWarp : 1;
-  Cursor at(u32(grid_thread()) / together, u32(grid_threads()) / together,
-            ceil_div(out.cols, Width));
-  for (; together * at.row < lines.count(); at.advance()) {
-    const i64 line = together * at.row + (together > 1 ? lane() : 0), place = Width * at.col;
-    u32 bits[Width], words[Width / kCodesPerWord], scale;
+  const i64 across = ceil_div(out.cols, Width), bytes = ceil_div(out.cols, 2);
+  // Where no thread needs another, each is a tile of its own.
+  const bool tiled = lines.transposed || height > 1;
+  const int tile_lines = tiled ? kWarp : 1, tile_blocks = tiled ? kWarps : 1;
+  const u32 threads = tile_lines * tile_blocks;
+  Cursor at(u32(grid_thread()) / threads, u32(grid_threads()) / threads,
+            ceil_div(across, tile_blocks));
+  for (; tile_lines * at.row < lines.count(); at.advance()) {
+    const i64 out_line = tile_lines * at.row + (tiled ? threadIdx.x / kWarps : 0);
+    const i64 out_block = tile_blocks * at.col + (tiled ? threadIdx.x % kWarps : 0);
+    const i64 line = lines.transposed ? kWarp * at.row + lane() : out_line;
+    const i64 place = Width * (lines.transposed ? kWarps * at.col + warp() : out_block);
+    u32 bits[Width], words[kWords + 1];  // the last is the scale
     lines.read<Width>(line, place, bits);
     if (hadamard) {
       FEWBITS_UNROLL
       for (int i = 0; i < Width; i += kHadamard) rotate(bits + i);
     }
-    const u32 amax = reduce_max(largest_of<Width>(bits), height);
+    u32 amax = largest_of<Width>(bits);
+    if (height > 1 && !lines.transposed) reorder<1>(&amax, true);
+    amax = reduce_max(amax, height);
+    if (height > 1 && !lines.transposed) reorder<1>(&amax, false);
     Fp4Noise<Width, u32> noise;
     if (kConfig.stochastic) {
       noise.count_from(out.first_row + line, 0, out.first_col + place);
       stream.encrypt(noise.words);
-      scale = encode_fp4<Width, true>(bits, amax, out.global_scale, noise, words);
+      words[kWords] = encode_fp4<Width, true>(bits, amax, out.global_scale, noise, words);
     } else {
-      scale = encode_fp4<Width, false>(bits, amax, out.global_scale, noise, words);
+      words[kWords] = encode_fp4<Width, false>(bits, amax, out.global_scale, noise, words);
     }
-    if (line >= lines.count()) continue;
-    const i64 bytes = ceil_div(out.cols, 2);
-    store_bytes(out.codes + line * bytes + place / 2, Width / 2, bytes - place / 2, 1, words);
-    if (line % height != 0) continue;
-    out.scales[line / height * ceil_div(out.cols, Width) + place / Width] = u8(scale);
+    if (lines.transposed) reorder<kWords + 1>(words, false);
+    if (out_line >= lines.count() || out_block >= across) continue;
+    const i64 first = out_block * (Width / 2);
+    store_bytes(out.codes + out_line * bytes + first, Width / 2, bytes - first, 1, words);
+    if (out_line % height == 0)
+      out.scales[out_line / height * across + out_block] = u8(words[kWords]);
   }
-}
-
-// A thread takes kHadamard rows of this many columns.
-template <int Columns>
-FEWBITS_INLINE void measure(const u8* __restrict__ x, u32* both, i64 rows, i64 cols) {
-  u32 plain = 0, rotated = 0;
-  Cursor at(u32(grid_thread()), u32(grid_threads()), ceil_div(cols, Columns));
-  for (; kHadamard * at.row < rows; at.advance()) {
-    const i64 row = kHadamard * at.row, col = Columns * at.col;
-    Values<Columns> runs[kHadamard];
-    FEWBITS_UNROLL
-    for (int i = 0; i < kHadamard; ++i) {
-      const bool inside = row + i < rows;
-      runs[i].load(x, inside ? (row + i) * cols + col : 0, inside ? cols - col : 0);
-      plain = max(plain, runs[i].largest_magnitude());
-    }
-    FEWBITS_UNROLL
-    for (int c = 0; c < Columns; ++c) {
-      u32 bits[kHadamard];
-      FEWBITS_UNROLL
-      for (int i = 0; i < kHadamard; ++i) bits[i] = runs[i].bits(c);
-      rotate(bits);
-      rotated = max(rotated, largest_of<kHadamard>(bits));
-    }
-  }
-  raise_to(both, plain);
-  raise_to(both + 1, rotated);
 }
 
 }  // namespace
-
-FEWBITS_LARGE_KERNEL hadamard_maxima(const u8* __restrict__ x, u32* both, i64 rows, i64 cols) {
-  // Sixteen bytes of each row.
-  if (value_size() == 4) return measure<4>(x, both, rows, cols);
-  measure<8>(x, both, rows, cols);
-}
 
 FEWBITS_LARGE_KERNEL cast_fp4(const u8* __restrict__ x, const u32* amax, u8* codes, u8* scales,
                               float* global_scale, const i64* key, i64 host_key, i64 rows, i64 cols,
