@@ -88,9 +88,7 @@ def train(options: Namespace, text: Tensor, mesh: DeviceMesh) -> Path:
     else:  # its name in transformers 5.17
         model.gradient_checkpointing_enable()
     optimizer = scaling_meta.AdamW(model.parameters(), betas=(0.9, 0.95), seed=options.seed)
-    # O3 gathers the weights in FP8, which FP4 would round a second time.
-    level = "O2" if "fp4" in options.recipe else "O3"
-    scaling_meta.initialize(model, optimizer, level, recipe=options.recipe, skip="lm_head")
+    scaling_meta.initialize(model, optimizer, "O3", recipe=options.recipe, skip="lm_head")
 
     done = checkpoints.resume(model, optimizer)
     if done:

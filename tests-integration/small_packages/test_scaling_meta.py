@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fewbits.fp_quant import quantize_model
 from fewbits.kernels import cast_fp8
-from fewbits.kernels._shared.swizzle import swizzled
+from fewbits.kernels._shared.blackwell import swizzled
 from fewbits.meta_init import init_meta_context, materialize_module
 from fewbits.scaling_meta import AdamW, Float8Linear, HealthMonitor, convert, report, revert
 from fewbits.scaling_meta._linear.recipes import RECIPES

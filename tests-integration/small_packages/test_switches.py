@@ -1,5 +1,6 @@
 """One line turns on low-precision training in Trainer, Lightning, Fabric and Accelerate."""
 
+import contextlib
 import json
 import os
 from functools import partial
@@ -33,6 +34,7 @@ from fewbits.scaling_meta.lightning import FewbitsPrecision  # noqa: E402
 
 BOTH = {"experts": "nvfp4", "self_attn": "delayed"}  # each kind of state
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "switch-scales-v1.json"
+SHARDS_AT_LOAD_TIME = hasattr(getattr(transformers, "DistributedConfig", None), "dp_size")
 ROWS = torch.randint(99, (8, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in ROWS]
 assert_bitwise = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -139,8 +141,8 @@ def under_fabric(folder, recipe, resume):
     return inner
 
 
-def under_accelerate(folder, recipe, resume):
-    accelerator = accelerate.Accelerator(cpu=True)
+def under_accelerate(folder, recipe, resume, **options):
+    accelerator = accelerate.Accelerator(cpu=True, **options)
     inner = convert(mixtral(), recipe, skip="lm_head")
     model, optimizer = accelerator.prepare(inner, adamw(inner))
     if resume:
@@ -158,14 +160,54 @@ def under_lightning_fsdp2(folder, recipe, resume):
     return under_lightning(folder, recipe, resume, ShardedLit, strategy=strategy)
 
 
+@contextlib.contextmanager
+def fsdp_on_cpus():
+    """Accelerate follows an FSDP plugin only on accelerators. This sets the state that it would."""
+    kind = accelerate.state.AcceleratorState
+    set_up = kind.__init__
+
+    def with_plugin(state, *arguments, fsdp_plugin=None, **options):
+        set_up(state, *arguments, **options)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            for each in state, accelerate.PartialState():
+                each.distributed_type = accelerate.DistributedType.FSDP
+
+    with mock.patch.object(kind, "__init__", with_plugin):
+        yield
+    kind._reset_state(reset_partial_state=True)
+
+
+@fsdp_on_cpus()
+def under_trainer_fsdp2(folder, recipe, resume, late=False):
+    return under_trainer(folder, recipe, resume, late=late, fsdp=True)
+
+
+def under_trainer_fsdp2_with_model_init(folder, recipe, resume):
+    return under_trainer_fsdp2(folder, recipe, resume, late=True)
+
+
+@fsdp_on_cpus()
+def under_accelerate_fsdp2(folder, recipe, resume):
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    return under_accelerate(folder, recipe, resume, fsdp_plugin=plugin)
+
+
 FRAMEWORKS = [under_trainer, under_lightning, under_fabric, under_accelerate]
+SHARDED = [
+    under_lightning_fsdp2,
+    under_trainer_fsdp2,
+    under_accelerate_fsdp2,
+    under_trainer_fsdp2_with_model_init,
+]
 
 
 def straight_and_resumed(framework, folder, recipe, **options):
     states = []
     for resume in False, True:
         with mock.patch.dict(os.environ):  # Lightning deletes WORLD_SIZE when it ends
-            states.append(values(framework(folder, recipe, resume, **options)))
+            states.append(values(model := framework(folder, recipe, resume, **options)))
+        assert any(map(is_dtensor, model.parameters())) == (framework in SHARDED)
     return states
 
 
@@ -182,24 +224,43 @@ def test_a_run_resumes_bitwise(framework, tmp_path):
     assert straight.keys() == convert(mixtral(), BOTH).state_dict().keys()
 
 
+def sharded_at_load_time(folder):
+    """Trainer cannot resume such a model, and it is saved by a route of its own."""
+    mixtral().save_pretrained(folder / "first")
+    torch.distributed.barrier()
+    sharding = {"distributed_config": transformers.DistributedConfig(fsdp_size=2)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "first", **sharding)
+    (trainer := hf_trainer(folder, model, FewbitsCallback(BOTH), save_strategy="no")).train()
+    trainer.save_model(folder / "final")
+    return [set(load_file(folder / name / "model.safetensors")) for name in ("first", "final")]
+
+
 def on_two_ranks(framework, rank, folder):
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
+        if framework is sharded_at_load_time:
+            return framework(folder / framework.__name__)
         return straight_and_resumed(framework, folder / framework.__name__, BOTH)
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    frameworks = [*FRAMEWORKS, under_lightning_fsdp2]
-    return run_scenarios(frameworks, 2, tmp_path_factory.mktemp("ranks"), on_two_ranks)
+    scenarios = FRAMEWORKS + SHARDED + [sharded_at_load_time] * SHARDS_AT_LOAD_TIME
+    return run_scenarios(scenarios, 2, tmp_path_factory.mktemp("ranks"), on_two_ranks)
 
 
-@pytest.mark.parametrize("framework", [*FRAMEWORKS, under_lightning_fsdp2])
+@pytest.mark.parametrize("framework", FRAMEWORKS + SHARDED)
 def test_two_ranks_agree_and_resume_bitwise(results, framework):
     first, second = results(framework)
     assert_bitwise(second, first)
     assert scales_in(first[0])
     assert_bitwise(*first)
+
+
+@pytest.mark.skipif(not SHARDS_AT_LOAD_TIME, reason="this transformers does not shard with FSDP2")
+def test_a_model_that_transformers_has_sharded_is_saved_plain(results):
+    first, final = results(sharded_at_load_time)[0]
+    assert final == first
 
 
 def with_lora():

@@ -333,9 +333,21 @@ def refusals_and_o3(rank, folder):
     return model[0](x, [2, 3]).detach(), expected.detach()
 
 
+def fp4_under_o3(rank, folder):
+    """The first layer starts in FP4, and the second changes to it."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(5, 32)
+    expected = [layer(x).detach() for layer in convert(copy.deepcopy(model), "nvfp4")]
+    for layer in model:
+        fully_shard(layer, mesh=mesh_of(2))
+    initialize(model, None, "O3", recipe={"0": "nvfp4", "1": "current"})
+    return [layer(x).detach() for layer in convert(model, {"1": "nvfp4"})], expected
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return run_scenarios([sharded, refusals_and_o3], 2, tmp_path_factory.mktemp("ranks"), run)
+    scenarios = [sharded, refusals_and_o3, fp4_under_o3]
+    return run_scenarios(scenarios, 2, tmp_path_factory.mktemp("ranks"), run)
 
 
 def run(scenario, rank, folder):
@@ -354,4 +366,9 @@ def test_fsdp2_with_checkpointing_is_one_process_bitwise(results, recipe):
 
 def test_o3_takes_a_stack_that_is_named_weight(results):
     for found, expected in results(refusals_and_o3):
+        assert_bitwise(found, expected)
+
+
+def test_o3_does_not_round_an_fp4_layers_weight_twice(results):
+    for found, expected in results(fp4_under_o3):
         assert_bitwise(found, expected)

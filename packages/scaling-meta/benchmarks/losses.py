@@ -41,7 +41,10 @@ PARTS = "square_weights", "stochastic_rounding", "hadamard"
 class Model(NamedTuple):
     config: Callable[[], Any]
     panels: dict[str, tuple[str, ...]]  # the recipes in each panel of the plot
-    held_out_windows: int = 512
+    steps: int = 300
+    learning_rate: float = 3e-3
+    held_out_windows: int | None = 512  # None for all
+    balancing: float = 0.0  # the weight of the routers' load-balancing loss
 
     @property
     def recipes(self) -> list[str]:
@@ -60,9 +63,14 @@ MODELS = {
         },
     ),
     "mixtral": Model(
-        lambda: transformers.MixtralConfig(**SIZES, intermediate_size=192, num_local_experts=8),
-        {"Formats": ("current", CONTROL)},
-        held_out_windows=1024,
+        lambda: transformers.MixtralConfig(
+            **SIZES, intermediate_size=192, num_local_experts=8, output_router_logits=True
+        ),
+        {"Formats": ("current", "block", "nvfp4", CONTROL)},
+        steps=800,
+        learning_rate=1e-3,
+        held_out_windows=None,
+        balancing=0.01,
     ),
 }
 
@@ -73,9 +81,11 @@ class Run(NamedTuple):
     step_seconds: float  # the median
 
 
-def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
-    logits = model(windows[:, :-1].long()).logits
-    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten().long())
+def losses_of(model: nn.Module, windows: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The cross entropy, and the load-balancing loss if the model has routers."""
+    out = model(windows[:, :-1].long())
+    loss = F.cross_entropy(out.logits.flatten(0, 1), windows[:, 1:].flatten().long())
+    return loss, out.get("aux_loss", 0.0)
 
 
 def seen_and_held_out(options: argparse.Namespace) -> tuple[Tensor, ...]:
@@ -86,9 +96,9 @@ def trained(
     recipe: str, seed: int, options: argparse.Namespace
 ) -> tuple[nn.Module, list[float], float]:
     """A seed gives every recipe the same first weights and the same batches."""
-    seen, steps = seen_and_held_out(options)[0], options.steps
+    seen, steps, setting = seen_and_held_out(options)[0], options.steps, MODELS[options.model]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(MODELS[options.model].config())
+    model = transformers.AutoModelForCausalLM.from_config(setting.config())
     model.to(options.device)
     if recipe == CONTROL:
         for parameter in model.parameters():
@@ -96,7 +106,7 @@ def trained(
     elif recipe != BASELINE:
         convert(model, recipe, skip="lm_head", seed=seed)
     optimizer = torch.optim.AdamW(
-        model.parameters(), 3e-3, (0.9, 0.95), weight_decay=0.1, fused=True
+        model.parameters(), setting.learning_rate, (0.9, 0.95), weight_decay=0.1, fused=True
     )
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.1 * steps), 1 - step / steps)
@@ -105,7 +115,8 @@ def trained(
     for starts in torch.randint(len(windows), (steps, BATCH)):
         before = time.process_time()
         optimizer.zero_grad()
-        (loss := loss_of(model, windows[starts])).backward()
+        loss, imbalance = losses_of(model, windows[starts])
+        (loss + setting.balancing * imbalance).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
@@ -117,8 +128,9 @@ def trained(
 def held_out_loss(model: nn.Module, options: argparse.Namespace) -> float:
     count = MODELS[options.model].held_out_windows
     tests = seen_and_held_out(options)[1].unfold(0, LENGTH + 1, LENGTH)[:count]
+    model.eval()
     with torch.no_grad():
-        total = sum(loss_of(model.eval(), part).item() * len(part) for part in tests.split(BATCH))
+        total = sum(losses_of(model, part)[0].item() * len(part) for part in tests.split(BATCH))
     return total / len(tests)
 
 
@@ -177,11 +189,12 @@ def main() -> None:
     parser.add_argument("--text", type=EXAMPLE["bytes_of"], required=True, metavar="FILE")
     parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--recipes", nargs="+", help="to compare with fp32 in place of the usual")
-    parser.add_argument("--steps", type=EXAMPLE["positive"], default=300)
+    parser.add_argument("--steps", type=EXAMPLE["positive"], help="in place of the model's own")
     parser.add_argument("--seeds", type=EXAMPLE["positive"], default=3)
     parser.add_argument("--out", type=Path, default="build/losses", metavar="FOLDER")
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args()
+    options.steps = options.steps or MODELS[options.model].steps
     recipes = [BASELINE, *(options.recipes or MODELS[options.model].recipes)]
     runs: dict[str, list[Run]] = {recipe: [] for recipe in recipes}
     try:

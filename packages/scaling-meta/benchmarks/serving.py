@@ -32,9 +32,10 @@ def main() -> None:
     parser.add_argument("--text", type=EXAMPLE["bytes_of"], required=True, metavar="FILE")
     parser.add_argument("--model", choices=MODELS, default="mixtral")
     parser.add_argument("--recipes", nargs="+", default=["current", "nvfp4"])
-    parser.add_argument("--steps", type=EXAMPLE["positive"], default=300)
+    parser.add_argument("--steps", type=EXAMPLE["positive"], help="in place of the model's own")
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args()
+    options.steps = options.steps or MODELS[options.model].steps
     headings = "Recipe", "As trained", "After `revert`", *(f"Served in `{s}`" for s in SCHEMES)
     print(f"| {' | '.join(headings)} |\n" + "| --- " * len(headings) + "|")
     for recipe in options.recipes:

@@ -14,7 +14,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from fewbits.kernels import Scheme, cast_fp4
+from fewbits.kernels import Scheme, cast_fp4, dequantize_blocks
+from fewbits.kernels import _direct as direct
 from fewbits.scaling_meta import Float8Linear, FP4Recipe, HealthMonitor, convert, report
 from fewbits.scaling_meta._linear import matmul
 
@@ -200,7 +201,7 @@ def test_the_monitor_and_the_report_describe_fp4():
         torch.testing.assert_close(measures["scale"], torch.tensor([2.0]))
     assert health.history()["", "input"]["flushed"] == 0.25
     assert report(layer).recipes == {"": "nvfp4-no-hadamard"}
-    assert report(layer).paths[""].startswith("decoded to float32")
+    assert report(layer).paths[""].endswith("FP4 products need an NVIDIA GPU of sm_100 or later")
 
 
 def test_compiled_code_takes_any_number_of_tokens_and_draws_eagers_noise():
@@ -218,6 +219,7 @@ def test_compiled_code_takes_any_number_of_tokens_and_draws_eagers_noise():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_torch_accepts_the_emulated_matmul_for_a_gpu(dtype, monkeypatch):
     monkeypatch.setattr(matmul, "_architecture", lambda _: 90)
+    monkeypatch.setattr(direct, "dequantize", lambda dtype, x: dequantize_blocks(x, dtype=dtype))
     with FakeTensorMode():
         a, b = (cast_fp4(torch.empty(n, 40, device="cuda"), Scheme.parse("nvfp4")) for n in (3, 5))
         out = matmul.decoded_mm(a, b, torch.empty(5, dtype=dtype, device="cuda"), dtype)

@@ -1,7 +1,9 @@
-"""The route to FP8 tensor cores, as far as it can be checked without them."""
+"""The route to FP8 and FP4 tensor cores, as far as it can be checked without them."""
 
+import cublas_stand_ins
 import pytest
 import torch
+from support import in_fp4_too
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -10,7 +12,7 @@ from fewbits.scaling_meta import Float8Linear, _internals, report
 from fewbits.scaling_meta._linear import matmul, scaled_mm
 from fewbits.scaling_meta._linear.recipes import RECIPES
 
-FIRST_TORCH = {"mxfp8": "2.8", "block": "2.10"}
+FIRST_TORCH = {"mxfp8": "2.8", "block": "2.10", "nvfp4": "2.8", "mxfp4": "2.10"}
 
 
 def skip_if_torch_is_too_old(recipe):
@@ -91,6 +93,43 @@ def test_the_trial_notices_scales_in_another_order(recipe, second, monkeypatch):
     assert "wrong product" in matmul.trial_failure(recipe, torch.device("cpu"), torch.float32)
 
 
+@pytest.fixture
+def fp4_tensor_cores(monkeypatch):
+    """Stand-ins that read codes and scales where cuBLAS's manual puts them."""
+    skip_if_torch_is_too_old("mxfp4")
+    cublas_stand_ins.install(monkeypatch)
+    monkeypatch.setattr(_internals, "scaled_mm", cublas_stand_ins.scaled_mm)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_fp4_tensor_cores_give_the_emulated_step(name, fp4_tensor_cores, monkeypatch):
+    def step():
+        torch.manual_seed(0)
+        layer = Float8Linear(75, 133, name == "nvfp4", recipe=name, dtype=torch.bfloat16)
+        x = (torch.randn(37, 75) * torch.logspace(-1, 1, 75)).bfloat16().requires_grad_()
+        (out := layer(x)).backward(torch.randn_like(out))
+        return out, x.grad, layer.weight.grad
+
+    expected = step()
+    monkeypatch.setattr(matmul, "tensor_core_obstacle", lambda *_: None)
+    monkeypatch.setattr(matmul, "decoded_mm", None)
+    torch.testing.assert_close(step(), expected, rtol=2**-6, atol=2**-9)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_the_trial_notices_fp4_scales_that_are_not_swizzled(name, fp4_tensor_cores, monkeypatch):
+    assert matmul.trial_failure(name, torch.device("cpu"), torch.bfloat16) is None
+    monkeypatch.setattr(scaled_mm, "swizzled", torch.flatten)
+    assert "wrong product" in matmul.trial_failure(name, torch.device("cpu"), torch.bfloat16)
+
+
+def test_mxfp4_is_emulated_where_its_result_would_lose_bits(monkeypatch):
+    monkeypatch.setattr(matmul, "_architecture", lambda _: 100)
+    obstacle = matmul.tensor_core_obstacle.__wrapped__("mxfp4", torch.device("cuda"), torch.float32)
+    assert "only in bfloat16" in obstacle
+
+
+@in_fp4_too
 def test_a_card_that_has_fp8_tensor_cores_uses_them(recipe, device):
     layer = Float8Linear(64, 64, recipe=recipe, device=device, dtype=torch.bfloat16)
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
@@ -98,7 +137,7 @@ def test_a_card_that_has_fp8_tensor_cores_uses_them(recipe, device):
         pytest.skip("torch multiplies 1x128 blocks only on sm_90, from CUDA 12.9")
     if expected := 10 * major + minor >= RECIPES[recipe].oldest_arch:
         skip_if_torch_is_too_old(recipe)
-    assert (report(layer).paths[""] == "FP8 tensor cores") == expected
+    assert (report(layer).paths[""] == f"{RECIPES[recipe].precision} tensor cores") == expected
 
 
 def test_decoding_to_bf16_changes_only_the_order_of_sums(recipe, monkeypatch):

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 
 import pytest
@@ -84,7 +85,7 @@ def test_what_is_left_out_is_reported():
     with pytest.warns(UserWarning, match=r"left out 'own' \(this WithOwnForward has a forward"):
         found = report(convert(model, "rowwise", skip=["he*"]))
     assert found.recipes == {"good": "rowwise"}
-    assert found.paths["good"].startswith("decoded to float32: its FP8 products need")
+    assert re.match("decoded to (float32|bfloat16): its FP8 products need", found.paths["good"])
     reasons = {
         "head.0": "not chosen",
         "own": "forward of its own",

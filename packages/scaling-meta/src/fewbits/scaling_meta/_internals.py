@@ -21,6 +21,8 @@ DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 UNSAVED_KEYS, WEIGHT_CONVERSIONS = "_keys_to_ignore_on_save", "_weight_conversions"
 # The attribute that makes an instance of a tensor subclass count as an nn.Parameter.
 IS_PARAMETER = "_is_param"
+# The MKL that torch itself uses is among this library's dependencies.
+TORCH_LIBRARY = torch._C.__file__
 
 # Unlike torch.compiler.disable, it does not import Dynamo until it is called.
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
@@ -58,6 +60,12 @@ def cpu_has_bf16_matmul() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def cpu_has_amx() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return bool(torch.cpu._is_amx_tile_supported())
 
 
 def is_in_backward() -> bool:

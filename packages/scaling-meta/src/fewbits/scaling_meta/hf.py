@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from ._internals import UNSAVED_KEYS, WEIGHT_CONVERSIONS
 from ._model.convert import layers_of, revert
-from ._model.plain import modules_with_scales
+from ._model.plain import modules_with_scales, scales_left_out
 from ._model.selection import Recipes, Skip
 from ._model.switch import DEFAULT_SKIP, Conversion, record_scales, restore_scales
 
@@ -46,13 +47,15 @@ class FewbitsCallback(TrainerCallback, ExportableState):
     """Converts the trainer's model. Checkpoints hold its scales, and the final model does not.
 
     The arguments are ``convert``'s. By default the output layer is skipped, if there is one, and
-    PEFT's adapters always are. A model without ``save_pretrained`` is reverted when training ends.
+    PEFT's adapters always are. A model without ``save_pretrained``, or one that ``from_pretrained``
+    has sharded, is reverted when training ends.
     """
 
     def __init__(self, recipe: Recipes, *, skip: Skip = DEFAULT_SKIP, **options: Any) -> None:
         self._conversion = Conversion("FewbitsCallback", recipe, skip, options)
         self._model = nn.Module()
         self._settings: list[_SaveSettings] = []
+        self._hooks = contextlib.ExitStack()
 
     def _follow(self, model: nn.Module) -> None:
         self._save_final_models()  # gives back the settings that the new ones start from
@@ -74,8 +77,11 @@ class FewbitsCallback(TrainerCallback, ExportableState):
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
         # It is unconverted if model_init has made it, or if the callback was added late.
-        if not (self._model in model.modules() and layers_of(model)):
+        is_late = not layers_of(model)
+        if is_late or self._model not in model.modules():
             self._conversion.apply(model)
+        if is_late:  # a resumed run will load its weights unconverted too, and under FSDP strictly
+            self._hooks.push(scales_left_out(model))
         self._follow(model)
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         if saved and state.global_step:
@@ -89,8 +95,10 @@ class FewbitsCallback(TrainerCallback, ExportableState):
             vars(settings.model).update(settings.for_checkpoint)
 
     def on_train_end(self, *_: Any, model: nn.Module, **__: Any) -> None:
+        self._hooks.close()
         self._follow(model)  # the recipe may have changed on the way
-        if not (self._settings and hasattr(model, "save_pretrained")):
+        sharded = any(getattr(s.model.config, "distributed_config", None) for s in self._settings)
+        if sharded or not (self._settings and hasattr(model, "save_pretrained")):
             revert(model)  # Trainer would save its whole state dict
 
     def state(self) -> dict[str, Any]:

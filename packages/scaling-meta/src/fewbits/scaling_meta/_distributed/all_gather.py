@@ -92,9 +92,10 @@ def sharded_weights(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
     return [record for record in chosen if getattr(record.mesh_info, "shard_mesh_size", 1) > 1]
 
 
-def gather_in_fp8(records: list[Any]) -> None:
+def gather_in_fp8(records: list[Any], left_out: set[nn.Module]) -> None:
     for record in records:
-        if not _is_in_fp8(record):
+        users = record._module_info.module, *record._module_info.shared_modules
+        if left_out.isdisjoint(users) and not _is_in_fp8(record):
             kind: type = type(record)
             record.__class__ = _with_extension(kind)
             record._init_extensions()
@@ -105,7 +106,7 @@ def gather_unquantized(layers: Iterable[nn.Module]) -> None:
     records = {layer: vars(layer)[_RECORD] for layer in layers if _RECORD in vars(layer)}
     if any(record.sharded_state.name != "SHARDED" for record in records.values()):
         raise RuntimeError(
-            "revert: FSDP2 still holds weights gathered in FP8. Call reshard() first."
+            "FSDP2 still holds weights gathered in FP8. Call reshard() before convert or revert."
         )
     for layer, record in records.items():
         del vars(layer)[_RECORD]

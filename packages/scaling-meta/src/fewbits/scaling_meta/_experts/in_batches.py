@@ -12,18 +12,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fewbits.kernels import (
-    FloatFormat,
-    PackedMatrix,
-    Scheme,
-    cast_fp8,
-    dequantize_blocks,
-    largest_magnitudes,
-)
+from fewbits.kernels import FloatFormat, PackedMatrix, Scheme, cast_fp8
+from fewbits.kernels import _direct as direct
 
 from .. import _internals
 from .._linear.call import Call, Saved
-from .._linear.matmul import operand_dtype
+from .._linear.matmul import multiply_on_cpu, operand_dtype
 from .._linear.recipes import EACH_ROW, RECIPES, WHOLE
 from .group import Group
 
@@ -65,7 +59,7 @@ def _by_rows(element: FloatFormat) -> Scheme:
 
 def _cast(group: Group, x: Tensor, role: str, sizes: list[int], watched: bool) -> PackedMatrix:
     """Each run of rows gets the scale that it would have alone."""
-    amax = largest_magnitudes(x, lines=True)
+    amax = direct.maxima(x, True)
     for run in amax[: len(x)].split(sizes):
         run.fill_(run.amax())
     scheme = _by_rows(getattr(RECIPES[group.call.recipe], role).element)
@@ -79,7 +73,8 @@ def _cast(group: Group, x: Tensor, role: str, sizes: list[int], watched: bool) -
 
 
 def _decoded(group: Group, packed: PackedMatrix) -> Tensor:
-    return dequantize_blocks(packed, dtype=operand_dtype(packed.codes.device, group.call.dtype))
+    values: Tensor = direct.dequantize(operand_dtype(packed.codes.device, group.call.dtype), packed)
+    return values
 
 
 def _rounded_weights(group: Group, experts: slice, watched: bool) -> Tensor:
@@ -88,16 +83,6 @@ def _rounded_weights(group: Group, experts: slice, watched: bool) -> Tensor:
     packed = _cast(group, stack.flatten(0, 1), "weight", [stack.shape[1]] * len(stack), watched)
     rounded = _decoded(group, packed).view(stack.shape)
     return rounded if group.call.inputs_first else rounded.mT
-
-
-def _multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
-    sums = out if out.dtype == a.dtype else a.new_empty(out.shape)
-    if bias is None:
-        torch.mm(a, b, out=sums)
-    else:
-        torch.addmm(bias.to(out.dtype).to(a.dtype), a, b, out=sums)
-    if sums is not out:
-        out.copy_(sums)
 
 
 def forward(
@@ -112,9 +97,9 @@ def forward(
             saved.scales[experts] = torch.stack([run[0] for run in packed.scales.split(sizes)])
         inputs = _decoded(group, packed).split(sizes)
         weights = _rounded_weights(group, experts, watched)
-        biases = [None] * len(sizes) if bias is None else bias[experts]
+        biases = [None] * len(sizes) if bias is None else bias[experts].to(out.dtype)
         for operands in zip(inputs, weights, out[rows].split(sizes), biases, strict=True):
-            _multiply(*operands)
+            multiply_on_cpu(*operands)
 
 
 def backward(
@@ -126,11 +111,12 @@ def backward(
         if of_input is not None:
             weights = _rounded_weights(group, experts, False).mT
             for operands in zip(grads, weights, of_input[rows].split(sizes), strict=True):
-                _multiply(*operands)
+                multiply_on_cpu(*operands)
         if of_weight is not None:
             scales = saved.scales[experts].repeat_interleave(torch.tensor(sizes, device="cpu"), 0)
-            packed = PackedMatrix(scheme, saved.codes.shape[1], saved.codes[rows], scales)
+            codes = saved.codes[rows].contiguous()
+            (packed := PackedMatrix(scheme, codes.shape[1], codes, scales)).validate()
             inputs = _decoded(group, packed).split(sizes)
             pair = (inputs, grads) if group.call.inputs_first else (grads, inputs)
             for a, b, out in zip(*pair, of_weight[experts], strict=True):
-                _multiply(a.T, b, out)
+                multiply_on_cpu(a.T, b, out)

@@ -24,6 +24,8 @@ class Call(NamedTuple):
 
     def groups_of(self, role: str) -> tuple[list[Any], list[Any]]:
         """The process groups that split an operand's rows, and those that split its columns."""
+        if not self.splits:
+            return [], []
         weight = ("in", "out") if self.inputs_first else ("out", "in")
         down, across = {"input": ("tokens", "in"), "ograd": ("tokens", "out")}.get(role, weight)
         return self._groups(down), self._groups(across)

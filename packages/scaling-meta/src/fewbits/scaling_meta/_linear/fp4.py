@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fewbits.kernels import PackedMatrix, cast_fp4, hadamard_maxima, largest_magnitudes
+from fewbits.kernels import PackedMatrix
+from fewbits.kernels import _direct as direct
 
 from .._distributed.ranks import maximum_over
 from .call import Call
@@ -31,17 +32,17 @@ def cast_operand(
     hadamard = recipe.hadamard and wanted[1] and role != "weight"
     plain = rotated = key = straight = transposed = None
     if scheme.has_global_scale and hadamard:
-        plain, rotated = maximum_over(hadamard_maxima(x), down + across).unbind()
+        plain, rotated = maximum_over(direct.hadamard_maxima(x), down + across).unbind()
     elif scheme.has_global_scale:
-        plain = rotated = maximum_over(largest_magnitudes(x), down + across)
+        plain = rotated = maximum_over(direct.maxima(x, False), down + across)
     if recipe.stochastic and role == "ograd":
         clock, place = layer._noise
-        key = clock.next_key(place, call.stream, x.device)
+        key = clock.next_key(place, call.stream, x.device).words
     row, col = _offset(x.shape[0], down), _offset(x.shape[1], across)
     if wanted[0]:
-        straight = cast_fp4(x, scheme, amax=plain, key=key, origin=(row, col))
+        job = direct.Fp4Cast(False, False, plain, key, (row, col))
+        straight = direct.cast_fp4(x, scheme, job)
     if wanted[1]:
-        transposed = cast_fp4(
-            x, scheme, transposed=True, hadamard=hadamard, amax=rotated, key=key, origin=(col, row)
-        )
+        job = direct.Fp4Cast(True, hadamard, rotated, key, (col, row))
+        transposed = direct.cast_fp4(x, scheme, job)
     return straight, transposed

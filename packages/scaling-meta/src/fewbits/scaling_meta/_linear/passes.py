@@ -126,7 +126,9 @@ def backward(
         input_grad = quantized_matmul(grads, weights, call.recipe, call.dtype)
     if wanted[1]:
         global_scale = saved.statistics[0] if recipe.input.has_global_scale else None
-        inputs = PackedMatrix(recipe.input, grads_transposed.cols, *saved[:2], global_scale)
+        codes, scales = saved.codes.contiguous(), saved.scales.contiguous()
+        inputs = PackedMatrix(recipe.input, grads_transposed.cols, codes, scales, global_scale)
+        inputs.validate()
         a, b = (inputs, grads_transposed) if call.inputs_first else (grads_transposed, inputs)
         weight_grad = quantized_matmul(a, b, call.recipe, weight_grad_dtype(weight, call))
     if monitor is not None:

@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     input: Scheme
     weight: Scheme
     ograd: Scheme
-    oldest_arch: int | None = None  # the lowest compute capability whose tensor cores it uses
+    oldest_arch: int  # the lowest compute capability whose tensor cores it uses
     delayed: bool = False
     stochastic: bool = False
     hadamard: bool = False
@@ -28,6 +28,10 @@ class Recipe(NamedTuple):
     @property
     def is_fp4(self) -> bool:
         return self.input.element == E2M1
+
+    @property
+    def precision(self) -> str:
+        return "FP4" if self.is_fp4 else "FP8"
 
     def saved_cols(self, tokens: int) -> int:
         """The length of a row of the input's transpose, which the Hadamard transform pads."""
@@ -71,7 +75,7 @@ def _fp4_recipes() -> dict[str, Recipe]:
         square = Scheme(E2M1, (rows.block[1], rows.block[1]), rows.scale)
         weight = square if given.square_weights else rows
         recipes[str(given)] = Recipe(
-            rows, weight, rows, stochastic=given.stochastic_rounding, hadamard=given.hadamard
+            rows, weight, rows, 100, stochastic=given.stochastic_rounding, hadamard=given.hadamard
         )
     return recipes
 

@@ -83,7 +83,8 @@ def convert(
         and getattr(module, "recipe", None) != name
     }
     hooks = _hooks_that_offload_buffers(model, stateful)
-    gather_unquantized(dropped)
+    # A weight that arrived in FP8 would be rounded twice on its way to FP4.
+    gather_unquantized(dropped + [m for m, name in chosen.items() if RECIPES[name].is_fp4])
     for hook in hooks:
         hook.offload_buffers = False
     _hide_scales_from_ddp(model, False)

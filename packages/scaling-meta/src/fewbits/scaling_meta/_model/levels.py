@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .. import _internals
 from .._distributed.all_gather import gather_in_fp8, sharded_weights
 from .._distributed.all_reduce import fp8_allreduce_hook
+from .._linear.recipes import RECIPES
 from .._optim.adamw import AdamW
 from .._optim.state import FORMAT_VERSION, adopt
 from .convert import M, convert, layers_of, require_module
@@ -32,8 +33,9 @@ def initialize(
     """Changes both in place, so that parameter groups, schedulers and hooks carry on.
 
     O1 converts the model, and gives DDP the FP8 all-reduce. O2 also turns torch's Adam or AdamW
-    into ours. O3 also has FSDP2 gather weights in FP8. Without ``recipe``, a converted model is
-    left as it is and any other gets ``delayed``. Without an optimizer, an AdamW is made.
+    into ours. O3 also has FSDP2 gather the weights of FP8 layers in FP8. Without ``recipe``, a
+    converted model is left as it is and any other gets ``delayed``. Without an optimizer, an AdamW
+    is made.
     """
     require_module("initialize", model)
     if opt_level not in _LEVELS:
@@ -60,7 +62,7 @@ def initialize(
     if converts:
         convert(model, recipe, skip=skip)
     send_gradients_in_fp8(model)
-    gather_in_fp8(sharded)
+    gather_in_fp8(sharded, {m for m in layers_of(model).values() if RECIPES[m.recipe].is_fp4})
     if adopted is not None:
         switch_optimizer(optimizer, AdamW, adopted)
     return model, optimizer

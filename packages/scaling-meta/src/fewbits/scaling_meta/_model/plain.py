@@ -21,7 +21,16 @@ def modules_with_scales(model: nn.Module) -> dict[str, ScalingModule]:
 
 def _drop_scales(module: ScalingModule, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name in module._scale_buffer_names():
-        del state[prefix + name]
+        state.pop(prefix + name, None)  # the hook may be there twice
+
+
+def scales_left_out(model: nn.Module) -> contextlib.ExitStack:
+    """Until the result is closed, the model's state dict has no scales."""
+    # Wrappers rename their modules' keys, so only a hook can tell which keys are a layer's.
+    hooks = contextlib.ExitStack()
+    for module in modules_with_scales(model).values():
+        hooks.enter_context(module.register_state_dict_post_hook(_drop_scales))  # type: ignore[no-untyped-call]
+    return hooks
 
 
 def plain_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -30,9 +39,5 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
     The model stays converted, and the tensors are not copied. To resume, save ``state_dict()``.
     """
     require_module("plain_state_dict", model)
-    # Wrappers rename their modules' keys, so only a hook can tell which keys are a layer's.
-    with contextlib.ExitStack() as hooks:
-        for module in modules_with_scales(model).values():
-            hook = module.register_state_dict_post_hook(_drop_scales)  # type: ignore[no-untyped-call]
-            hooks.enter_context(hook)
+    with scales_left_out(model):
         return model.state_dict()

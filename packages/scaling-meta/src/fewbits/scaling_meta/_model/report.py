@@ -10,6 +10,7 @@ from fewbits.kernels._shared.tables import format_table
 
 from .._linear.converted import ConvertedLayer
 from .._linear.matmul import operand_dtype, tensor_core_obstacle
+from .._linear.recipes import RECIPES
 from .convert import layers_of, require_module
 from .selection import mixin_for, obstacles
 
@@ -38,7 +39,7 @@ def _matmul(layer: ConvertedLayer) -> str:
     device, dtype = weight.device, layer._last_dtype or weight.dtype
     if obstacle := tensor_core_obstacle(layer.recipe, device, dtype):
         return f"decoded to {str(operand_dtype(device, dtype)).removeprefix('torch.')}: {obstacle}"
-    return "FP8 tensor cores"
+    return f"{RECIPES[layer.recipe].precision} tensor cores"
 
 
 def report(model: nn.Module) -> Report:
