@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fewbits.rng_tracker as rng
@@ -109,3 +110,53 @@ def test_a_backward_pass_that_misses_the_hook_is_an_error():
     region.discard_output_and_register_recompute(hooked)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         other.sum().backward()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_reading_a_discarded_output_is_an_error_until_it_is_restored(is_held):
+    region, x = CheckpointWithoutOutput(), torch.randn(4, requires_grad=True)
+    held = [region.checkpoint(torch.sin, x)]
+    loss = Square.apply(held[0]).sum()
+    region.discard_output_and_register_recompute(loss)
+    assert (held[0].shape, held[0].dim(), held[0].dtype) == ((4,), 1, torch.float32)
+    for read in lambda y: y.data, lambda y: y[1:], repr, x.add, lambda y: torch.cat([y]):
+        with pytest.raises(RuntimeError, match="was discarded"):
+            read(held[0])
+    held = held if is_held else []
+    loss.backward()
+    torch.testing.assert_close(x.grad, (2 * x).sin())
+    assert all(type(y) is torch.Tensor and torch.equal(y, x.sin()) for y in held)
+
+
+def test_a_dtensor_is_kept():
+    x, region = torch.randn(4, requires_grad=True), CheckpointWithoutOutput()
+    mesh = rng.initialize_model_parallel()["tp"]
+    y = region.checkpoint(torch.sin, DTensor.from_local(x, mesh))
+    region.discard_output_and_register_recompute(squares := y * y)
+    squares.to_local().sum().backward()
+    torch.testing.assert_close(x.grad, (2 * x).sin())
+
+
+@pytest.mark.parametrize("manager", [None, CheckpointWithoutOutputManager])
+def test_a_graph_that_gets_no_backward_pass_is_freed(manager):
+    x, manager = torch.randn(4, requires_grad=True).exp(), manager and manager()
+    region = CheckpointWithoutOutput(ckpt_manager=manager)
+    y = region.checkpoint(torch.sin, x).square()
+    region.discard_output_and_register_recompute(y)
+    if manager:
+        manager.discard_all_outputs_and_register_unified_recompute(y)
+    memory = StorageWeakRef(x.untyped_storage())
+    del x, y
+    gc.collect()
+    assert memory.expired()

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_model_dropout import CHECKPOINTS, direct, keyed, masks, rerun
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from fewbits.rng_tracker import _internals, dropout_step, key_dropout
+from fewbits.rng_tracker import _internals, dropout_step, initialize_model_parallel, key_dropout
 
 
 class Calls(nn.Module):
@@ -57,6 +58,14 @@ def test_a_call_belongs_to_the_innermost_module():
     assert torch.equal(first[0], masks(keyed(), [0], 64))
     assert torch.equal(first[1], masks(keyed(names={"": "parts.inner"}), [0], 64))
     assert not torch.equal(first[2], second[2])
+
+
+@pytest.mark.parametrize("wrap", [checkpoint_wrapper, nn.parallel.DistributedDataParallel])
+def test_a_wrapper_changes_no_mask(wrap):
+    initialize_model_parallel()
+    model = wrap(Calls(F.dropout, unused=nn.Linear(1, 1)))
+    assert key_dropout(model, 1, functional=True) == {}
+    assert torch.equal(masks(model, [3], 64), masks(keyed(), [3], 64))
 
 
 def test_only_dropout_that_is_on_needs_a_step():

@@ -15,6 +15,24 @@ from .checkpoint import checkpoint
 
 Result = TypeVar("Result")
 
+# ``__get__`` stands for every attribute, such as the shape.
+_NEED_NO_VALUES = "__get__", "__len__", "dim", "numel", "size", "stride", "untyped_storage"
+
+
+class _Discarded(Tensor):
+    """An output's class while it has no memory, since torch would read a null pointer."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in _NEED_NO_VALUES:
+            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if not isinstance(result, Tensor):
+                return result
+        raise RuntimeError(
+            "CheckpointWithoutOutput: this output was discarded, and has no values until the "
+            "backward pass. Call discard_output_and_register_recompute after its last use."
+        )
+
 
 class _Save(torch.autograd.Function):
     """Never differentiated. Reading what it saved makes the checkpoint around it recompute."""
@@ -66,11 +84,13 @@ class CheckpointWithoutOutput:
                 "CheckpointWithoutOutput: an output shares its memory with an input, which the "
                 "recomputation needs. Pass retain_input_tensors=True."
             )
-        # Any other output may be a weight or another tensor that is still in use.
+        # Any other output may be a tensor that is still in use, or a wrapper such as a DTensor.
         own = {
             index: t
             for index, t in enumerate(outputs)
-            if _internals.maker_number(t) >= first_node and _internals.storage_id(t) not in inputs
+            if type(t) is Tensor
+            and _internals.maker_number(t) >= first_node
+            and _internals.storage_id(t) not in inputs
         }
         self._outputs = _Outputs(own, saved)
         if self.ckpt_manager is not None:
@@ -80,7 +100,7 @@ class CheckpointWithoutOutput:
     def discard_output_and_register_recompute(self, hook_tensor: Tensor) -> None:
         """Frees the outputs' memory, and fills it again when ``hook_tensor`` gets its gradient.
 
-        Until then nothing may read the outputs, so ``hook_tensor`` must be computed from every
+        Until then reading an output is an error, so ``hook_tensor`` must be computed from every
         operation that saved them. If it needs no gradient, they are kept.
         """
         if self.ckpt_manager is None:
@@ -103,10 +123,9 @@ class CheckpointWithoutOutputManager:
 
 class _Outputs:
     def __init__(self, tensors: dict[int, Tensor], saved: Tensor) -> None:
-        # Detached, or a hook on a later tensor would keep the graph alive in a cycle.
-        self.tensors = {index: t.detach() for index, t in tensors.items()}
+        self.tensors = tensors
         self.writes = [_internals.in_place_writes(t) for t in tensors.values()]
-        self.saved, self.versions = saved, contextlib.ExitStack()
+        self.saved, self.undo = saved, contextlib.ExitStack()
 
     def require_discardable(self, hook_tensor: Tensor) -> None:
         tensors = self.tensors.values()
@@ -122,8 +141,11 @@ class _Outputs:
         for t in self.tensors.values():
             t.untyped_storage().resize_(0)
             # A backward pass that would read it too early then raises an error, and does not crash.
-            self.versions.enter_context(_internals.restoring_version(t))
+            self.undo.enter_context(_internals.restoring_version(t))
             torch.autograd.graph.increment_version(t)
+        for t in self.tensors.values():
+            t.__class__ = _Discarded
+            self.undo.callback(setattr, t, "__class__", Tensor)
 
     def restore(self) -> None:
         node: Any = self.saved.grad_fn
@@ -133,7 +155,7 @@ class _Outputs:
             source = recomputed[index].untyped_storage()
             t.untyped_storage().resize_(source.nbytes())
             t.untyped_storage().copy_(source)
-        self.versions.close()
+        self.undo.close()
 
 
 def _discard(checkpoints: Sequence[CheckpointWithoutOutput], hook_tensor: Tensor) -> None:

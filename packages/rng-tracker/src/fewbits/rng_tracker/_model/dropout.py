@@ -77,9 +77,10 @@ def key_dropout(
         batch_dim = integer(_OPERATION, "batch_dim", batch_dim, least=0)
     modules = module_names(_OPERATION, model, names)
     plain = {m: name for m, name in modules.items() if type(m) in (nn.Dropout, KeyedDropout)}
-    sites = {
-        m: name for m, name in modules.items() if m in plain or (functional and may_call_dropout(m))
-    }
+    # A wrapper, such as DDP, has the name of the module inside it.
+    wrappers = {m for m, name in modules.items() if name in map(modules.get, m.children())}
+    callers = set(filter(may_call_dropout, modules.keys() - wrappers)) if functional else set()
+    sites = {m: name for m, name in modules.items() if m in plain or m in callers}
     require_distinct(_OPERATION, sites.values())
     left = selected(_OPERATION, "skip", skip, sites.values())
     merged = selected(_OPERATION, "flattened", flattened, sites.values())

@@ -30,7 +30,7 @@ class FunctionalSite(Site):
 
 
 def may_call_dropout(module: nn.Module) -> bool:
-    """Not torch's containers, wrappers and other layers, whose code is known."""
+    """Not torch's containers and other layers, whose code is known."""
     if isinstance(module, nn.MultiheadAttention | nn.Dropout):
         return True
     return any(not base.__module__.startswith("torch.") for base in type(module).__mro__[:-1])

@@ -50,15 +50,13 @@ class Regions(NamedTuple):
 
 def enclosing_regions() -> Regions:
     entered: list[CallLog] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+    for frame in _frames():
         if frame.f_code.co_name == "unpack_hook" and frame.f_globals is _TORCH_CHECKPOINT:
             variables = frame.f_locals
             log = getattr(variables.get("frame"), _LOG, None)
             return Regions(entered, log, variables.get("gid", _internals.backward_pass()))
         if (region := _region_entered_by(frame)) is not None:
             entered.append(vars(region).setdefault(_LOG, CallLog()))
-        frame = frame.f_back
     node = _internals.running_node()
     return Regions(entered, getattr(node, _LOG, None), _internals.backward_pass())
 
