@@ -96,6 +96,20 @@ def test_a_failed_init_converts_nothing_and_ends():
         LoRAOptimizedLinear(16, 16)
 
 
+def test_a_model_with_nothing_to_convert_is_refused():
+    """It would otherwise train whole, as GPT-2 would, whose one nn.Linear is tied."""
+    with pytest.raises(ValueError, match=r"no nn\.Linear"), Init(LoRAConfig()):
+        model = nn.Sequential(nn.Conv1d(4, 4, 1))
+    assert model[0].weight.requires_grad
+
+
+@pytest.mark.parametrize("lora", [None, LoRAConfig(lora_r=2)])
+def test_an_input_that_was_cast_to_the_packed_bytes_dtype_is_refused(lora):
+    layer = OptimizedLinear(12, 4, False, lora, PACKED)
+    with pytest.raises(TypeError, match=r"is torch\.uint8.*target_mods"):
+        layer(torch.randn(3, 12).to(layer.weight.dtype))
+
+
 def optimized(*names, packing=PACKED, **options):
     config = LoRAConfig(lora_r=2, **options)
     return build(*names, linear=lambda *sizes: OptimizedLinear(*sizes, True, config, packing))

@@ -17,6 +17,7 @@ from torch.nn.modules import module as hooks
 
 from fewbits.kernels._shared.hooked_forward import change_class
 
+from .._internals import modules_kept_in_fp32
 from .config import LoRAConfig, QuantizationConfig, check_configs, has_own_targets, is_target
 from .linear import LoRAOptimizedLinear, QuantizedLinear
 from .parameter import compute_device
@@ -30,6 +31,15 @@ def _require_a_target(operation: str, config: LoRAConfig, names: Collection[str]
         raise ValueError(
             f"{operation}: target_mods={config.target_mods} matches no linear layer. "
             f"Their names begin with {list(names)[:8]}."
+        )
+
+
+def _require_a_converted_layer(built: list[nn.Module]) -> None:
+    parts = (part for module in built for part in module.modules())
+    if not any(isinstance(part, QuantizedLinear | LoRAOptimizedLinear) for part in parts):
+        raise ValueError(
+            "Init: no nn.Linear with a weight of its own was built inside it, so nothing is "
+            "adapted or quantized. For other layers, such as GPT-2's, use quantize_model and PEFT."
         )
 
 
@@ -102,6 +112,8 @@ class Init:
             for root in built if error is None else ():
                 if root not in children and self._convert(root) and self.lora_config is not None:
                     init_lora(root)
+            if error is None and built and (self.lora_config or self.quant_config):
+                _require_a_converted_layer(built)
         finally:
             self._built.clear()
 
@@ -126,7 +138,10 @@ class Init:
             return False
         holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         untied = [layer for layer in layers.values() if holders[id(layer.weight)] == 1]
-        chosen = self._targets(layers) or untied
+        # T5 casts the inputs of these to their weights' dtype, which would be that of bytes.
+        kept = {part for m in model.modules() for part in modules_kept_in_fp32(m)}
+        wide = {layer for name, layer in layers.items() if kept.intersection(name.split("."))}
+        chosen = self._targets(layers) or [layer for layer in untied if layer not in wide]
         if not any(hasattr(m, "from_pretrained") for m in model.modules()):
             for layer in untied:
                 if layer.weight.dtype == torch.float32:

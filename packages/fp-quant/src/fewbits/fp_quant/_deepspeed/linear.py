@@ -154,6 +154,11 @@ class _BaseLinear(nn.Linear):
                     self.weight._pack_if_on_compute_device()
                 else:
                     self.weight._pack()
+        if not input.is_floating_point():
+            raise TypeError(
+                f"The input is {input.dtype}. If the model casts it to the dtype of this layer's "
+                "weight, which may be packed bytes, leave the layer out of target_mods."
+            )
         layout = self._layout()
         is_elsewhere = self._offloaded_from is not None and self.weight.device != input.device
         if layout is None and not is_elsewhere:
@@ -309,8 +314,9 @@ class LoRAOptimizedLinear(_BaseLinear):
             return super().forward(input)
         if not hasattr(self, "lora_weight_1"):
             raise RuntimeError("With delay_lora_init=True, call init_lora() before the layer runs.")
+        base = super().forward(input)
         update: Tensor = self.lora_weight_2(self.lora_weight_1(input))
-        return super().forward(input) + self.lora_scaling_factor * update
+        return base + self.lora_scaling_factor * update
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Here a layer learns its name. What was saved with adapters keeps them."""
