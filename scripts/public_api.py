@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import difflib
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -128,6 +129,14 @@ def breakages(released: Mapping[str, str], current: Mapping[str, str]) -> Iterat
             yield f"{breakage.kind.value}: {breakage.obj.path}{detail}"
 
 
+def extended(old: str, new: str) -> str:
+    """With every old line. A longer signature follows the old one, and is the one checked."""
+    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    changes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    runs = (before[a:b] + (after[c:d] if tag != "equal" else []) for tag, a, b, c, d in changes)
+    return "".join(line for run in runs for line in run)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", action="store_true", help="add what is new, if nothing broke")
@@ -142,7 +151,7 @@ def main() -> None:
         sys.exit("\n".join(["These changes break the released interface:", *found]))
     if record:
         for name, text in current.items():
-            (RELEASED / name).write_text(text, "utf-8")
+            (RELEASED / name).write_text(extended(released.get(name, ""), text), "utf-8")
     print(f"All of the released interface is still here, in {len(released)} files.")
 
 

@@ -1,7 +1,7 @@
 import argparse
 
 import pytest
-from public_api import COMMAND, breakages, promises, stubs
+from public_api import COMMAND, breakages, extended, promises, stubs
 
 FRONT = 'from ._core import Layer, Pair, cast\n__all__ = ["Layer", "Pair", "cast"]\n'
 CORE = """
@@ -101,3 +101,14 @@ def command(name="convert", flag="--format", extra=None, **changes):
 )
 def test_a_command_may_only_accept_more(changes, breaks):
     assert bool(list(breakages(command(), command(**changes)))) == breaks
+
+
+def test_recording_keeps_every_line_and_then_guards_the_additions(tmp_path):
+    longer = CORE.replace("key=None", "key=None, rows=1").replace("reset(self", "reset(self, to=0")
+    old, new = package(tmp_path / "old"), package(tmp_path / "new", core=longer)
+    recorded = {name: extended(old[name], new[name]) for name in old}
+    assert all(set(old[name].splitlines()) < set(recorded[name].splitlines()) for name in old)
+    assert {name: extended(recorded[name], new[name]) for name in old} == recorded
+    assert not list(breakages(recorded, new))
+    lost = sorted(each.rpartition(".")[2] for each in breakages(recorded, old))
+    assert lost == ["cast(rows)", "reset(to)"]
