@@ -52,6 +52,12 @@ def test_every_container_gives_the_same_text(monkeypatch):
         assert decoded(read_text(name)) == "How vexingly quick\n\ndaft zebras jump!", name
 
 
+def test_a_table_of_text_keeps_cells_that_look_like_missing_values():
+    for name, separator in ("a.csv", ","), ("a.tsv", "\t"):
+        Path(name).write_text("id,text\n1,NA\n2,\n3,null\n".replace(",", separator))
+        assert decoded(read_text(f"{name}:column=text")) == "NA\n\nnull"
+
+
 def test_calibration_and_evaluation_take_different_splits():
     for split in "train", "test", "validation":
         write_lines(f"set/{split}.jsonl", [{"text": split}])

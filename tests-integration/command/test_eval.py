@@ -1,6 +1,7 @@
 """fewbits-quant eval."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,18 @@ def test_several_models_are_measured_as_evaluate_does(command):  # noqa: F811
     assert (four["model"], four["bits"], eight["bits"]) == ("four$", 4.25, 8.25)
     assert 0 < eight["kl"] < four["kl"]
     assert "Top-1 agreement" in Path("a.svg").read_text()
-    assert f"{expected.kl:.4f} +- {expected.kl_error:.4f}" in command(*arguments)
+    shown = re.findall(r"[48]\.25 +(\S+) \+- (\S+)", command(*arguments))
+    for row, (value, error) in zip((four, eight), shown, strict=True):
+        assert float(value) == pytest.approx(row["kl"], abs=row["kl_error"] / 2)
+        assert float(error) == pytest.approx(row["kl_error"], rel=0.5)
+
+
+def test_a_tiny_divergence_is_not_shown_as_zero(command):  # noqa: F811
+    saved("llama", "flat")
+    command("convert", "flat", "out", "--scheme=fp8")
+    row = command("eval", "flat", "out", "--windows=4").splitlines()[2]
+    value, error = re.search(r"(\S+) \+- (\S+)", row).groups()
+    assert 0 < float(error) < float(value) < 5e-5
 
 
 def test_a_model_without_logits_gets_a_cosine(command):  # noqa: F811

@@ -87,3 +87,10 @@ def test_a_distillation_that_does_harm_is_dropped(command, monkeypatch):
     assert scores["distilled"] == scores["calibrated"]
     command("convert", "plain", "calibrated", "--calibrate=text", "--windows=2")
     assert_same_bits(load_pretrained("out"), load_pretrained("calibrated"))
+
+
+def test_distillation_calibrates_on_all_the_text_that_it_does_not_hold_out(command):
+    Path("text").write_text(TEXT * 6)
+    whole = len(tokenizer()(TEXT * 6).input_ids) // 48
+    result = command("convert", "plain", "out", "--calibrate=text", "--distill=1", "--json")
+    assert result["calibration_tokens"] == 48 * min(whole - 4, 240) > 48 * 20

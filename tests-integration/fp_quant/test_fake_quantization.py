@@ -43,6 +43,15 @@ def test_training_sees_bitwise_the_logits_of_the_result(kind, calibrated):
     assert {weight.activations for weight in quantized(model).values()} == {"int8"}
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+def test_experts_train_bitwise_as_they_will_run_in_bf16(kind, implementation):
+    model = build(kind, experts_implementation=implementation).bfloat16()
+    trained = fake_quantize_model(model, "nvfp4", activations="nvfp4")(TOKENS).logits
+    quantize_model(model, "nvfp4", progress=False)
+    assert torch.equal(logits(model), trained)
+
+
 @pytest.mark.parametrize("loaded_quantized", [False, True])
 def test_the_trainer_trains_saves_and_resumes(loaded_quantized, tmp_path):
     build("untied").save_pretrained(tmp_path / "base")

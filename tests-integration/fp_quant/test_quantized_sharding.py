@@ -575,6 +575,22 @@ def base_weight_sharding_trains_as_on_one_process(world):
             assert held_bytes(mine.weight) == largest.nbytes
 
 
+def two_offloaded_shards_in_bf16_get_bitwise_the_gradients_of_accumulation(world):
+    if world.size % 2 or not world.averages:
+        return
+    layers = []
+    for options in {"base_weight_sharding": 2, "offload": True}, {}:
+        torch.manual_seed(0)
+        configs = LoRAConfig(lora_r=4, **options), QuantizationConfig()
+        layers.append(OptimizedLinear(WIDTHS[0], 8, False, *configs, world.device))
+    layers[0](world.batch(world.rank % 2, BF16)).square().sum().backward()
+    for rank in range(2):
+        layers[1](world.batch(rank, BF16)).square().sum().div(2).backward()
+    mine, theirs = (whole(layer.lora_weight_2.weight.grad) for layer in layers)
+    assert theirs.any()
+    assert torch.equal(mine, theirs)
+
+
 def plain_optimized_layers_load_their_own_state(world):
     model, control = (build_optimized(world, bits=None) for _ in range(2))
     adapters = {p for name, p in model.named_parameters() if "lora" in name}
@@ -654,6 +670,7 @@ SCENARIOS = [
     weights_that_fsdp_has_gathered_or_does_not_hold_are_quantized_saved_and_loaded,
     shards_are_not_saved_loaded_or_converted,
     base_weight_sharding_trains_as_on_one_process,
+    two_offloaded_shards_in_bf16_get_bitwise_the_gradients_of_accumulation,
     plain_optimized_layers_load_their_own_state,
     optimized_layers_take_a_plain_fully_shard,
     optimized_layers_load_whole_weights_and_checkpoints_bitwise,

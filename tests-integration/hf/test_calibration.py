@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 from fewbits.fp_quant import QuantizedTensor, dequantize_model, load, quantize_model, save
-from fewbits.fp_quant._calibration import gptq, passes, tracing
+from fewbits.fp_quant._calibration import gptq, passes, streams, tracing
 
 SMALL = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -70,6 +70,7 @@ def test_calibration_brings_the_logits_closer_on_other_inputs(name, device):
 def test_block_by_block_without_errors_to_correct_is_bitwise_the_whole_model(name, monkeypatch):
     dense, inputs = build(name), batches(name, 0)
     monkeypatch.setattr(gptq, "_substitute", lambda *_: contextlib.nullcontext)
+    monkeypatch.setattr(streams, "_ORDINARY", torch.inf)  # every token counts the same
     by_block, _ = quantized(dense, calibration=inputs)
     monkeypatch.setattr(passes, "blocks_of", lambda model: {})
     assert_same_weights(by_block, quantized(dense, calibration=inputs)[0])

@@ -143,3 +143,14 @@ def test_only_one_inputs_logits_are_held():
 def test_what_cannot_be_compared_is_refused(vocabulary, inputs, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         evaluate(build("llama"), build("llama", vocab_size=vocabulary), inputs)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("tail", [nn.Identity(), nn.Flatten(0)], ids=["column", "vector"])
+@torch.no_grad()
+def test_a_model_that_gives_one_number_gets_the_cosine_of_all_its_numbers(tail, batch):
+    original, model = (nn.Sequential(nn.Linear(8, 1), tail) for _ in range(2))
+    x = torch.randn(12, 8)
+    result = evaluate(original, model, x.split(batch))
+    cosine = F.cosine_similarity(original(x).flatten(), model(x).flatten(), 0)
+    assert (result.tokens, result.cosine) == (12, pytest.approx(cosine.item(), abs=1e-6))

@@ -43,7 +43,7 @@ def rows_of(methods: Methods) -> Rows:
         rows["fewbits, calibrated", scheme] = partial(methods.fewbits, *flags)
     for kind in "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q8_0":
         rows["llama.cpp, importance matrix", kind] = partial(methods.llama_cpp, kind)
-    distilling = "--calibrate", "--distill=150"
+    distilling = "--calibrate", "--distill=20"
     return rows | {
         ("fewbits, calibrated", "--bits 5.5"): partial(
             methods.fewbits, "--bits=5.5", "--calibrate"

@@ -84,7 +84,7 @@ def test_the_solver_rounds_every_bfloat16_and_its_neighbours_as_ml_dtypes_does(f
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
-def test_it_is_the_papers_algorithm_and_then_coordinate_descent(scheme):
+def test_it_is_the_papers_algorithm(scheme):
     """Equations 2 and 3 of Frantar et al., in fp64, over more columns than one panel."""
     layer, x = nn.Linear(160, 6), correlated(800, 160)
     start = quantize(layer.weight, scheme).packed
@@ -92,19 +92,13 @@ def test_it_is_the_papers_algorithm_and_then_coordinate_descent(scheme):
     scales = scales.repeat_interleave(start.scheme.block[1], 1)
     hessian = x.double().T @ x.double()
     energy = hessian.diag()
-    hessian = hessian + (0.01 * energy + 0.51 * energy.median()).diag()
+    hessian = hessian + (0.01 * energy + 0.81 * energy.median()).diag()
     inverse, weight = hessian.inverse(), layer.weight.detach().double()
     expected = torch.empty(6, 160)
     for k in energy.argsort(descending=True):
         expected[:, k] = nearest(weight[:, k] / scales[:, k], E2M1) * scales[:, k]
         weight -= torch.outer(weight[:, k] - expected[:, k], inverse[k] / inverse[k, k])
         inverse -= torch.outer(inverse[:, k], inverse[k] / inverse[k, k])
-    grid = decode(torch.arange(16, dtype=torch.uint8), E2M1)
-    for k in energy.argsort(descending=True):  # by trying every value
-        trials = expected.repeat(len(grid), 1, 1)
-        trials[:, :, k] = grid[:, None] * scales[:, k]
-        errors = (trials - layer.weight.detach()).double()
-        expected = trials[(errors @ hessian * errors).sum(2).argmin(0), range(6)]
     quantize_model(layer, scheme, scales="absmax", calibration=x.split(300))
     assert torch.equal(layer.weight.dequantize(), expected)
     assert torch.equal(layer.weight.packed.scales, start.scales)
@@ -164,7 +158,7 @@ def test_dead_channels_are_plainly_rounded_and_not_zeroed():
 
 def test_a_hessian_that_rounding_made_indefinite_is_damped_more():
     hessian = torch.tensor([[1, 1.1], [1.1, 1]])
-    upper, pivots = solver._factors(hessian, 10**9, torch.arange(2))
+    upper, pivots = solver._factors(hessian, 0, torch.arange(2))
     torch.testing.assert_close(upper * pivots @ upper.T, hessian + 1.04 * torch.eye(2))
 
 
@@ -291,7 +285,7 @@ def test_an_expert_that_saw_few_tokens_is_no_worse_than_rounded_on_others(scheme
     errors = [(m(x[64:]) - dense(x[64:])).norm() for m in (model, quantized(dense, scheme)[0])]
     assert errors[0] <= errors[1]
     is_left = "expert 1 saw too few tokens" in report.uncalibrated["experts"]
-    assert is_left == (tokens < 64 and scheme != "nvfp4")
+    assert is_left == (tokens < 64 and scheme == "fp8")
 
 
 def test_weights_without_usable_inputs_are_reported():

@@ -80,7 +80,8 @@ def hessians(monkeypatch):
 
 
 @pytest.mark.parametrize("join", JOINS)
-def test_the_sums_are_those_of_the_finished_model_beside_the_original(join, hessians):
+def test_the_sums_are_those_of_the_finished_model_beside_the_original(join, hessians, monkeypatch):
+    monkeypatch.setattr(streams, "_ORDINARY", 100)
     dense, inputs = stack(join), torch.randn(2, 9, 9, WIDTH).unbind()
     model = dequantize_model(calibrated(dense, inputs))
     assert [reader.name for reader in hessians["1.up.weight"].readers] == [
@@ -119,15 +120,30 @@ def test_the_output_layer_makes_up_for_the_blocks_unless_it_is_looked_up_too(is_
         assert (found - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
+@torch.no_grad()
+def test_a_massive_token_counts_less_where_it_is_written_and_more_where_it_is_read(hessians):
+    dense, x = stack(depth=1), F.normalize(torch.randn(99, WIDTH))
+    x[0] *= 18
+    dense[0].gate.weight[:], dense[0].gate.bias[:], dense[0].down.weight[:] = 0, 1e-3, 0
+    dense[0].down.bias[:] = dense[0].up.bias[:] = 0
+    dense[0].up.weight[:] = torch.eye(WIDTH)
+    model = dequantize_model(calibrated(dense, [x]))
+    for path, factor in ("0.up", 9**0.5), ("0.down", 9**-0.65):
+        rows = inputs_of(model.get_submodule(path), model, [x]).float()
+        rows[0] *= factor
+        error = hessians[f"{path}.weight"].matrix - rows.T @ rows
+        assert error.abs().max() < 1e-3 * rows[0].square().max()
+
+
 def test_the_solver_aims_at_the_damped_least_squares_weights():
     weight, x, shortfall = torch.randn(6, 40), torch.randn(200, 40), torch.randn(40, 6) * 30
-    hessian = Hessian([], x.T @ x, len(x), 0.0)
+    hessian = Hessian([], x.T @ x, len(x), 0.0, {"w": shortfall})
     energy = hessian.matrix.diag().double()
-    damped = hessian.matrix + (0.01 * energy + 0.61 * energy.median()).diag()  # 48 padded columns
-    target = weight + 0.7 * torch.linalg.solve(damped, shortfall.double()).T.float()
+    damped = hessian.matrix + (0.01 * energy + 2.89 * energy.median()).diag()  # 48 padded columns
+    target = weight + torch.linalg.solve(damped, shortfall.double()).T.float()
     found, expected = quantize(weight, "nvfp4"), quantize(weight, "nvfp4")
-    solver.refine([weight], [found.packed], hessian, True, shortfall)
-    solver.refine([target], [expected.packed], hessian, True, None)
+    solver.refine([weight], [found.packed], hessian, True, ["w"])
+    solver.refine([target], [expected.packed], hessian._replace(shortfalls=None), True)
     assert packed_bytes(found) == packed_bytes(expected)
 
 
@@ -204,3 +220,11 @@ def test_a_block_whose_layers_depend_on_the_input_is_calibrated_symmetrically(he
     assert not quantize_model(dense, "nvfp4", calibration=inputs, progress=False).uncalibrated
     assert (hessians["1.gate.weight"].tokens, hessians["1.down.weight"].tokens) == (40, 100)
     torch.testing.assert_close(hessians["1.up.weight"].matrix, up.T @ up)
+
+
+@torch.no_grad()
+def test_tokens_that_are_reordered_do_not_shrink_a_layer_that_adds_to_them():
+    first = Block(lambda x, y: x[y[:, 0].argsort()])
+    dense, x = nn.Sequential(first, Block(torch.add)), torch.randn(500, WIDTH)
+    weight, original = calibrated(dense, [x])[1].down.weight, dense[1].down.weight
+    assert (weight - original).norm() < 0.15 * original.norm()

@@ -1,7 +1,10 @@
 """Text and JSON, as people save them."""
 
 import argparse
+import bz2
+import gzip
 import json
+import lzma
 
 import pytest
 from hypothesis import given, settings
@@ -56,6 +59,20 @@ def test_records_may_span_lines_as_jq_prints_them(tmp_path):
     assert read_text(tmp_path / "a.json") == "a\n\nb"
 
 
+@pytest.mark.parametrize(("suffix", "codec"), [(".gz", gzip), (".bz2", bz2), (".XZ", lzma)])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", TEXT), ("a", TEXT), ("a.jsonl", '"2024-01-01"\n"two"')]
+)
+def test_compression_changes_nothing(tmp_path, suffix, codec, name, text):
+    (tmp_path / name).write_text(text, "utf-16", newline="\r\n")
+    data, packed = codec.compress((tmp_path / name).read_bytes()), tmp_path / (name + suffix)
+    packed.write_bytes(data)
+    assert read_text(packed) == read_text(tmp_path / name)
+    packed.write_bytes(data[:-9])
+    with pytest.raises(argparse.ArgumentTypeError, match="ended before"):
+        read_text(packed)
+
+
 def test_columns_can_be_named_and_joined(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "q": "Why?", "hint": "", "a": "So."}')
     assert read_text(f"{tmp_path}/a.jsonl:column=a") == "So."
@@ -78,6 +95,13 @@ def test_every_form_of_a_chat_gives_the_same_messages(tmp_path, record, count):
     (tmp_path / "a.json").write_text(json.dumps([record] * count, indent=1))
     for name in "a.jsonl", "a.json":
         assert [chat.messages for chat in read_text(tmp_path / name)] == [CHAT] * count
+
+
+def test_a_chat_and_its_tools_may_be_json_in_a_string(tmp_path):
+    tools = [{"name": "search"}]
+    records = {"messages": json.dumps(CHAT), "tools": json.dumps(tools)}, {"conversation": "[1]"}
+    (tmp_path / "a.json").write_text(json.dumps([*records, {"text": json.dumps(CHAT)}]))
+    assert read_text(tmp_path / "a.json") == [(CHAT, tools, "item 1"), "[1]", json.dumps(CHAT)]
 
 
 def test_images_in_a_chat_are_left_out_with_a_warning(tmp_path):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from . import hf
 from ._frameworks.saving import any_quantized, shallow_copy
+from ._internals import modules_kept_in_fp32
 from ._io.folder.manifest import METHOD, Manifest
 from ._io.folder.reader import Checkpoint
 from ._io.folder.writer import updating
@@ -23,7 +24,7 @@ from ._tensor.quantized import QuantizedTensor
 from ._weights.choices import Choice
 from ._weights.dequantize import dequantize_weights
 from .hf._config import plan
-from .hf._internals import DIFFUSERS_CONFIG, modules_kept_in_fp32
+from .hf._internals import DIFFUSERS_CONFIG
 from .hf._model_patches import check_savable, prepare_model
 
 __all__ = ["FewbitsConfig"]

@@ -63,7 +63,7 @@ class Replay:
     """For each input, remembers the output of the latest block of each list."""
 
     def __init__(self, model: nn.Module, inputs: list[Input]) -> None:
-        self._model, self._inputs, self._lists = model, inputs, blocks_of(model)
+        self.model, self._inputs, self._lists = model, inputs, blocks_of(model)
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in inputs]
 
     def __len__(self) -> int:
@@ -90,9 +90,9 @@ class Replay:
             stack.enter_context(suppress(Reached))
             if until is None:
                 with watcher:
-                    run(self._model, self._inputs, index)
+                    run(self.model, self._inputs, index)
                 return [None]
-            run(self._model, self._inputs, index)
+            run(self.model, self._inputs, index)
         return results
 
     def remember(self, index: int, block: nn.Module, results: list[Any]) -> None:

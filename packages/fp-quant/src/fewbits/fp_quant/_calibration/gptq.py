@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -20,13 +19,13 @@ from .inputs import Input, Runner, evaluating
 from .loader import Loader
 from .passes import Passes
 from .progress import Note, Progress
-from .solver import can_search, refine, searches_late
+from .solver import can_search, refine
 from .streams import Substitute
 from .watcher import Reader
 
 LOOKED_UP = "an embedding, which is only looked up"
 _NO_TOKEN, _ONLY_ZEROS, _OVERFLOW = "saw no token", "saw only zeros", "would overflow its dtype"
-# Below this, GPTQ does worse than rounding on other tokens, unless a late search for scales helps.
+# Below this, GPTQ does worse than rounding on other tokens, unless the search for scales helps.
 _FEWEST_TOKENS, _FEW_TOKENS = 64, "saw too few tokens"
 
 
@@ -63,16 +62,15 @@ def _apply(hessian: Hessian, targets: dict[str, _Target], search: bool) -> dict[
     for reader in hessian.readers:
         stack, rounded = targets[reader.name]
         is_rare = hessian.tokens < _FEWEST_TOKENS and (len(stack) > 1 or "expert" in reader.name)
-        if is_rare and not searches_late(rounded.scheme, search):
+        if is_rare and not (search and can_search(rounded.scheme)):
             outcomes[reader] = _FEW_TOKENS
         else:
             by_scheme.setdefault(rounded.scheme, []).append(reader)
     for scheme, readers in by_scheme.items():
         matrices, packed = zip(*(targets[name].part(i) for name, i in readers), strict=True)
-        known = hessian.shortfalls
-        shortfall = torch.cat([known[name] for name, _ in readers], 1) if known else None
+        names = [reader.name for reader in readers]
         # By the whole stack's scheme: a slice that cuts a tall block holds a copy of its scales.
-        done = refine(matrices, packed, hessian, search and can_search(scheme), shortfall)
+        done = refine(matrices, packed, hessian, search and can_search(scheme), names)
         outcomes |= {r: None if ok else _OVERFLOW for r, ok in zip(readers, done, strict=True)}
     return outcomes
 

@@ -12,7 +12,7 @@ from fewbits.kernels import E8M0, FloatFormat, Scheme, encode, quantize_blocks
 from .._tensor.rows import multipliers
 
 _FP32_EXPONENT, _FP32_MANTISSA_BITS = 0x7F800000, 23
-CACHED_ELEMENTS = 1 << 17
+_CACHED_ELEMENTS = 1 << 17
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -39,7 +39,7 @@ def _candidates(amax: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
     fmt, top = scheme.scale, scheme.element.max
     if not isinstance(fmt, FloatFormat):
         ratios = torch.exp2(torch.arange(-1, 8).to(amax) / 8)
-        return (ratios[:, None, None] * (amax / top)).clamp_(min=_TINY)
+        return (ratios[:, None] * (amax / top)).clamp_(min=_TINY)
     if fmt == E8M0:
         first = (amax.view(torch.int32) >> _FP32_MANTISSA_BITS) - math.floor(math.log2(top))
         steps, lowest = torch.arange(2, device=amax.device), 0
@@ -47,28 +47,28 @@ def _candidates(amax: Tensor, scheme: Scheme, divisor: Tensor | None) -> Tensor:
         assert divisor is not None
         first = encode(amax / top * divisor, fmt).int()
         steps, lowest = torch.arange(-2, (1 << fmt.mantissa_bits) - 1, device=amax.device), 1
-    return (first + steps[:, None, None]).clamp_(lowest, fmt._max_code).to(torch.uint8)
+    return (first + steps[:, None]).clamp_(lowest, fmt._max_code).to(torch.uint8)
 
 
 def best_scales(
-    blocks: Tensor, importance: Tensor, scheme: Scheme, divisor: Tensor | None
+    block: Tensor, importance: Tensor, scheme: Scheme, divisor: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Stored scales and their multipliers, [blocks, rows], with the least weighted squared error.
+    """Stored scales and their multipliers, one for each row, with the least weighted squared error.
 
-    ``blocks`` is [blocks, width, rows], and ``importance`` is [blocks, width].
+    ``block`` is [width, rows], and ``importance`` is [width].
     """
-    stored = _candidates(blocks.abs().amax(1), scheme, divisor)
+    stored = _candidates(block.abs().amax(0), scheme, divisor)
     scales = multipliers(stored, scheme, divisor)
     pieces = []
-    for some in scales[:, :, None].split(max(CACHED_ELEMENTS // blocks.numel(), 1)):
-        scaled = blocks / some
+    for some in scales[:, None].split(max(_CACHED_ELEMENTS // block.numel(), 1)):
+        scaled = block / some
         rounded = Rounder(scheme.element, scaled)(scaled, torch.empty_like(scaled))
         squares = scaled.sub_(rounded).square_()
         if scheme.scale == E8M0:
-            # Chosen before the values move, and one at the top can only move on into saturation.
+            # The values move on within the block, and one at the top only into saturation.
             squares.addcmul_(squares, rounded.abs_().eq_(scheme.element.max))
-        pieces.append(importance[:, None] @ squares)
-    errors = torch.cat(pieces)[:, :, 0]
+        pieces.append(importance[None] @ squares)
+    errors = torch.cat(pieces)[:, 0]
     # Relative to the largest scale, so that the weights' magnitude cannot overflow the square.
     best = errors.mul_((scales / scales[-1]).square_()).min(0, keepdim=True).indices
     return stored.gather(0, best)[0], scales.gather(0, best)[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ class Hessian(NamedTuple):
     amax: float
     # For each weight, XᵀE, where E is what its outputs lack because earlier layers are quantized.
     shortfalls: dict[str, Tensor] | None = None
+    # For a seed, each weight's gradient of a random function of its block's output, if known.
+    gradients: Callable[[int], dict[str, Tensor]] = lambda seed: {}
 
 
 def _bands(size: int) -> list[slice]:

@@ -108,16 +108,21 @@ def recorded_inputs(runner: Runner, model: nn.Module) -> list[Input]:
     return inputs
 
 
+def raise_if_the_machines_fault(error: Exception) -> None:
+    """A lack of memory says nothing about the model, so it must not change the method."""
+    if isinstance(error, MemoryError | OSError | torch.OutOfMemoryError):
+        raise error
+    if "DefaultCPUAllocator" in str(error):  # it has no class of its own
+        raise MemoryError(str(error)) from error
+
+
 def run(model: nn.Module, inputs: list[Input], index: int) -> None:
     """On a copy, because each input runs many times and a model may write to it."""
     batch = _copied(inputs[index], next(model.parameters()).device)
     try:
         model(batch) if isinstance(batch, Tensor) else model(**batch)
-    except (MemoryError, OSError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
-        if "DefaultCPUAllocator" in str(error):  # it has no class of its own
-            raise MemoryError(str(error)) from error
+        raise_if_the_machines_fault(error)
         given = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"keys {[*batch]}"
         raise ValueError(
             f"quantize_model: the model failed on calibration input {index} ({given}) with "

@@ -14,12 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from .blocks import Replay
+from .coupling import probe_gradients
 from .hessians import Hessian, Hessians
 from .tracing import Probe, Stage, Tracer
 from .watcher import Reader
 
 # Activations are kept from one stage to the next up to this size, and the rest computed again.
-KEPT_BYTES = 2 << 30
+KEPT_BYTES = 4 << 30
+# Activations up to this many times the median token's are ordinary.
+_ORDINARY = 2
+_SAMPLED_OUTPUTS, _FEW_STRAYS = 32, 0.02
 
 # While it is entered, the model has the quantized values of the weights that were solved.
 Substitute = Callable[[], AbstractContextManager[Any]]
@@ -31,12 +35,40 @@ class _Trace(NamedTuple):
     memo: list[Any] | None
 
 
-def _shortfall(clean: Tensor, quantized: Tensor) -> Tensor:
-    """A row that is off by more than its own length is another token, and teaches nothing."""
-    clean = clean.float()
-    shortfall = clean - quantized
-    is_near = shortfall.norm(dim=1) <= clean.norm(dim=1)
-    return shortfall.index_fill_(0, (~is_near).nonzero()[:, 0], 0)
+def _strays(clean: Tensor, quantized: Tensor) -> Tensor:
+    """Rows that are off by more than their own length are other tokens, and teach nothing.
+
+    If they are few, nothing was reordered: those are tokens whose massive activations just ended.
+    """
+    is_near = (clean - quantized).norm(dim=1) <= clean.norm(dim=1, dtype=torch.float32)
+    far: Tensor = (~is_near).nonzero()[:, 0]
+    return far if len(far) > _FEW_STRAYS * len(clean) else far[:0]
+
+
+def _wanted_outputs(total: Tensor, rest: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """What the weight should make of the rows, so that with ``rest`` that comes to ``total``."""
+    some = slice(None, None, max(len(weight) // _SAMPLED_OUTPUTS, 1))
+    strays = _strays(total[:, some], rest[:, some] + rows @ weight[some].T)
+    return (total.float() - rest).index_copy_(0, strays, rows[strays] @ weight.T)
+
+
+def _excess(*matrices: Tensor) -> Tensor:
+    """How many times each token's activations exceed the ordinary ones, and at least 1."""
+    norms = torch.stack([each.norm(dim=1, dtype=torch.float32) for each in matrices])
+    ratios = norms / (_ORDINARY * norms.median(1, keepdim=True).values)
+    return ratios.nan_to_num_(1, 1).amax(0).clamp_(min=1)[:, None]
+
+
+def _emphasis(stages: list[Stage], stage: Stage, rows: Tensor) -> Tensor | float:
+    """A factor for each row. Some tokens, such as a text's first, have massive activations.
+
+    They would outweigh all others in a layer that adds to the residual stream. To one that reads
+    it through a norm they look ordinary, although attention rests on them.
+    """
+    if stage.adds:
+        return _excess(rows, stage.values).pow_(-0.65)
+    totals = [each.values for each in stages if each.adds and len(each.values) == len(rows)]
+    return _excess(*totals).sqrt_().clamp_(max=4) if totals else 1.0
 
 
 class Streams:
@@ -82,35 +114,56 @@ class Streams:
     def measure(self, position: int) -> list[Hessian]:
         """BᵀB, and for each weight Bᵀ((A - B)Wᵀ + R), where R is what its residual lacks."""
         names, hessians, amax = self.stages[position], Hessians(), 0.0
-        sums: dict[bool, Tensor] = {}  # by whether the shortfall is that of the outputs
+        weights = {name: self._weights[name].float() for name in names}
+        products: Tensor | None = None
+        adds = 0
         for index in range(len(self._clean)):
             stages, outputs, memo = self._trace(index)
             if not outputs:  # this input goes round the block
                 continue
-            if [stage.names for stage in stages] != self.stages:
+            stage = stages[position] if [s.names for s in stages] == self.stages else None
+            if stage is None or (products is not None and stage.adds != adds):
                 raise ValueError("A block runs other layers for some inputs.")
-            stage = stages[position]
             self._run_quantized(index, probe := Probe(self._weights, stage, memo))
             if probe.rows is None or probe.values is None:
                 raise ValueError("A block runs other layers in the quantized model.")
             if probe.values.shape != stage.values.shape:
                 raise ValueError("A block gets other tokens in the quantized model.")
-            hessians.add(Reader(names[0], 0), probe.rows)
-            amax = max(amax, stage.amax)
-            left, right = probe.rows.T, _shortfall(stage.values, probe.values)
-            if (of_outputs := bool(stage.adds)) in sums:
-                sums[of_outputs].addmm_(left, right)
+            rows, adds, amax = probe.rows, stage.adds, max(amax, stage.amax)
+            if adds:
+                wanted = _wanted_outputs(stage.values, probe.values, rows, weights[names[0]])
             else:
-                sums[of_outputs] = left @ right
+                wanted = (stage.values - rows).index_fill_(0, _strays(stage.values, rows), 0)
+            emphasis = _emphasis(stages, stage, rows)
+            hessians.add(Reader(names[0], 0), rows.mul_(emphasis))
+            if products is None:
+                products = rows.new_zeros(rows.shape[1], wanted.shape[1])
+            products.addmm_(rows.T, wanted.mul_(emphasis))
+        if products is None:
+            return []
         if hessians.first_not_finite():
             raise ValueError("A block's inputs are not finite.")
-        shortfalls = {}
-        for name in names:
-            weight = self._weights[name]
-            parts = [s if of_outputs else s @ weight.T.float() for of_outputs, s in sums.items()]
-            shortfalls[name] = torch.stack(parts).sum(0).nan_to_num_(0, 0, 0)
+        (hessian,) = hessians
+        shortfalls = {
+            name: (products - hessian.matrix @ w.T if adds else products @ w.T).nan_to_num_(0, 0, 0)
+            for name, w in weights.items()
+        }
+        # Only attention gains enough to pay for a backward pass. It comes first, and its rows are
+        # few enough for a matrix of all their pairs.
+        is_narrow = sum(map(len, weights.values())) <= 4 * len(hessian.matrix)
+        if is_narrow and not position and self._block is not None and len(self.stages) > 1:
+            hessian = hessian._replace(gradients=self._gradients)
         readers = [Reader(name, 0) for name in names]
-        return [h._replace(readers=readers, amax=amax, shortfalls=shortfalls) for h in hessians]
+        return [hessian._replace(readers=readers, amax=amax, shortfalls=shortfalls)]
+
+    def _gradients(self, seed: int) -> dict[str, Tensor]:
+        names = self.stages[0]
+        parameters = [self._clean.model.get_parameter(name) for name in names]
+        found = probe_gradients(self._clean, self._block, parameters, seed) or ()
+        return {
+            name: gradient if parameter.is_set_to(self._weights[name]) else gradient.T
+            for name, parameter, gradient in zip(names, parameters, found, strict=False)
+        }
 
     def finish(self) -> None:
         """Moves both streams past the block, whose weights must all be solved."""

@@ -130,6 +130,7 @@ class Tracer(Watcher):
 class Probe(Watcher):
     """Ends the run at a stage, with its input ``rows`` and its counterpart of ``Stage.values``.
 
+    If that is a sum, it lacks the stage's own product, which the Hessian gives for less.
     Each stage starts the block again. ``memo`` holds the costly results that earlier stages' runs
     had before they ended, in order, so that none is computed twice. Without a stage, that is all.
     """
@@ -156,6 +157,10 @@ class Probe(Watcher):
         is_kept = self.rows is None and self._memo is not None and _is_costly(func)
         if is_kept and (known := next(self._known, None)) is not None:
             return tree_map_only(Tensor, torch.clone, known)
+        if self.rows is not None and self._sum is None:
+            bias = args[0] if func is aten.addmm.default else 0
+            self._sum = _Sum(args[-2].new_zeros(len(self.rows), args[-1].shape[1]).add_(bias))
+            return self._sum.total
         result = func(*args, **kwargs)
         if is_kept and self._records and self._memo is not None:
             self._memo.append(tree_map_only(Tensor, torch.clone, result))
@@ -164,6 +169,4 @@ class Probe(Watcher):
             if self._sum.adds == self._adds:
                 self.values = self._sum.total
                 raise Reached
-        elif self.rows is not None:
-            self._sum = _Sum(result)
         return result

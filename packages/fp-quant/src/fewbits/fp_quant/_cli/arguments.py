@@ -16,7 +16,7 @@ from fewbits.kernels import Activations, Scheme
 from .._io.folder.writer import SHARD_BYTES
 from .._validation import parse_object
 from .data.files import read_test_text, read_text
-from .data.windows import OWN_TEXT, WINDOW
+from .data.windows import DISTILLED_WINDOWS, OWN_TEXT, WINDOW, WINDOWS
 
 _SCHEMES = "nvfp4, mxfp4, mxfp6, mxfp6-e3m2, mxfp8, fp8, fp8-tensor or fp8-block"
 _TEXT = "text, JSON or Parquet file, or data set (:column=, :split= or :subset= may follow it)"
@@ -85,9 +85,18 @@ def _device(text: str) -> torch.device:
     return torch.device(text)
 
 
-def _add_windows(parser: argparse.ArgumentParser, verb: str, default: int) -> None:
-    summary = f"{verb} on the first N windows of {WINDOW} tokens (default: %(default)s)"
-    parser.add_argument("--windows", metavar="N", type=_count, default=default, help=summary)
+class _Windows(argparse.Action):
+    """It replaces both defaults."""
+
+    def __call__(self, _: Any, options: argparse.Namespace, count: Any, __: Any = None) -> None:
+        options.windows = options.distilled_windows = count
+
+
+def _add_windows(parser: argparse.ArgumentParser, verb: str, default: int, other: str = "") -> None:
+    summary = f"{verb} on the first N windows of {WINDOW} tokens (default: %(default)s{other})"
+    parser.add_argument(
+        "--windows", metavar="N", type=_count, action=_Windows, default=default, help=summary
+    )
 
 
 def add_activations(parser: argparse.ArgumentParser, summary: str) -> None:
@@ -143,8 +152,11 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     )
     summary = "run GPTQ on text that the model writes, as --bits and --distill do by default"
     either("--self-calibrate", action="store_const", const=OWN_TEXT, dest="calibrate", help=summary)
-    _add_windows(parser, "calibrate", default=20)
-    summary = "after GPTQ, train towards the original's predictions for this many steps"
+    _add_windows(parser, "calibrate", WINDOWS, f", or {DISTILLED_WINDOWS} with --distill")
+    parser.set_defaults(distilled_windows=DISTILLED_WINDOWS)
+    summary = (
+        "after GPTQ on more text, train towards the original's predictions for this many steps"
+    )
     add("--distill", metavar="STEPS", type=_count, help=summary)
     add(
         "--format",

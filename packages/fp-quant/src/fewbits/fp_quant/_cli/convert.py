@@ -110,6 +110,8 @@ def _convert(options: argparse.Namespace, draft: Path) -> Result:
     _warn_of_damaged_settings(draft)
     if options.calibrate is None and (options.bits or options.distill):
         options.calibrate = OWN_TEXT
+    if options.distill:
+        options.windows = options.distilled_windows
     samples = Samples(source, options)
     choice = schemes.choose(samples, options, draft) if options.bits else None
     model, config, planned = source.skeleton, _config(options, choice), Plan([], {}, {})

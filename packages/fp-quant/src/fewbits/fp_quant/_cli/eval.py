@@ -19,13 +19,14 @@ from .data.windows import context_of, inputs_for, iter_windows, python_manual
 from .measures import bits_of, size_of
 from .output import Result, table
 
-# The field, its heading, and the format of its value and its standard error.
+# The field, its heading, and the least decimals and the format type of its value and its error.
 _COLUMNS = (
-    ("kl", "KL divergence", ".4f"),
-    ("top1_agreement", "top-1 agreement", ".2%"),
-    ("perplexity", "perplexity", ".2f"),
-    ("cosine", "cosine similarity", ".5f"),
+    ("kl", "KL divergence", 4, "f"),
+    ("top1_agreement", "top-1 agreement", 2, "%"),
+    ("perplexity", "perplexity", 2, "f"),
+    ("cosine", "cosine similarity", 5, "f"),
 )
+_MOST_DECIMALS = 8
 
 
 def _check_comparable(original: Source, vocabulary: dict[str, int], other: Source) -> None:
@@ -43,11 +44,14 @@ def _check_comparable(original: Source, vocabulary: dict[str, int], other: Sourc
             )
 
 
-def _cell(row: dict[str, Any], field: str, spec: str) -> str:
+def _cell(row: dict[str, Any], column: tuple[str, str, int, str]) -> str:
+    field, _, decimals, kind = column
     value, error = row[field], row[f"{field}_error"]
     if value is None:
         return "not finite"
-    return f"{value:{spec}}" + (f" +- {error:{spec}}" if error else "")
+    if 0 < (size := error or value) < 1 and kind == "f":  # or 8-bit models would all show zeros
+        decimals = max(decimals, min(math.ceil(-math.log10(size)), _MOST_DECIMALS))
+    return " +- ".join(f"{number:.{decimals}{kind}}" for number in [value, *filter(None, [error])])
 
 
 def _row(name: str, size: dict[str, float], measures: dict[str, float | None]) -> dict[str, Any]:
@@ -88,13 +92,13 @@ def _evaluate(options: argparse.Namespace) -> tuple[Result, list[str]]:
         _row(source.name, size, dataclasses.asdict(score))
         for source, size, score in zip(sources, sizes, scores, strict=True)
     ]
-    cells = [["model", "size", "bits", *(heading for _, heading, _ in columns)]]
+    cells = [["model", "size", "bits", *(column[1] for column in columns)]]
     for row in rows:
         size = in_units(row["bytes"]), f"{row['bits']:.2f}"
-        cells.append([row["model"], *size, *(_cell(row, key, spec) for key, _, spec in columns)])
+        cells.append([row["model"], *size, *(_cell(row, column) for column in columns)])
     data = {"original": rows[0], "models": rows[1:], "tokens": scores[0].tokens}
     text = f"{table(cells)}\nScored on {scores[0].tokens} tokens, with standard errors."
-    return Result(data, text), [field for field, _, _ in columns]
+    return Result(data, text), [column[0] for column in columns]
 
 
 def run(options: argparse.Namespace) -> Result:

@@ -1,14 +1,14 @@
 """Trains a fake-quantized model towards its original's predictions.
 
-It is made for a few hundred steps. Each weight starts on its rounded value, and the learning rate
-is such that the noise of all the steps together seldom carries one to the next code. So a code
-changes only if its gradient keeps its sign.
+Each weight starts on its rounded value, and the learning rate is such that the noise of all the
+steps together seldom carries one to the next code. So a code changes only if its gradient keeps its
+sign.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +22,8 @@ from .._weights import fake
 from .evaluate import evaluate
 from .outputs import outputs_of
 
-# Each is divided by the root of the number of steps. A weight's is relative to its rounding error,
-# and that of a norm or a bias to its own size.
+# Each is divided by the root of the number of steps. A weight's is relative to its row's rounding
+# error, and that of a norm's or a bias's element to its own size.
 WEIGHT_RATE, VECTOR_RATE = 0.25, 0.01
 _WARM_UP = 0.05
 _ROWS = 2
@@ -37,21 +37,34 @@ class Distilled(NamedTuple):
     kl_after: float
 
 
-def _rms(x: Tensor) -> float:
-    return float(x.detach().float().square().mean().sqrt())
+class _Stepper:
+    """Adam for one parameter, with a learning rate for each row or element."""
+
+    def __init__(self, parameter: Tensor, rates: Tensor) -> None:
+        self._parameter, self._rates = parameter, rates
+        # The gradients of a small divergence are far below the usual epsilon.
+        self._adam = torch.optim.Adam([parameter], 1, (0.9, 0.99), eps=1e-12, fused=True)
+
+    @torch.no_grad()
+    def step(self, factor: float) -> None:
+        before = self._parameter.clone()
+        self._adam.step()
+        torch.lerp(before, self._parameter, self._rates * factor, out=self._parameter)
 
 
-def _optimizer(original: nn.Module, model: nn.Module, steps: int) -> torch.optim.Optimizer:
+@torch.no_grad()
+def _steppers(original: nn.Module, model: nn.Module) -> Iterator[_Stepper]:
     """It also freezes the matrices that are not quantized."""
-    fakes = {slot.name for slot, each in fake.fakes_of(model, "distill").items() if each.choice}
-    groups = []
+    choices = {slot.name: each.choice for slot, each in fake.fakes_of(model, "distill").items()}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad_(name in fakes or parameter.ndim < 2).requires_grad:
-            size = parameter - original.get_parameter(name) if name in fakes else parameter
-            rate = (WEIGHT_RATE if name in fakes else VECTOR_RATE) * _rms(size) / math.sqrt(steps)
-            groups.append({"params": [parameter], "lr": rate})
-    # The gradients of a small divergence are far below the usual epsilon.
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        choice = choices.get(name)
+        parameter.requires_grad_(choice is not None or parameter.ndim < 2)
+        if choice is not None:
+            squares = (parameter - original.get_parameter(name)).square_()
+            errors = squares.mean(-2 if choice.transposed else -1, keepdim=True).sqrt_()
+            yield _Stepper(parameter, WEIGHT_RATE * errors)
+        elif parameter.requires_grad:
+            yield _Stepper(parameter, VECTOR_RATE * parameter.abs())
 
 
 def _backward(original: nn.Module, model: nn.Module, batch: Input) -> None:
@@ -97,11 +110,7 @@ def distill(
 
     Both models are fp32 and in eval mode, and ``dtypes`` says how the parameters will be stored.
     """
-    steps = len(batches)
-    optimizer = _optimizer(original, model, steps)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
-    )
+    steps, steppers = len(batches), list(_steppers(original, model))
 
     def check() -> tuple[float, dict[str, Tensor]]:
         tensors, kl = _snapshot(model, dtypes), evaluate(original, model, held_out).kl
@@ -110,14 +119,14 @@ def distill(
     before, calibrated = check()
     if not math.isfinite(before):
         raise ValueError("distill: the KL divergence is not finite, or the model has no logits.")
-    for batch in tqdm(batches, "Distilling", unit="step", disable=not progress):
+    for step, batch in enumerate(tqdm(batches, "Distilling", unit="step", disable=not progress)):
         _backward(original, model, batch)
-        gradients = [each.grad for each in model.parameters() if each.grad is not None]
-        if torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
-            optimizer.step()
-        del gradients
-        optimizer.zero_grad()
-        schedule.step()
+        sums = [each.grad.sum() for each in model.parameters() if each.grad is not None]
+        if torch.stack(sums).isfinite().all():
+            schedule = min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+            for stepper in steppers:
+                stepper.step(schedule / math.sqrt(steps))
+        model.zero_grad()
     after, trained = check()
     return (
         Distilled(trained, before, after)

@@ -16,6 +16,7 @@ from .outputs import Outputs, divergence, outputs_of
 
 # Positions are scored in runs of about this many logits, which stay in the cache.
 _RUN = 1 << 20
+_MOMENTS = "original squared", "product", "squared"
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,6 +94,11 @@ def _scores(expected: Tensor, found: Tensor, targets: Tensor | None) -> dict[str
 
 def _sums(original: Outputs, values: Tensor) -> Iterator[tuple[dict[str, float], int]]:
     """Each measure's sum over each sequence, and the number of its positions."""
+    if original.are_numbers:  # one number has no direction, so all inputs' make one vector
+        pair = torch.stack([each.flatten().cpu().double() for each in (original.values, values)])
+        moments = (pair[[0, 0, 1]] * pair[[0, 1, 1]]).sum(1).tolist()
+        yield dict(zip(_MOMENTS, moments, strict=True)), pair.shape[1]
+        return
     for row, counted in enumerate(original.counted):
         if not len(positions := counted.nonzero()[:, 0]):
             continue
@@ -111,6 +117,11 @@ def _sums(original: Outputs, values: Tensor) -> Iterator[tuple[dict[str, float],
 
 
 def _evaluation(means: Mapping[str, _Mean]) -> Evaluation:
+    tokens = max(running.tokens for running in means.values())
+    if _MOMENTS[0] in means:
+        first, product, second = (means[name].result()[0] for name in _MOMENTS)
+        norms = math.sqrt(first * second)
+        return Evaluation(tokens, cosine=product / norms if norms else float(first == second))
     fields: dict[str, float | None] = {}
     for name, running in means.items():
         mean, error = running.result()
@@ -118,7 +129,7 @@ def _evaluation(means: Mapping[str, _Mean]) -> Evaluation:
             mean = float(torch.tensor(mean, dtype=torch.float64).exp())  # math.exp may overflow
             error = None if error is None else error * mean
         fields |= {name: mean, f"{name}_error": error}
-    return Evaluation(max(running.tokens for running in means.values()), **fields)
+    return Evaluation(tokens, **fields)
 
 
 def evaluate_all(

@@ -23,6 +23,8 @@ class Outputs(NamedTuple):
     counted: Tensor
     # The right class at each counted position, if the input says.
     targets: Tensor | None = None
+    # Whether the features are really one number for each item of the batch, such as a score.
+    are_numbers: bool = False
 
 
 def _first_floats(output: object) -> Tensor | None:
@@ -68,7 +70,8 @@ def _interpret(model: nn.Module, batch: Input, output: object) -> Outputs:
 
     if values.ndim not in (2, 3) or values.shape[-1] == 1:  # an image, or a regression's numbers
         flat = values.reshape(len(values) if values.ndim > 3 else 1, 1, -1)
-        return Outputs(flat, False, flat.new_ones(flat.shape[:2], dtype=torch.bool))
+        counted = flat.new_ones(flat.shape[:2], dtype=torch.bool)
+        return Outputs(flat, False, counted, are_numbers=values.ndim <= 3)
     tokens, labels = (
         None if (ids := per_position(name)) is None or ids.is_floating_point() else ids
         for name in ("input_ids", "labels")

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._calibration.coupling import relative_probe
 from .._calibration.inputs import Input, evaluating
 from .outputs import Outputs, outputs_of
 
@@ -48,9 +49,7 @@ def _probe(outputs: Outputs, generator: torch.Generator) -> Tensor:
         labels = torch.searchsorted(sums, draws)[:, 0].clamp_(max=sums.shape[1] - 1)
         return F.cross_entropy(values, labels, reduction="sum")
     # Without logits, the loss is half the squared error of each output relative to its norm.
-    norms: Tensor = values.detach().norm(dim=-1, keepdim=True)
-    noise = torch.randn(values.shape, generator=generator).to(values)
-    return (values * noise / norms.masked_fill_(norms == 0, torch.inf)).sum()
+    return relative_probe(values, generator)
 
 
 def sensitivities(

@@ -56,6 +56,10 @@ def fake_of(slot: Slot) -> Fake | None:
     return state.weights.get(slot.attribute) if state else None
 
 
+def is_fake_quantized(module: nn.Module) -> bool:
+    return bool((state := _state(module)) and any(_parameters(module, state)))
+
+
 def _kept(module: nn.Module, attribute: str, part: str) -> Any:
     """A copy, since DDP writes to buffers between a forward pass and its backward pass."""
     stored = getattr(module, f"{attribute}_{part}")

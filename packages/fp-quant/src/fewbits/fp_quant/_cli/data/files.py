@@ -17,9 +17,10 @@ from .records import Record, is_message, record_of
 Text = str | Iterable[Record]
 MAX_TEXT_BYTES = 64 << 20
 _JSON = ".jsonl", ".ndjson", ".json"
-_COMPRESSED = ".gz", ".zst", ".bz2", ".xz"
-_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
-_BUILDERS |= dict.fromkeys(_JSON, "json")
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".txt": "text"}
+_BUILDERS |= dict.fromkeys(_JSON, "json") | dict.fromkeys(_SEPARATORS, "csv")
 _SETTING = re.compile(r":(column|split|subset)=")
 _VISIBLE = re.compile(r"\S")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -46,6 +47,21 @@ def _starts_with_a_record(text: str) -> bool:
         return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
     except (ValueError, RecursionError):
         return False
+
+
+def _start_of(path: Path, compression: str | None) -> bytes:
+    """Up to a byte past the limit."""
+    with path.open("rb") as file:
+        if compression is None:
+            return file.read(MAX_TEXT_BYTES + 1)
+        from fsspec.compression import compr
+
+        if compression not in compr:
+            raise ValueError("reading it needs the package zstandard")
+        try:
+            return bytes(compr[compression](file, mode="r").read(MAX_TEXT_BYTES + 1))
+        except Exception as error:  # each codec has its own
+            raise ValueError(error) from None
 
 
 def _decode(data: bytes, suffix: str, columns: list[str]) -> Text:
@@ -89,7 +105,10 @@ def _splits(path: Path, kind: str, subset: str | None) -> Any:
     if path.is_file():
         # It takes a pattern, in which brackets and stars would not stand for themselves.
         files = datasets.data_files.DataFilesList([str(path.absolute())], [()])
-        return datasets.load_dataset(_BUILDERS[kind], data_files={"train": files}, streaming=True)
+        options = {"sep": _SEPARATORS[kind], "na_filter": False} if kind in _SEPARATORS else {}
+        return datasets.load_dataset(
+            _BUILDERS[kind], data_files={"train": files}, streaming=True, **options
+        )
     if any((path / each).is_file() for each in ("state.json", "dataset_dict.json")):
         saved = datasets.load_from_disk(path)
         return saved if isinstance(saved, dict) else {"train": saved}
@@ -111,15 +130,11 @@ def _rows(path: Path, kind: str, settings: dict[str, str], splits: tuple[str, ..
     raise ValueError(f"it has the splits {[*map(str, found)]}. Add :split=NAME with one of them")
 
 
-def _is_for_datasets(path: Path, kind: str, settings: dict[str, str]) -> bool:
+def _is_for_datasets(path: Path, kind: str, is_table: bool) -> bool:
     if not path.exists():  # a mistyped file name must not be sent to the hub
         is_name = _HUB_NAME.fullmatch(path.as_posix()) and kind not in _BUILDERS
         return bool(is_name) and not path.parent.exists()
-    if path.is_dir() or kind not in _BUILDERS:
-        return path.is_dir()
-    is_large = kind in _JSON and path.stat().st_size > MAX_TEXT_BYTES
-    is_table = kind in (".parquet", ".arrow") or (kind == ".csv" and "column" in settings)
-    return is_large or is_table or path.suffix.lower() in _COMPRESSED
+    return path.is_dir() or kind in (".parquet", ".arrow") or (kind in _SEPARATORS and is_table)
 
 
 def read_text(
@@ -133,13 +148,17 @@ def read_text(
     location, *rest = [name] if os.path.exists(name) else _SETTING.split(name)  # noqa: PTH110
     path, settings = Path(location), dict(zip(rest[::2], rest[1::2], strict=True))
     columns = settings["column"].split(",") if "column" in settings else []
-    kind = (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    compression = _COMPRESSIONS.get(path.suffix.lower())
+    kind = (Path(path.stem) if compression else path).suffix.lower()
     try:
         if path.is_file() and settings.keys() - {"column"}:
             raise ValueError("a single file has no splits or subsets")
-        if not _is_for_datasets(path, kind, settings):
-            with path.open("rb") as file:
-                return _decode(file.read(MAX_TEXT_BYTES + 1), path.suffix.lower(), columns)
+        if not _is_for_datasets(path, kind, bool(columns or compression)):
+            data = _start_of(path, compression)
+            can_stream = kind in _JSON or (compression and kind in _BUILDERS)
+            if len(data) <= MAX_TEXT_BYTES or not can_stream:
+                return _decode(data, kind, columns)
+            del data
         stream = _Stream(location, _rows(path, kind, settings, splits), columns)
         if not any(isinstance(each, tuple) or each.strip() for each in stream):
             raise ValueError("it holds no text")

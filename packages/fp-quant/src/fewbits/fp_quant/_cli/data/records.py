@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from typing import Any, NamedTuple
 
-_COLUMNS = "text", "messages", "conversations", "conversation"
+_CHATS = "messages", "conversations", "conversation"
+_COLUMNS = "text", *_CHATS
 # ShareGPT's names.
 _KEYS = {"from": "role", "value": "content"}
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -62,6 +64,16 @@ def _message(value: Any, place: str) -> dict[str, Any]:
     return message | {"role": _ROLES.get(role, role), "content": text}
 
 
+def _unquoted(cell: object) -> object:
+    """Tables often hold a list of messages or tools as JSON in a string."""
+    try:
+        items = json.loads(cell) if isinstance(cell, str) else None
+    except (ValueError, RecursionError):
+        return cell
+    is_list = isinstance(items, list) and items and all(isinstance(it, dict) for it in items)
+    return items if is_list else cell
+
+
 def record_of(value: object, place: str, columns: list[str]) -> Record:
     """Several ``columns`` are joined. Without any, the first of the usual ones is taken."""
     cells, tools = [value], None
@@ -73,8 +85,9 @@ def record_of(value: object, place: str, columns: list[str]) -> Record:
                 f"{place} must have {wanted}, but has the keys {[*value]!r:.200}. To choose the "
                 "column, add :column=NAME to the name, or :column=FIRST,SECOND to join several"
             )
-        cells = [value[name] for name in columns or usual[:1] if value[name] is not None]
-        tools = value.get("tools")
+        names = [name for name in columns or usual[:1] if value[name] is not None]
+        cells = [_unquoted(value[name]) if name in _CHATS else value[name] for name in names]
+        tools = _unquoted(value.get("tools"))
     if all(isinstance(cell, str) for cell in cells):
         return _checked("\n".join(str(cell) for cell in cells if cell), place)
     if not all(isinstance(cell, list) for cell in cells):

@@ -15,6 +15,8 @@ from .files import Text
 from .records import rendered
 
 WINDOW = 512
+# To calibrate on. A token teaches a layer far more by least squares than by a gradient.
+WINDOWS, DISTILLED_WINDOWS = 20, 240
 # Stands for the text that the model is to write.
 OWN_TEXT = object()
 # A tokenizer needs about a hundred bytes for each character that it is given at once.
@@ -37,7 +39,8 @@ def _pieces(texts: Iterable[str], size: int) -> Iterator[str]:
     """The texts with blank lines between them, in pieces that end before a space if they can."""
     held = ""
     for index, text in enumerate(filter(str.strip, texts)):
-        held, start = f"{held}\n\n{text}" if index else text, 0
+        held += f"\n\n{text}" if index else text
+        start = 0
         while len(held) - start > size:
             space = held.rfind(" ", start + size // 2, start + size)
             yield held[start : (start := space if space > 0 else start + size)]

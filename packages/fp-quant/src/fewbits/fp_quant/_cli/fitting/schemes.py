@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..._quality.budget import DEFAULT_SCHEMES, Budget
+from ..data.windows import WINDOWS
 from .samples import Samples
 
 FILE = "schemes.json"
@@ -26,7 +27,7 @@ def choose(samples: Samples, options: argparse.Namespace, draft: Path) -> dict[s
     has_input_scales = options.activations == "nvfp4"
     # On the empty model, so that a budget that is too small costs no work.
     budget = Budget(source.skeleton, options.bits, free, options.skip, fixed, has_input_scales)
-    inputs = samples.calibration()
+    inputs = samples.calibration()[:WINDOWS]
     choice = budget.spend(samples.model, inputs, not options.quiet)
     (draft / FILE).write_text(json.dumps(choice, indent=2) + "\n", "utf-8")
     return choice
