@@ -78,7 +78,7 @@ def test_a_block_without_a_gradient_is_calibrated_all_the_same():
     assert not quantize_model(dense, "nvfp4", calibration=[x], progress=False).uncalibrated
 
 
-@pytest.mark.parametrize(("heavy", "probes"), [(1, 1), (30, 16)])
+@pytest.mark.parametrize(("heavy", "probes"), [(1, 1), (30, 2)])
 def test_rows_whose_effects_are_unrelated_are_not_coupled(heavy, probes):
     seeds, sizes = [], torch.ones(WIDTH).index_fill_(0, torch.arange(4), heavy)
 
@@ -88,6 +88,20 @@ def test_rows_whose_effects_are_unrelated_are_not_coupled(heavy, probes):
 
     assert coupling.coupling_of(effects_of) is None
     assert seeds == [*range(probes)]
+
+
+@pytest.mark.parametrize("related", [2, 12])
+@pytest.mark.parametrize("later", [None, torch.randn])
+def test_a_relation_that_the_held_out_probes_do_not_confirm_is_dropped(related, later):
+    direction = torch.randn(WIDTH).sign().index_fill_(0, torch.arange(4), 30)
+
+    def effects_of(seed, related=related):
+        if seed < related:
+            return torch.randn(16, 1) * direction
+        return later and later(16, WIDTH) * direction
+
+    assert coupling.coupling_of(lambda seed: effects_of(seed, 16)) is not None
+    assert coupling.coupling_of(effects_of) is None
 
 
 def test_a_lack_of_memory_in_the_backward_pass_is_an_error():

@@ -6,9 +6,10 @@ show those directions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from itertools import chain, islice, takewhile
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,25 +76,30 @@ def _is_uneven(effects: Tensor) -> bool:
     return bool(harms.topk(len(harms) // 8).values.sum() > 0.75 * harms.sum())
 
 
+def _share_left(coupling: Coupling, probes: Iterable[Tensor]) -> float:
+    """How much of the leading rows' harm the coupling leaves. NaN without probes."""
+    harm = left = coupling.gains.new_zeros(())
+    for effects in probes:
+        caused = effects[:, coupling.leading]
+        harm = harm + caused.square().sum()
+        left = left + (caused - effects[:, coupling.following] @ coupling.gains.T).square().sum()
+    return float(left / harm)
+
+
 def coupling_of(effects_of: Callable[[int], Tensor | None]) -> Coupling | None:
     """One that at least halves the leading rows' harm for probes that it was not fitted to.
 
     ``effects_of(seed)`` is a probe's gradient for each rounding error, as [columns, rows].
     """
-    if (effects := effects_of(0)) is None or not _is_uneven(effects):
+    found = takewhile(lambda effects: effects is not None, map(effects_of, range(_PROBES)))
+    probes = (effects / effects.norm() for effects in cast(Iterator[Tensor], found))
+    if (first := next(probes, None)) is None or not _is_uneven(first):
         return None
-    gram = effects.new_zeros(2 * effects.shape[1:])
-    harm = left = 0.0
-    for seed in range(_PROBES):
-        if seed and (effects := effects_of(seed)) is None:
-            return None
-        effects = effects / effects.norm()
-        if seed < _PROBES - _HELD_OUT:
-            gram.addmm_(effects.T, effects)
-            continue
-        if not harm:
-            coupling = _fitted(gram)
-        caused = effects[:, coupling.leading]
-        harm += float(caused.square().sum())
-        left += float((caused - effects[:, coupling.following] @ coupling.gains.T).square().sum())
-    return coupling if left < harm / 2 else None
+    gram, second = first.T @ first, list(islice(probes, 1))
+    # Where one probe tells nothing about the next, more of them do not either.
+    if not _share_left(_fitted(gram), second) < 1:
+        return None
+    for effects in chain(second, islice(probes, _PROBES - _HELD_OUT - 2)):
+        gram.addmm_(effects.T, effects)
+    coupling = _fitted(gram)
+    return coupling if _share_left(coupling, probes) < 0.5 else None

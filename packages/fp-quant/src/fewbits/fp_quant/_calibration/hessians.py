@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .matmul import add_product
 from .watcher import Reader
 
 # torch has no symmetric matmul (syrk), so bands of the lower triangle do it in half the work.
-_BANDS, _NARROWEST_BAND = 16, 96
+_BANDS, _NARROWEST_BAND = 16, 192
 
 
 class Hessian(NamedTuple):
@@ -56,7 +57,7 @@ class _Accumulator:
             size = rows.shape[1]
             lower = rows.new_zeros(size, size) if lower is None else lower
             for band in _bands(size):
-                lower[band, : band.stop].addmm_(rows[:, band].T, rows[:, : band.stop])
+                add_product(lower[band, : band.stop], rows[:, band].T, rows[:, : band.stop])
         assert lower is not None
         return lower
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .blocks import Replay
 from .coupling import probe_gradients
 from .hessians import Hessian, Hessians
+from .matmul import add_product, product
 from .tracing import Probe, Stage, Tracer
 from .watcher import Reader
 
@@ -138,16 +139,16 @@ class Streams:
             hessians.add(Reader(names[0], 0), rows.mul_(emphasis))
             if products is None:
                 products = rows.new_zeros(rows.shape[1], wanted.shape[1])
-            products.addmm_(rows.T, wanted.mul_(emphasis))
+            add_product(products, rows.T, wanted.mul_(emphasis))
         if products is None:
             return []
         if hessians.first_not_finite():
             raise ValueError("A block's inputs are not finite.")
         (hessian,) = hessians
-        shortfalls = {
-            name: (products - hessian.matrix @ w.T if adds else products @ w.T).nan_to_num_(0, 0, 0)
-            for name, w in weights.items()
-        }
+        shortfalls = {}
+        for name, w in weights.items():
+            lack = products - product(hessian.matrix, w.T) if adds else product(products, w.T)
+            shortfalls[name] = lack.nan_to_num_(0, 0, 0)
         # Only attention gains enough to pay for a backward pass. It comes first, and its rows are
         # few enough for a matrix of all their pairs.
         is_narrow = sum(map(len, weights.values())) <= 4 * len(hessian.matrix)

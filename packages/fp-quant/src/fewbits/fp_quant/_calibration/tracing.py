@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._internals import tree_map_only
 from .blocks import Reached
+from .matmul import run_op
 from .watcher import MATMULS, Reader, Watcher, is_plain
 
 aten = torch.ops.aten
@@ -111,7 +112,7 @@ class Tracer(Watcher):
             self._new_rows = rows
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result, op = func(*args, **kwargs), getattr(func, "overloadpacket", None)
+        result, op = run_op(func, args, kwargs), getattr(func, "overloadpacket", None)
         for _, found in self._sums:
             found.follow(func, args, kwargs, result)
         rows, self._new_rows = self._new_rows, None
@@ -161,7 +162,7 @@ class Probe(Watcher):
             bias = args[0] if func is aten.addmm.default else 0
             self._sum = _Sum(args[-2].new_zeros(len(self.rows), args[-1].shape[1]).add_(bias))
             return self._sum.total
-        result = func(*args, **kwargs)
+        result = run_op(func, args, kwargs)
         if is_kept and self._records and self._memo is not None:
             self._memo.append(tree_map_only(Tensor, torch.clone, result))
         if self._sum is not None:
