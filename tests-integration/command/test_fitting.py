@@ -93,4 +93,4 @@ def test_distillation_calibrates_on_all_the_text_that_it_does_not_hold_out(comma
     Path("text").write_text(TEXT * 6)
     whole = len(tokenizer()(TEXT * 6).input_ids) // 48
     result = command("convert", "plain", "out", "--calibrate=text", "--distill=1", "--json")
-    assert result["calibration_tokens"] == 48 * min(whole - 4, 240) > 48 * 20
+    assert result["calibration_tokens"] == 48 * min(whole - 4, 160) > 48 * 20

@@ -16,7 +16,7 @@ from .records import rendered
 
 WINDOW = 512
 # To calibrate on. A token teaches a layer far more by least squares than by a gradient.
-WINDOWS, DISTILLED_WINDOWS = 20, 240
+WINDOWS, DISTILLED_WINDOWS = 20, 160
 # Stands for the text that the model is to write.
 OWN_TEXT = object()
 # A tokenizer needs about a hundred bytes for each character that it is given at once.
