@@ -1,6 +1,7 @@
 """accelerate's and diffusers' offloading, and what frameworks report as a model's size."""
 
 import copy
+from importlib.metadata import version
 from unittest import mock
 
 import accelerate
@@ -9,6 +10,7 @@ import torch
 from accelerate.hooks import remove_hook_from_submodules
 from accelerate.utils import compute_module_sizes, set_module_tensor_to_device
 from huggingface_hub import get_torch_storage_size
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from tiny_models import TOKENS, assert_same_bits, build, quantized
 from torch import nn
@@ -214,6 +216,9 @@ DIFFUSERS_OFFLOADS = {
     "leaves": lambda model: model.enable_group_offload(
         torch.device("cpu", 0), offload_type="leaf_level"
     ),
+    "leaves from kept copies": lambda model: model.enable_group_offload(
+        torch.device("cpu", 0), offload_type="leaf_level", low_cpu_mem_usage=True
+    ),
 }
 
 
@@ -232,6 +237,11 @@ def test_diffusers_offloads_packed_weights(offload):
 def test_diffusers_offloading_to_disk_is_refused_and_nothing_is_lost(tmp_path):
     model = denoiser()
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(RuntimeError, match="quantized tensor"):
+    # From 0.44 on, diffusers refuses before it asks for the storage.
+    is_ours = Version(version("diffusers")).release < (0, 44)
+    error, cause = (
+        (RuntimeError, "quantized tensor") if is_ours else (ValueError, "QuantizedTensor")
+    )
+    with pytest.raises(error, match=cause):
         model.enable_group_offload(CPU, num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())

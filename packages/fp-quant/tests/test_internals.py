@@ -35,6 +35,12 @@ def test_a_modules_tables_and_hooks():
     assert [it.hook for it in _internals.load_state_dict_pre_hooks(module).values()] == [len]
 
 
+def test_an_attribute_makes_a_parameter():
+    tensor = torch.ones(1)
+    setattr(tensor, _internals.IS_PARAMETER, True)
+    assert isinstance(tensor, nn.Parameter)
+
+
 def test_a_compiled_call_replaces_the_modules_own():
     module = nn.Identity()
     vars(module)[_internals.COMPILED_CALL] = lambda x: "compiled"

@@ -31,6 +31,8 @@ CHILDREN, PARAMETERS = "_modules", "_parameters"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # Module.compile() stores here what a call runs instead. Copies and pickles leave it out.
 COMPILED_CALL = "_compiled_call_impl"
+# This attribute makes a tensor of any subclass an instance of nn.Parameter.
+IS_PARAMETER = "_is_param"
 
 # torch leaves this key unused. Only our wrappers carry it, so its kernels affect no other tensor.
 SPARE_DISPATCH_KEY = "TESTING_ONLY_GenericWrapper"

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .._distributed import ddp, fsdp
 from .._distributed.shard import QuantizedShard
-from .._internals import no_subclass_torch_function
+from .._internals import IS_PARAMETER, no_subclass_torch_function
 from .._tensor.memory import no_memory
 from .._tensor.quantized import QuantizedTensor
 from .._tensor.read_only import WORKAROUNDS, ReadOnlyTensor, refuse_write
@@ -31,7 +31,7 @@ Locals = dict[str, Any]
 
 _GET_SHAPE, _GET_DTYPE = (getattr(Tensor, name).__get__ for name in ("shape", "dtype"))
 # Every model calls these, so only the nearest frames are searched for their callers.
-_SEARCH_DEPTHS = dict.fromkeys((_GET_SHAPE, _GET_DTYPE, Tensor.numel), 6)
+_SEARCH_DEPTHS = dict.fromkeys((_GET_SHAPE, _GET_DTYPE, Tensor.numel, "swap"), 6)
 # By tensor function, then the calling function's name, then the end of its module's name.
 _HANDLERS: dict[Any, dict[str, dict[str, Handler]]] = {}
 
@@ -227,6 +227,14 @@ def _weight_from_bytes(caller: Locals, value: Tensor) -> Any:
 def weight_being_replaced() -> Any:
     """The weight whose class accelerate is calling to make its replacement, or None."""
     return _locals_of(*_SETTER).get("old_value")
+
+
+# diffusers' group offloading rebuilds a weight from its moved parts, and swaps the two with all
+# their attributes. The weight would then no longer be an nn.Parameter.
+@_when("swap", ".group_offloading", "_swap_wrapper_tensor")
+def _stay_a_parameter(caller: Locals, tensor: Any) -> None:
+    if tensor is caller["source"] and isinstance(caller["param"], nn.Parameter):
+        setattr(tensor, IS_PARAMETER, True)
 
 
 # Frameworks compute a model's size as numel() times the size of an element. torch's own code

@@ -105,6 +105,7 @@ class ReadOnlyTensor(Tensor):
 
         Those keep the old codes and scales, as a plain weight's views keep its old memory.
         """
+        workaround("swap", self)
         return super()._use_count() if self.requires_grad else 1  # type: ignore[misc]
 
     def share_memory_(self) -> ReadOnlyTensor:
